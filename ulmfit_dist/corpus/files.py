@@ -44,8 +44,8 @@ class File(NamedTuple):
 
 def suffix_of(name: str) -> str:
     "The extension that tells the format of `name`, looking past one that tells its compression."
-    stem, suffix = os.path.splitext(name.lower())
-    return os.path.splitext(stem)[1] if suffix in (".gz", ".bz2", ".xz", ".zst") else suffix
+    stem, dot, suffix = name.rpartition("/")[2].lower().rpartition(".")
+    return "" if not dot else suffix_of(stem) if suffix in ("gz", "bz2", "xz", "zst") else dot + suffix
 
 # %% ../../nbs/api/corpus/files.ipynb #fc39d765
 class _Zstd(io.RawIOBase):
@@ -117,7 +117,8 @@ def _encoding_of(head: bytes, where: str, encoding: str | None) -> str:
 def read_text(file: File, encoding: str | None = None) -> Iterator[str]:
     "The text of `file`, a block at a time."
     with open_bytes(file) as stream:
-        block, line = stream.read(BLOCK), 1
+        block, line = stream.read(io.DEFAULT_BUFFER_SIZE), 1  # Most files in a folder are tiny, and large buffers slow
+        block += stream.read(BLOCK - len(block)) if len(block) == io.DEFAULT_BUFFER_SIZE else b""
         encoding = _encoding_of(block, file.where, encoding)
         decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
         while True:

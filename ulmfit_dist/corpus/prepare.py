@@ -27,7 +27,7 @@ from .assemble import Ledger, count_vocab, draw, write_corpus
 from .custom import name_code
 from .files import WORKSHOP, walk
 from .labels import LABEL_KINDS
-from .readers import Reader, is_path, once, sources_of
+from .readers import Reader, existing, is_path, once, sources_of
 from .store import FORMAT_VERSION, Corpus
 from .subwords import sample_passages, train_bpe, train_pieces
 from .tables import Columns, Document
@@ -133,7 +133,7 @@ class _Text:
 # %% ../../nbs/api/corpus/prepare.ipynb #11537faa
 def _on_disk(source: Any) -> bool:
     "Whether `source` is a regular file or a folder."
-    return is_path(source) and (os.path.isfile(path := os.path.expanduser(source)) or os.path.isdir(path))
+    return is_path(source) and (os.path.isfile(path := existing(source)) or os.path.isdir(path))
 
 
 def _stamp(sources: Iterable[Any]) -> str | None:
@@ -142,7 +142,7 @@ def _stamp(sources: Iterable[Any]) -> str | None:
     for source in sources:
         if not _on_disk(source):
             return None
-        root = os.path.abspath(os.path.expanduser(source))
+        root = os.path.abspath(existing(source))
         for name, path in sorted(walk(root)) if os.path.isdir(root) else [("", root)]:
             with suppress(OSError):  # The reader explains, if the file matters
                 stat = os.stat(path)

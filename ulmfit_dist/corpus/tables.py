@@ -16,6 +16,8 @@ from itertools import chain, islice
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .files import MAX_DOCUMENT, File, open_bytes
 from ..errors import UlmfitError
 
@@ -45,7 +47,7 @@ def _text_of(cell: Any, where: str) -> str | None:
         return cell if cell and not cell.isspace() else None
     if cell is None or type(cell).__name__ in ("NAType", "NaTType") or (isinstance(cell, Real) and cell != cell):
         return None
-    if isinstance(cell, (list, tuple, dict, bytes)) or getattr(cell, "ndim", 0):
+    if isinstance(cell, (list, tuple, dict, bytes)) or np.ndim(cell) > 0:
         raise UlmfitError(f"{where} has a {type(cell).__name__} where text should be. Choose a column of strings.")
     return str(int(cell)) if isinstance(cell, float) and cell.is_integer() else str(cell)
 
@@ -77,7 +79,8 @@ def _listed(wanted: Any) -> list[Any]:
 
 def _find(wanted: Any, names: Sequence[Any], where: str, flag: str, guess: Any) -> list[Any]:
     "The keys among `names` that `wanted` stands for."
-    found = [name for name in names if name == wanted] or [name for name in names if _plain(name) == _plain(wanted)]
+    found = [name for name in names if wanted in (name, str(name).strip())]
+    found = found or [name for name in names if _plain(name) == _plain(wanted)]
     if len(found) > 1:
         raise UlmfitError(f"{where} has {len(found)} columns called {wanted!r}. Rename all but one of them.")
     if found or (re.fullmatch(r"-?\d+", str(wanted)) and -len(names) <= int(wanted) < len(names)):
@@ -193,16 +196,20 @@ def _header(head: list[list[str]], known: set[str], header: bool | None) -> tupl
     first = next(number for number, count in enumerate(filled) if count >= full)
     if header is False:
         return 0, False
+
+    def fresh(row: list[str]) -> bool:
+        "Whether `row` could be names: none is a number, or comes again in its column."
+        again = any(name and name == cell for other in head if other != row for name, cell in zip(row, other))
+        return _like_names(row) and not again and not any(map(_is_number, row))
+
     for number, row in enumerate(head[:20] if full > 1 else head[:1]):
         names = known & set(map(_plain, row))
-        unique = not any(_plain(cell) in names and other != row for other in head[number + 1 :] for cell in other)
-        if filled[number] >= full and names and (number == first or _like_names(row)) and (unique or len(names) > 1):
+        if filled[number] >= full and names and (len(names) > 1 or number == first or fresh(row)):
             return number, True
-    row, below = head[first], list(zip(*(other for other in head[first + 1 :] if len(other) >= len(head[first]))))
-    fresh = _like_names(row) and not any(_is_number(name) or name in cells for name, cells in zip(row, below) if name)
+    below = list(zip(*(row for row in head[first + 1 :] if len(row) >= len(head[first]))))
     unlike = any(all(map(_is_number, cells)) or len(set(cells)) <= len(cells) / 2 for cells in below)
     wordy = any(sum(not _like_names([cell]) for cell in cells) > 0.9 * len(cells) for cells in below)
-    return (first, True) if header or (fresh and (unlike or wordy)) else (0, False)
+    return (first, True) if header or (fresh(head[first]) and (unlike or wordy)) else (0, False)
 
 # %% ../../nbs/api/corpus/tables.ipynb #f2323713
 def _records(reader: Any, where: str, offset: int) -> Iterator[tuple[int, list[str]]]:
@@ -234,6 +241,8 @@ def csv_rows(lines: Iterator[str], format: str, header: bool | None, columns: Co
     width = Counter(len(row) for _, row in head).most_common(1)[0][0]
     names: list[Any] = [name.strip() or n for n, name in enumerate(head[top][1])] if named else list(range(width))
     names = [f"{name} " if name in names[:n] else name for n, name in enumerate(names)]  # Keeps twins apart
+    if top:
+        columns.note(f"The header of {where} is on line {head[top][0]}, and what is above it is taken for a title.")
     if header is None and not named:
         columns.note("The table seems to have no header, so its columns are numbered from 0; --header says it has.")
     for line, row in chain(head[top + named :], records):

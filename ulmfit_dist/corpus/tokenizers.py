@@ -133,11 +133,9 @@ class WordTokenizer(TextTokenizer):
     "spaCy, or another tokenizer whose vocabulary is counted from the corpus."
 
     def _build(self) -> Any:
-        from spacy.tokenizer import Tokenizer
-
         stock = self.to_fastai()
-        if self.spec["kind"] == "spacy" and self.rules is None and type(stock.pipe.__self__.tokenizer) is Tokenizer:
-            return WordCutter(stock.pipe.__self__.tokenizer)
+        if self.spec["kind"] == "spacy" and self.rules is None:
+            return WordCutter(stock.pipe.__self__.tokenizer, english=self.spec["lang"] == "en")
         rules, tokenize = self.rules, fastai_text().TokenizeWithRules(stock, rules=[])
         return lambda texts: number_tokens(tokenize(apply_rules(texts, rules)))
 
@@ -208,7 +206,7 @@ class HubTokenizer(TextTokenizer):
 
     def decode(self, ids: Iterable[int]) -> str:
         text = self.engine().decode([int(n) for n in ids], skip_special_tokens=False)
-        return text.replace(self.vocab[self.eos_id], "\n").removesuffix("\n")
+        return text.replace(self.vocab[self.spec["eos_id"]], "\n").removesuffix("\n")
 
     def to_hf(self) -> Any:
         ids = {name: self.spec.get(f"{name}_id") for name in ("bos", "eos", "unk", "pad")}

@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
@@ -47,7 +48,9 @@ def _sum(tables: list[pa.Table]) -> pa.Table:
 def totals(tables: Iterable[pa.Table], scratch: Path, max_rows: int = MAX_ROWS, shift: int = 0) -> Iterator[pa.Table]:
     "Tables that between them hold each token of `tables` once, with the sum of its counts."
     with ExitStack() as stack:
-        held, files, writers = [], [], []
+        held: list[pa.Table] = []
+        files: list[IO[bytes]] = []
+        writers: list[pa.RecordBatchStreamWriter] = []
 
         def spill(table: pa.Table) -> None:
             if not files:

@@ -5,14 +5,18 @@
 # %% auto #0
 __all__ = ['CACHE_BYTES', 'Tokens', 'number_tokens', 'stock_spacy', 'WordMemory', 'WordCutter']
 
-# %% ../../nbs/api/corpus/words.ipynb #253c2810
+# %% ../../nbs/api/corpus/words.ipynb #ff4a2c96
+import operator
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import pairwise, product
+from itertools import compress, count, filterfalse, islice, pairwise, product, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from .rules import Words, fastai_text, lower_word, spell_out, split_words
 from ..errors import UlmfitError
@@ -33,18 +37,25 @@ def number_tokens(documents: Iterable[Iterable[str]]) -> Tokens:
     ids = np.fromiter((index[token] for tokens in lists for token in tokens), np.int32)
     return Tokens(ids, np.array([len(tokens) for tokens in lists], np.int64), list(index))
 
+# %% ../../nbs/api/corpus/words.ipynb #b3e81f40
+_IDEOGRAPH = "[\u3001-\u30ff\u3400-\u9fff\uf900-\ufaff\uff01-\uff0f\uff1a-\uff1f\U00020000-\U0003ffff]"
+
 
 def stock_spacy(lang: str) -> Any:
     "fastai's `SpacyTokenizer` for `lang`, without spaCy's limit on a text's length."
     core = fastai_text()
     try:
-        tokenizer = core.SpacyTokenizer(lang)
+        tokenizer = core.SpacyTokenizer("xx" if lang in ("zh", "ja", "ko") else lang)
     except (ImportError, AttributeError) as error:
         raise UlmfitError(
             f"spaCy cannot cut the language {lang!r} here: {str(error).splitlines()[0]}\n"
             "Pass --tok sentencepiece, which suits any language, or --lang xx to cut at spaces and punctuation."
         ) from None
-    tokenizer.pipe.__self__.max_length = 1 << 30
+    nlp = tokenizer.pipe.__self__
+    nlp.max_length = 1 << 30
+    if lang in ("zh", "ja"):
+        infixes = f"{nlp.tokenizer.infix_finditer.__self__.pattern}|(?={_IDEOGRAPH})|(?<={_IDEOGRAPH})"
+        nlp.tokenizer.url_match, nlp.tokenizer.infix_finditer = None, re.compile(infixes).finditer
     return tokenizer
 
 # %% ../../nbs/api/corpus/words.ipynb #fd23d9ae
@@ -87,80 +98,119 @@ def _lean_copy(stock: Any, rules: dict) -> Any:
         _remembering(stock.url_match),
     )
 
+# %% ../../nbs/api/corpus/words.ipynb #dafd9222
+_LETTERS = re.compile("([A-Za-z]+)")
+_SHAPELESS = re.compile("[qQ][zZ][qQ]|[\u0130\u212a]|.{61}", re.S)  # The stand-in; what lowers to ASCII; a URL's limit
+_GAP = "\ud800"  # In no text, as half a surrogate pair
+
+
+class _StandIns(dict):
+    "What stands for each run of letters: `qzq` in the same case, or the run itself."
+
+    def __init__(self, stock: Any) -> None:
+        patterns = [
+            search.__self__.pattern for search in (stock.prefix_search, stock.suffix_search, stock.infix_finditer)
+        ]
+        self.named = set(_LETTERS.findall(" ".join([*stock.rules, *patterns]).lower()))
+
+    def __missing__(self, run: str) -> str:
+        stand_in = "qzq" if run.islower() else "Qzq" if run.istitle() else "QZQ" if run.isupper() else run
+        self[run] = stand_in = run if len(run) < 3 or run.lower() in self.named else stand_in
+        return stand_in
+
+    def shapes(self, words: list[str]) -> tuple[list[str], tuple[str, ...]]:
+        "The shape of each of `words`, and the runs that were taken out, in order and in lower case."
+        parts = _LETTERS.split(_GAP.join(words))
+        runs = parts[1::2]
+        parts[1::2] = stand_ins = list(map(self.__getitem__, runs))
+        return "".join(parts).split(_GAP), tuple(map(str.lower, compress(runs, map(operator.ne, runs, stand_ins))))
+
 # %% ../../nbs/api/corpus/words.ipynb #0e4a007e
-CACHE_BYTES = 200_000_000  # For each process, counting 300 bytes of bookkeeping for each word
+CACHE_BYTES = 200_000_000  # For each process, roughly
 
 
 class WordMemory:
     "The tokens of the words seen so far."
 
-    def __init__(self, stock: Any, first: Sequence[str]) -> None:
-        self.spacy, self.size = _lean_copy(stock, stock.rules), 0
-        self.types = [*first, "xxmaj", "xxup"]  # Tokens, by id
-        self.ids = {self.spacy.vocab.strings.add(token): n for n, token in enumerate(self.types)}  # By spaCy's hash
+    def __init__(self, stock: Any, first: Sequence[str], english: bool) -> None:
+        self.spacy, self.stand_ins, self.size = _lean_copy(stock, stock.rules), _StandIns(stock) if english else None, 0
+        self.ids = defaultdict(count(len(first)).__next__, zip(first, count()))  # Of tokens, starting with `first`
+        self.types = list(first)  # Tokens, by id
         self.known: dict[str, bytes] = {}  # A word's ids, as the bytes of an int32 array
-        self.plain: dict[str, bytes] = {}  # The same for words that have been through the rules
-        self.marks = {mark: np.int32(self.types.index(mark)).tobytes() for mark in ("xxmaj", "xxup")}
+        self.templates: dict[str, str] = {}  # A shape's tokens, between spaces, with %s for each stand-in
 
     def lookup(self, words: Sequence[str]) -> list[bytes]:
         "The ids of each of `words`."
-        known, marks = self.known, self.marks
-        found = list(map(known.get, words))
-        new = {}
-        for n in [n for n, ids in enumerate(found) if ids is None]:
-            text = lower_word(words[n])
-            mark, _, rest = text.partition(" ")
-            new[n] = (marks[mark], rest) if mark in marks and rest[:1].strip() else (b"", text)
-        plain = [text for text in dict.fromkeys(text for _, text in new.values()) if text not in self.plain]
-        for start in range(0, len(plain), 2000):
-            self._learn(plain[start : start + 2000])
-        for n, (mark_id, text) in new.items():
-            found[n] = known[words[n]] = mark_id + self.plain[text]
-            self.size += 300 + 8 * len(text)
+        found = list(map(self.known.get, words))
+        missing = list(compress(count(), map(operator.not_, found)))
+        new = [words[n] for n in missing]
+        shapeless = list(filter(_SHAPELESS.search, new)) if self.stand_ins is not None else new
+        if self.stand_ins is not None and (shaped := list(filterfalse(set(shapeless).__contains__, new))):
+            shapes, runs = self.stand_ins.shapes(shaped)
+            unseen = list(filterfalse(self.templates.__contains__, dict.fromkeys(shapes)))
+            self.templates.update(
+                zip(unseen, (cut.replace("%", "%%").replace("qzq", "%s") for cut in self._cut(unseen)))
+            )
+            self._remember(shaped, (_GAP.join(map(self.templates.__getitem__, shapes)) % runs).split(_GAP))
+        self._remember(shapeless, list(self._cut(shapeless)))
+        for n, word in zip(missing, new):
+            found[n] = self.known[word]
         return found  # type: ignore[return-value]
 
-    def _learn(self, texts: list[str]) -> None:
-        "Run spaCy once over `texts`, kept apart by a token that is in no longer special case."
-        hashes, positions = self.spacy("xxpad ".join([*texts, ""])).to_array(["ORTH", "IDX"]).T
-        for key in set(hashes.tolist()).difference(self.ids):
-            self.ids[key] = len(self.types)
-            self.types.append(self.spacy.vocab.strings[key])
-        data = np.array([self.ids[key] for key in hashes.tolist()], np.int32).tobytes()
-        ends = 4 * np.searchsorted(positions.astype(np.int64), np.cumsum([len(text) + 6 for text in texts]))
-        self.plain.update(zip(texts, (data[start : end - 4] for start, end in pairwise([0, *ends.tolist()]))))
+    def _cut(self, words: list[str]) -> Iterator[str]:
+        "The tokens of each of `words`, between spaces. spaCy takes many at once, kept apart by a special token."
+        for start in range(0, len(words), 2000):
+            texts = [f"{lower_word(word)}xxpad " for word in words[start : start + 2000]]
+            text = "".join(texts)
+            spans = self.spacy(text).to_array(["IDX", "LENGTH"]).astype(np.int64)
+            tokens = [text[begin : begin + size].replace(" ", "▁") for begin, size in spans.tolist()]
+            ends = np.searchsorted(spans[:, 0], np.cumsum([len(text) for text in texts])).tolist()
+            self.size += 300 * len(texts)
+            yield from (" ".join(tokens[begin : end - 1]) for begin, end in pairwise([0, *ends]))
+
+    def _remember(self, words: list[str], cuts: list[str]) -> None:
+        "Keep the ids for `words`, whose tokens are `cuts`."
+        if words:
+            text, before = " ".join(cuts), len(self.ids)
+            data = np.fromiter(map(self.ids.__getitem__, text.split(" ")), np.int32).tobytes()
+            ends = (4 * np.cumsum(np.fromiter(map(str.count, cuts, repeat(" ")), np.int64) + 1)).tolist()
+            self.known.update(zip(words, map(data.__getitem__, map(slice, [0, *ends], ends))))
+            self.types += reversed(list(islice(reversed(self.ids), len(self.ids) - before)))
+            self.size += 160 * len(words) + 200 * (len(self.ids) - before) + 6 * len(text)
 
 # %% ../../nbs/api/corpus/words.ipynb #1cace377
 class WordCutter:
     "Cuts texts as fastai does, with its default rules and `stock`, a rule-based spaCy tokenizer."
 
-    def __init__(self, stock: Any) -> None:
+    def __init__(self, stock: Any, english: bool = False) -> None:
         joints = _joints(stock)
         self.stock, self.edge_tokens = stock, sorted({token for joint in joints for token in joint})
         index = {token: n for n, token in enumerate(self.edge_tokens)}
         self.joined = np.zeros((len(index) + 1, len(index) + 1), bool)  # The last row and column: any other token
         for left, right in joints:
             self.joined[index[left], index[right]] = True
-        self.memory = WordMemory(stock, self.edge_tokens)
+        self.english, self.memory = english, WordMemory(stock, self.edge_tokens, english)
 
     def __call__(self, texts: Sequence[str]) -> Tokens:
         if self.memory.size > CACHE_BYTES:
-            self.memory = WordMemory(self.stock, self.edge_tokens)
+            self.memory = WordMemory(self.stock, self.edge_tokens, self.english)
         words = split_words(texts)
         data, bounds = spell_out(*self._with_phrases(words, self.memory.lookup(words.distinct)))
         ids = np.frombuffer(data, np.int32)
-        used = np.flatnonzero(np.bincount(ids))
-        names = [self.memory.types[n].replace(" ", "▁") for n in used.tolist()]
-        index = {name: n for n, name in enumerate(sorted(set(names)))}
-        local = np.zeros(len(self.memory.types), np.int32)
-        local[used] = [index[name] for name in names]
-        return Tokens(local.take(ids), np.diff(bounds[words.starts]) // 4, list(index))
+        local = np.zeros(len(self.memory.ids), np.int32)
+        local[ids] = 1
+        used, types = np.flatnonzero(local), self.memory.types
+        names = pa.array(list(map(types.__getitem__, used.tolist())), pa.large_string())
+        rank = pc.sort_indices(names).to_numpy()
+        local[used[rank]] = np.arange(len(used))
+        return Tokens(local.take(ids), np.diff(bounds[words.starts]) // 4, names.take(rank).to_pylist())
 
     def _with_phrases(self, words: Words, values: list[bytes]) -> tuple[list[bytes], np.ndarray]:
         "`values` and the order to take them in, once each run of words that affect each other is looked up as one."
         ends = np.cumsum(np.fromiter(map(len, values), np.int64)) // 4
         ids = np.minimum(np.frombuffer(b"".join(values), np.int32), len(self.edge_tokens))
         first, last, order = ids[np.append(0, ends[:-1])], ids[ends - 1], words.order.copy()
-        after = np.flatnonzero(self.joined.any(1)[last].take(order[:-1]))
+        after = np.flatnonzero(np.asarray(self.joined.any(1))[last].take(order[:-1]))
         after = after[self.joined[last[order[after]], first[order[after + 1]]]]
         starts, stops = np.setdiff1d(after, after + 1), np.setdiff1d(after + 1, after) + 1
         phrases = ["".join(words.distinct[n] for n in order[a:b].tolist()) for a, b in zip(starts, stops)]
