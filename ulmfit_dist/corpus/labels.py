@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = ['LABEL_KINDS', 'LabelBook']
 
-# %% ../../nbs/api/corpus/labels.ipynb #8d8d8268
+# %% ../../nbs/api/corpus/labels.ipynb #957a04d4
 import math
+import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from ..errors import UlmfitError
+from ..errors import UlmfitError, say
 
 # %% ../../nbs/api/corpus/labels.ipynb #092b8ec9
 LABEL_KINDS = ["single", "multi", "regression"]
@@ -56,6 +57,15 @@ def _values_in(label: Any, width: int) -> list[float]:
         )
     return [_number(cell) for cell in cells]
 
+# %% ../../nbs/api/corpus/labels.ipynb #466f6542
+def _lookalikes(classes: list[str]) -> tuple[str, str] | None:
+    "Two of `classes` that differ only as a slip of typing would."
+    seen: dict[str, str] = {}
+    for name in classes:
+        if (other := seen.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)) != name:
+            return other, name
+    return None
+
 # %% ../../nbs/api/corpus/labels.ipynb #ae671f25
 class LabelBook:
     "The distinct labels of a corpus; number 0 is no label."
@@ -91,6 +101,8 @@ class LabelBook:
         names = [_names_in(label) for label in labels]
         self.classes = sorted({name for row in names for name in row}.union(columns))
         index = {name: n for n, name in enumerate(self.classes)}
+        if twins := _lookalikes(self.classes):
+            say(f"The labels {twins[0]!r} and {twins[1]!r} are separate classes. If they are one, spell them alike.")
         if self.kind == "multi":
             self.targets = np.zeros((len(self.labels), len(index)), np.uint8)
             for number, row in enumerate(names, 1):

@@ -28,7 +28,7 @@ from ulmfit_dist.corpus.files import (
     unpack,
     walk,
 )
-from .tables import Columns, Document, csv_rows, json_rows, parquet_rows, read_rows
+from .tables import Columns, Document, csv_rows, json_rows, parquet_rows, read_rows, tidy_label
 from ..errors import UlmfitError, check_choice, say
 
 # %% ../../nbs/api/corpus/readers.ipynb #e4b4f7e8
@@ -258,7 +258,7 @@ class Reader:
                 if not held or split == "all" or self.folders or part in keep:
                     parent = file.name.rpartition("/")[0].rpartition("/")[2]
                     unlabelled = parent.lower() in _UNLABELLED or (parent.lower() == part and file.name.count("/") == 1)
-                    label = None if unlabelled or self.columns.label is False else parent or None
+                    label = None if unlabelled or self.columns.label is False else tidy_label(parent) or None
                     whole = len(files) > 1 and bool(parent or not part)
                     yield from self._file(file, whole, label, split == "both" and part == held)
 

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['SHARD_BYTES', 'Shard', 'hash_text', 'group', 'tokenize_shard', 'load_shard', 'default_workers', 'Job', 'run_jobs']
 
-# %% ../../nbs/api/corpus/shards.ipynb #2ae6cca3
+# %% ../../nbs/api/corpus/shards.ipynb #f75e6ef5
+import gc
 import hashlib
 import multiprocessing
 import os
@@ -126,6 +127,7 @@ def _follow_parent() -> None:
         os._exit(1)
 
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Its threads do not survive a fork
+    gc.freeze()  # A collection would touch, and so copy, every page shared with the parent
     threading.Thread(target=watch, daemon=True).start()
 
 

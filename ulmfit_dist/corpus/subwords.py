@@ -10,7 +10,8 @@ import hashlib
 import heapq
 import io
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from .rules import apply_rules
@@ -60,6 +61,12 @@ def _size_and_coverage(texts: list[str], max_vocab: int) -> tuple[int, float]:
     return size, coverage
 
 
+def _on_new_thread(function: Callable[..., object], **arguments: Any) -> None:
+    "Call `function` on a thread of its own. OpenMP keeps a pool for each thread, and a pool that is forked hangs."
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(function, **arguments).result()
+
+# %% ../../nbs/api/corpus/subwords.ipynb #bd0956a7
 def train_pieces(sample: list[str], spec: dict[str, Any], max_vocab: int) -> TextTokenizer:
     "A SentencePiece tokenizer for `sample`, after the rules in `spec`."
     from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
@@ -67,7 +74,8 @@ def train_pieces(sample: list[str], spec: dict[str, Any], max_vocab: int) -> Tex
     texts = [" ".join(text.split()) for text in apply_rules(sample, TextTokenizer(spec).rules)]
     (size, coverage), model = _size_and_coverage(texts, max_vocab), io.BytesIO()
     try:
-        SentencePieceTrainer.train(
+        _on_new_thread(
+            SentencePieceTrainer.train,
             sentence_iterator=iter(texts),
             model_writer=model,
             vocab_size=size,
