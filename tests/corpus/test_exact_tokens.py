@@ -43,8 +43,9 @@ HTML = [
     " @.@ ",
     "...",
 ]
-WORDS = """the The THE I A no No NO film Film FILM McDonald iPhone USA's well-made 10 3 111 5km 2a.m. $5 km US$ 1,000.50 50%
-café ÉCOLE Ärger ΟΔΟΣ İstanbul \u212amh straße привет МИР 中文 한국어 😀 qzq Qzq aQZQ %s xxbos xxpad xxmaj xxup xxfake _ ▁ \x00
+WORDS = """the The THE I A no No NO film Film FILM McDonald iPhone USA's well-made 10 3 111 5km 2a.m. $5 km US$
+1,000.50 50% café ÉCOLE Ärger ΟΔΟΣ İstanbul \u212amh straße привет МИР 中文 한국어 😀 qzq Qzq aQZQ %s
+xxbos xxpad xxmaj xxup xxfake _ ▁ \x00
 www.example.com http://example.org/a?b=c me@example.org aaa !!! ??! -- --- … ’ “ ” ° ²""".split()
 
 

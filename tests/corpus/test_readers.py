@@ -62,7 +62,7 @@ SAVED = {
     "quoted.csv": table(quoting=csv.QUOTE_ALL),
     "case.csv": table(header=(" TEXT", "Label ")),
     "title.csv": "Reviews, 2024\nExported on Monday,\n\n" + table(),
-    "blank-rows.csv": table().replace("pos\n", "pos\n\n,\n"),
+    "blank-rows.csv": table().replace("pos\n", "pos\n\n,\n  \n"),
     "empty-columns.csv": table()
     .replace("pos\n", "pos,,\n")
     .replace("neg\n", "neg,,\n")
@@ -93,6 +93,7 @@ def test_sources_in_memory_and_parquet(tmp_path):
 def test_tables_without_a_header(tmp_path):
     for options in {"label_col": 1}, {"text_col": "0", "label_col": "1", "header": False}:
         assert read(tmp_path, "a.csv", table(header=None), **options) == ROWS
+    assert read(tmp_path, "a.csv", "Our reviews\n\n" + table(header=None), label_col=1) == ROWS
     assert read(tmp_path, "a.csv", table(header=("Words", "Mood")), text_col=0, label_col=1) == ROWS
     assert read(tmp_path, "a.csv", "text\nWell, well\nFine; good, really\n") == [
         ("Well, well", None),
@@ -102,6 +103,10 @@ def test_tables_without_a_header(tmp_path):
         ('"Heat" is good', "1"),
         ('"Dull', "0"),
     ]
+
+
+def test_labels_do_not_depend_on_how_accents_are_stored():
+    assert {document.label for document in read_documents([["a", "caf\xe9"], ["b", " cafe\u0301"]])} == {"caf\xe9"}
 
 
 def test_several_text_columns_are_joined_as_fastai_does():

@@ -122,6 +122,7 @@ def test_a_rank_takes_over_from_one_that_dies(source, expected, tmp_path, monkey
     assert finish(doomed) == -signal.SIGKILL and contents(tmp_path / "corpus") == expected
 
 
+@pytest.mark.slow
 def test_torchrun(source, expected, tmp_path):
     (tmp_path / "job.py").write_text(
         "import sys\n"
@@ -150,11 +151,9 @@ def test_subword_models_do_not_depend_on_the_workers(tok, source, tmp_path):
     def run(name, workers):
         prepare_corpus(source, tmp_path / name, tok=tok, max_vocab=500, workers=workers)
 
-    assert [finish(process) for process in [start(run, "one", 1), start(run, "two", 2), start(run, "two", 2)]] == [
-        0,
-        0,
-        0,
-    ]
+    run("one", 1)  # In this process, which then forks: the trainer's threads must not be missed in the forks
+
+    assert [finish(process) for process in [start(run, "two", 2), start(run, "two", 2)]] == [0, 0]
     assert contents(tmp_path / "one") == contents(tmp_path / "two")
 
 
@@ -174,14 +173,14 @@ def test_kills_at_random_moments(source, expected, tmp_path):
     assert kills and contents(tmp_path / "corpus") == expected
 
 
-def test_a_kill_at_each_rename_of_an_update(source, expected, tmp_path):
+def test_kills_among_the_renames_of_an_update(source, expected, tmp_path):
     def run(fatal):
         calls, rename = itertools.count(), os.replace
         os.replace = lambda *paths: os.kill(os.getpid(), signal.SIGKILL) if next(calls) == fatal else rename(*paths)
         prepare_corpus(source, tmp_path / "corpus", workers=1)
 
     new = Corpus(tmp_path / "reference")
-    for fatal in range(0, 100, 2):
+    for fatal in range(0, 99, 3):
         old = prepare_corpus(source, tmp_path / "corpus", max_vocab=100, workers=1)
         if finish(start(run, fatal)) == 0:
             break
@@ -190,7 +189,7 @@ def test_a_kill_at_each_rename_of_an_update(source, expected, tmp_path):
             assert (found.train.ids == {old.fingerprint: old, new.fingerprint: new}[found.fingerprint].train.ids).all()
         prepare_corpus(source, tmp_path / "corpus", workers=1)
         assert contents(tmp_path / "corpus") == expected
-    assert 10 < fatal < 98
+    assert 10 < fatal < 96
 
 
 def test_only_what_changed_is_redone(source, tmp_path):

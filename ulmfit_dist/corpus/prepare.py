@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['prepare_corpus']
 
-# %% ../../nbs/api/corpus/prepare.ipynb #5440b66c
+# %% ../../nbs/api/corpus/prepare.ipynb #7e54aa69
 import os
 import pickle
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
@@ -21,6 +22,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 from . import shards
 from .assemble import Ledger, count_vocab, draw, write_corpus
@@ -55,7 +57,8 @@ def _from_object(tok: Any, lang: str, rules: dict[str, Any]) -> TextTokenizer:
     tok = tok() if isinstance(tok, type) else tok
     if type(tok).__name__ == "SentencePieceTokenizer":
         if tok.tok is None:
-            return TextTokenizer({"kind": "sentencepiece", "lang": lang, **rules})
+            asked = {"vocab_sz": tok.vocab_sz, "model_type": tok.model_type}
+            return TextTokenizer({"kind": "sentencepiece", "lang": lang, **asked, **rules})
         pieces = SPECIALS + [tok.tok.id_to_piece(n) for n in range(len(tok.tok)) if not tok.tok.is_unknown(n)]
         trained = from_fastai(pieces + ["xxfake"] * (8 - len(pieces) % 8), lang, tok.tok.serialized_model_proto())
         return PieceTokenizer(trained.spec | rules, trained.vocab, trained.model)
@@ -192,14 +195,18 @@ def _versions(kind: str) -> list[Any]:
     return [FORMAT_VERSION, *map(version, libraries.get(kind, []))]
 
 
+class _Bar(tqdm):
+    "A progress bar that starts no thread before the fork, and does not fix multiprocessing's start method."
+
+    monitor_interval, _lock = 0, threading.RLock()
+
+# %% ../../nbs/api/corpus/prepare.ipynb #ec0848ed
 def _jobs(text: _Text, tokenizer: TextTokenizer, shop: Workshop, ledger: Ledger) -> Iterator[shards.Job]:
     "Read `text` into `ledger`, yielding the shards that are not yet tokenized."
-    from tqdm.auto import tqdm
-
     vocab = None if isinstance(tokenizer, WordTokenizer) else tokenizer.vocab
     recipe = fingerprint([tokenizer.spec, vocab, _versions(tokenizer.spec["kind"])])
     watched = is_main() and (sys.stderr.isatty() or "ipykernel" in sys.modules)
-    with tqdm(desc="Tokenizing", unit="B", unit_scale=True, disable=not watched, leave=False, delay=1) as bar:
+    with _Bar(desc="Tokenizing", unit="B", unit_scale=True, disable=not watched, leave=False, delay=1) as bar:
         for shard in shards.group(text):
             path, first = shop.shards / f"{shard.name(recipe)}.npz", ledger.documents + 1
             ledger.add(path.name, shard)

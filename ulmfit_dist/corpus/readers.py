@@ -17,7 +17,6 @@ from itertools import chain, groupby, pairwise
 from typing import Any
 
 from ulmfit_dist.corpus.files import (
-    BLOCK,
     File,
     check_size,
     is_archive,
@@ -119,7 +118,7 @@ def _list(path: str, any_suffix: bool, stack: ExitStack, note: Callable[[str], N
             f"{path} holds no text files or tables. If its files have an unusual extension, pass --format."
         )
     if len(files) < len(found):
-        example = min(file.name for file in found if not wanted(file))
+        example = min({file.name for file in found}.difference(file.name for file in files))
         note(f"Passing over {len(found) - len(files):,} of the files in {path}, such as {example}.")
     return sorted(files, key=lambda file: file.name)
 
@@ -175,9 +174,9 @@ def sources_of(source: Any) -> list[Any]:
     records = [item for item in source if not isinstance(item, str)]
     if all(isinstance(item, (Mapping, tuple)) or not (is_path(item) or isinstance(item, Iterable)) for item in records):
         return [source]
-    if all(isinstance(item, list) and len(item) == 2 and isinstance(item[0], str) for item in source):
-        if not all(isinstance(item[1], str) for item in source) or len(source) > 2:
-            return [source]
+    widths = {len(item) if isinstance(item, list) else 0 for item in source}
+    if widths == {2} or (len(widths) == 1 and 0 not in widths and len(source) > 10):  # Rows, written as lists
+        return [source]
     return [inner for item in source for inner in sources_of(item)]
 
 # %% ../../nbs/api/corpus/readers.ipynb #49d03621
@@ -254,22 +253,25 @@ class Reader:
                 self.columns.note(
                     f"Leaving out all of {path} but {' and '.join(sorted(map(str, keep)))}; see --folders."
                 )
-            for file, part in zip(files, parts):
+            for (folder, part), pairs in groupby(zip(files, parts), lambda p: (p[0].name.rpartition("/")[0], p[1])):
                 if not held or split == "all" or self.folders or part in keep:
-                    parent = file.name.rpartition("/")[0].rpartition("/")[2]
-                    unlabelled = parent.lower() in _UNLABELLED or (parent.lower() == part and file.name.count("/") == 1)
-                    label = None if unlabelled or self.columns.label is False else tidy_label(parent) or None
-                    whole = len(files) > 1 and bool(parent or not part)
-                    yield from self._file(file, whole, label, split == "both" and part == held)
+                    name = tidy_label(folder.rpartition("/")[2])
+                    unlabelled = self.columns.label is False or name.lower() in _UNLABELLED or folder.lower() == part
+                    whole, valid = len(files) > 1 and bool(folder or not part), split == "both" and part == held
+                    for file, _ in pairs:
+                        yield from self._file(file, whole, None if unlabelled else name or None, valid)
 
     def _file(self, file: File, whole: bool = False, label: Any = None, valid: bool = False) -> Iterator[Document]:
         format, where = self.format or _TABLES.get(suffix_of(file.name)), file.where
         blocks = read_text(file, self.encoding)
         if format is None:
             head, more = next(blocks), next(blocks, None)
-            format = _detect(head, whole and more is None and len(head) <= BLOCK)
-            blocks = chain([head, more or ""], blocks)
+            format = _detect(head, whole and more is None)
             self.columns.note(f"Reading text as {format!r}; --format chooses otherwise.")
+            if format == "files":
+                yield Document(head.strip() or None, label, valid)
+                return
+            blocks = chain([head, more or ""], blocks)
         elif self.format is None:
             self.columns.note(f"Reading a table as {format!r}.")
         if format in _TABLES.values() or format == "tsv-plain":

@@ -145,9 +145,8 @@ def _pool(tokenizer: TextTokenizer, workers: int) -> Executor:
     tokenizer.cut(["Loaded once, before the fork"])
     if workers <= 1 or multiprocessing.current_process().daemon:
         return _Here()
-    method = multiprocessing.get_start_method(allow_none=True)
-    method = method or ("fork" if "fork" in multiprocessing.get_all_start_methods() else "spawn")
-    return ProcessPoolExecutor(workers, multiprocessing.get_context(method), _follow_parent)
+    fork = "fork" in multiprocessing.get_all_start_methods() and multiprocessing.get_start_method(True) != "spawn"
+    return ProcessPoolExecutor(workers, multiprocessing.get_context("fork" if fork else "spawn"), _follow_parent)
 
 # %% ../../nbs/api/corpus/shards.ipynb #dc2750ea
 class Job(NamedTuple):

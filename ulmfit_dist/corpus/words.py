@@ -126,7 +126,7 @@ class _StandIns(dict):
         return "".join(parts).split(_GAP), tuple(map(str.lower, compress(runs, map(operator.ne, runs, stand_ins))))
 
 # %% ../../nbs/api/corpus/words.ipynb #0e4a007e
-CACHE_BYTES = 200_000_000  # For each process, roughly
+CACHE_BYTES = 140_000_000  # For each process, roughly
 
 
 class WordMemory:
