@@ -19,7 +19,7 @@ from importlib.metadata import version
 from itertools import islice
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -161,6 +161,16 @@ def _finished(path: Path, recipe: str | None) -> Corpus | None:
             return corpus
     return None
 
+# %% ../../nbs/api/corpus/prepare.ipynb #05cd4e92
+class _Settings(NamedTuple):
+    "The options that shape a corpus without touching its shards."
+
+    max_vocab: int
+    min_freq: int
+    label_kind: str | None
+    seed: int
+    share: float  # Of the documents to validate on, unless the source sets some aside
+
 # %% ../../nbs/api/corpus/prepare.ipynb #6bc4153f
 def _sample(text: _Text, share: float, seed: int) -> list[str]:
     "What a subword model learns from: none of it validates, unless there is nothing else."
@@ -175,9 +185,9 @@ def _sample(text: _Text, share: float, seed: int) -> list[str]:
     return sample
 
 
-def _train(shop: Workshop, spec: dict[str, Any], sample: list[str], max_vocab: int, min_freq: int) -> Path:
+def _train(shop: Workshop, spec: dict[str, Any], sample: list[str], settings: _Settings) -> Path:
     "The folder of a subword tokenizer for `sample`, which only one run trains."
-    bpe = spec["kind"] == "bpe"
+    bpe, max_vocab, min_freq = spec["kind"] == "bpe", settings.max_vocab, settings.min_freq
     folder = shop.shards / fingerprint([spec, sample, max_vocab, bpe and min_freq])
     with shop.lock():
         if not folder.exists():
@@ -244,6 +254,15 @@ def _check_documents(text: _Text, ledger: Ledger) -> None:
     if text.skipped:
         say(f"Skipped {text.skipped:,} of {text.skipped + ledger.documents:,} rows or files, which have no text.")
 
+# %% ../../nbs/api/corpus/prepare.ipynb #1e0dfbd9
+def _settle(text: _Text, ledger: Ledger, settings: _Settings) -> str:
+    "Decide the split and the labels, now that all of `text` has been read, and return a digest of it all."
+    _check_documents(text, ledger)
+    book, columns = ledger.book, text.reader.columns
+    ledger.hold_out(0 if ledger.set_aside else settings.share, columns.note)
+    book.settle(settings.label_kind, columns.label if isinstance(columns.label, str) else "label")
+    return fingerprint([ledger.digest.hexdigest(), ledger.threshold, book.labels, book.classes, text.skipped])
+
 # %% ../../nbs/api/corpus/prepare.ipynb #3247c733
 def prepare_corpus(
     source: Any,  # A file, folder or archive; a DataFrame; an iterable of strings, pairs or dicts; or a list of these
@@ -271,19 +290,12 @@ def prepare_corpus(
 ) -> Corpus:
     "Tokenize `source` into the corpus at `path`, doing only what has not been done."
     _check(max_vocab, min_freq, valid_pct, valid, label_kind, workers)
-    path, tokenizer, note = Path(path).expanduser().absolute(), _plan(tok, lang, rules, like), once()
-    columns = Columns(text_col, label_col, label_delim, tokenizer.spec["kind"] not in ("hf", "bpe"), note)
+    path, tokenizer = Path(path).expanduser().absolute(), _plan(tok, lang, rules, like)
+    columns = Columns(text_col, label_col, label_delim, tokenizer.spec["kind"] not in ("hf", "bpe"), once())
     text = _Text(Reader(columns, folders, format, header, encoding), source, valid, valid_pct)
-    max_vocab, min_freq, seed = int(max_vocab), int(min_freq), int(seed)
-    options = [
-        tokenizer.spec,
-        tokenizer.vocab,
-        max_vocab,
-        min_freq,
-        label_kind,
-        seed,
-        _versions(tokenizer.spec["kind"]),
-    ]
+    share = float(0.1 if valid_pct is None and valid is None else valid_pct or 0)
+    settings = _Settings(int(max_vocab), int(min_freq), label_kind, int(seed), share)
+    options = fingerprint([tokenizer.spec, tokenizer.vocab, settings, _versions(tokenizer.spec["kind"])])
     reading = repr([text_col, label_col, label_delim, valid_pct, folders, format, header, encoding])
     stamps = [_stamp(sources_of(one)) for one in (source, valid) if one is not None]
     stamp = fingerprint([options, reading, stamps]) if all(stamps) else None
@@ -291,32 +303,19 @@ def prepare_corpus(
         if stamp and (corpus := _finished(path, read_json(path / WORKSHOP / "stamp.json").get(stamp))):
             return corpus
     with open_workshop(path) as shop:
-        ledger, keep = Ledger(shop.scratch / "ledger", seed), set()
-        share = float(0.1 if valid_pct is None and valid is None else valid_pct or 0)
+        ledger, keep = Ledger(shop.scratch / "ledger", settings.seed), set()
         if type(tokenizer) is TextTokenizer:
             text.allow_rereading(shop.scratch)
-            trained = _train(shop, tokenizer.spec, _sample(text, share, seed), max_vocab, min_freq)
+            trained = _train(shop, tokenizer.spec, _sample(text, share, settings.seed), settings)
             tokenizer, keep = load_tokenizer(trained), {trained.name}
         cutter = WordTokenizer(tokenizer.spec) if isinstance(tokenizer, WordTokenizer) else tokenizer
         workers = shards.default_workers() if workers is None else workers
         shards.run_jobs(_jobs(text, tokenizer, shop, ledger), cutter, workers, executor)
-        _check_documents(text, ledger)
-        ledger.hold_out(0 if ledger.set_aside else share, note)
-        ledger.book.settle(label_kind, label_col if isinstance(label_col, str) else "label")
-        recipe = fingerprint(
-            [
-                options,
-                ledger.digest.hexdigest(),
-                ledger.threshold,
-                ledger.book.labels,
-                ledger.book.classes,
-                text.skipped,
-            ]
-        )
+        recipe = fingerprint([options, _settle(text, ledger, settings)])
         with shop.lock():
             if not _finished(path, recipe):
-                if not tokenizer.vocab:
-                    tokenizer = WordTokenizer(tokenizer.spec, count_vocab(shop, ledger, max_vocab, min_freq))
+                vocab = tokenizer.vocab or count_vocab(shop, ledger, settings.max_vocab, settings.min_freq)
+                tokenizer = type(tokenizer)(tokenizer.spec, vocab, tokenizer.model)
                 write_corpus(shop, ledger, tokenizer, {"recipe": recipe, "skipped": text.skipped})
             write_json(shop.root / "stamp.json", {stamp: recipe} if stamp else {})
             shop.keep = keep | {name for name, _ in ledger.shards}

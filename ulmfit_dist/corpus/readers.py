@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['FORMATS', 'is_path', 'existing', 'sources_of', 'Reader', 'once', 'read_documents']
 
-# %% ../../nbs/api/corpus/readers.ipynb #46573103
-import codecs
+# %% ../../nbs/api/corpus/readers.ipynb #8081c995
 import json
 import os
 import re
@@ -211,6 +210,21 @@ def _rows_in(source: Any) -> Iterator[Mapping]:
     else:
         raise UlmfitError(f"Cannot read text from {source!r:.60}. Pass a path, a DataFrame or an iterable of texts.")
 
+# %% ../../nbs/api/corpus/readers.ipynb #2bb10140
+def _table_rows(file: File, format: str, lines: Iterator[str], header: bool | None, columns: Columns) -> Iterator[dict]:
+    "The rows of the table in `file`."
+    if format == "parquet":
+        return parquet_rows(file)
+    return json_rows(lines, file.where) if format == "jsonl" else csv_rows(lines, format, header, columns, file.where)
+
+
+def _check_encoding(encoding: str) -> None:
+    "Refuse a name that is not that of a text encoding."
+    try:
+        "".encode(encoding)
+    except LookupError:
+        raise UlmfitError(f"There is no encoding {encoding!r}. Try utf-8, cp1252 or latin-1.") from None
+
 # %% ../../nbs/api/corpus/readers.ipynb #1594229b
 @dataclass
 class Reader:
@@ -225,10 +239,7 @@ class Reader:
     def __post_init__(self) -> None:
         if self.format is not None:
             check_choice("format", self.format, FORMATS)
-        try:
-            self.encoding = self.encoding and codecs.lookup(self.encoding).name
-        except LookupError:
-            raise UlmfitError(f"There is no encoding {self.encoding!r}. Try utf-8, cp1252 or latin-1.") from None
+        _check_encoding(self.encoding or "utf-8")
 
     def read(self, source: Any, split: str = "all") -> Iterator[Document]:
         "The documents of `source`. Of an official split, `split` takes 'all', 'train' only, or 'both' its sides."
@@ -275,9 +286,7 @@ class Reader:
         elif self.format is None:
             self.columns.note(f"Reading a table as {format!r}.")
         if format in _TABLES.values() or format == "tsv-plain":
-            lines = split_lines(blocks, where)
-            rows = parquet_rows(file) if format == "parquet" else json_rows(lines, where)
-            rows = rows if format in ("parquet", "jsonl") else csv_rows(lines, format, self.header, self.columns, where)
+            rows = _table_rows(file, format, split_lines(blocks, where), self.header, self.columns)
             yield from (Document(text, tag, valid) for text, tag, _ in read_rows(rows, self.columns, where))
         elif format == "files":
             yield Document(_join(blocks, where, "").strip() or None, label, valid)

@@ -45,9 +45,9 @@ def _undo_rules(text: str) -> str:
     text = re.sub(r" ?\bxxbos\b ?", "\n", re.sub(r" ?\b(xx(pad|eos|fake|maj|up)|xxfld \d+)\b", "", text))
     return re.sub(r" *\n *", "\n", text).strip()
 
-# %% ../../nbs/api/corpus/tokenizers.ipynb #d77a2fa2
-class TextTokenizer:
-    "Turns text into ids and back."
+# %% ../../nbs/api/corpus/tokenizers.ipynb #20f83da4
+class _TokenizerData:
+    "What is saved and pickled of a tokenizer."
 
     model_file: str | None = None  # What the model is saved as
 
@@ -57,6 +57,28 @@ class TextTokenizer:
         self.unk_id, self.pad_id, self.eos_id = (
             spec.get(f"{name}_id", n) for name, n in [("unk", 0), ("pad", 1), ("eos", None)]
         )
+
+    def save(self, folder: PathLike) -> None:
+        "Write the tokenizer to `folder/tokenizer`."
+        target = Path(folder) / "tokenizer"
+        if self.model_file:
+            with atomic(target / self.model_file) as partial:
+                partial.write_bytes(self.model)
+        write_json(target / "vocab.json", self.vocab)
+        write_json(target / "spec.json", self.spec)
+
+    @property
+    def rules(self) -> list[Callable[[str], str]] | None:
+        "The rules applied before cutting, or None for fastai's default ones."
+        return [find_code(name) for name in self.spec["rules"]] if "rules" in self.spec else None
+
+    def __reduce__(self) -> tuple:
+        names = [*self.spec.get("rules", []), *filter(None, [self.spec.get("object")])]
+        return _restore, (self.spec, self.vocab, self.model, pack_code(names))
+
+# %% ../../nbs/api/corpus/tokenizers.ipynb #d77a2fa2
+class TextTokenizer(_TokenizerData):
+    "Turns text into ids and back."
 
     def encode(self, texts: Iterable[str]) -> list[np.ndarray]:
         "The ids of each of `texts`."
@@ -72,15 +94,6 @@ class TextTokenizer:
         "The id of each of `tokens`, which is that of `xxunk` for an unknown one."
         index = self._index
         return np.array([index.get(token, 0) for token in tokens], np.int32)
-
-    def save(self, folder: PathLike) -> None:
-        "Write the tokenizer to `folder/tokenizer`."
-        target = Path(folder) / "tokenizer"
-        if self.model_file:
-            with atomic(target / self.model_file) as partial:
-                partial.write_bytes(self.model)
-        write_json(target / "vocab.json", self.vocab)
-        write_json(target / "spec.json", self.spec)
 
     def engine(self) -> Any:
         "The object that does the cutting."
@@ -112,18 +125,9 @@ class TextTokenizer:
         "The vocabulary as the tokenizer from `to_fastai` spells it."
         return self.vocab
 
-    @property
-    def rules(self) -> list[Callable[[str], str]] | None:
-        "The rules applied before cutting, or None for fastai's default ones."
-        return [find_code(name) for name in self.spec["rules"]] if "rules" in self.spec else None
-
     @cached_property
     def _index(self) -> dict[str, int]:
         return {token: n for n, token in enumerate(self.fastai_vocab) if token != "xxfake"}
-
-    def __reduce__(self) -> tuple:
-        names = [*self.spec.get("rules", []), *filter(None, [self.spec.get("object")])]
-        return _restore, (self.spec, self.vocab, self.model, pack_code(names))
 
     def __repr__(self) -> str:
         return f"TextTokenizer({self.spec['kind']}, {len(self.vocab):,} tokens)"
