@@ -50,8 +50,8 @@ def labels_of(bundle: Bundle) -> Labels | None:
 # %% ../../nbs/api/bundle/exports.ipynb #78caf9ba
 def _stock_learner(bundle: Bundle, model: Any) -> Any:
     "A learner made of fastai's classes alone, over one placeholder text."
-    tokenizer, labels = Tokenizer(bundle.tokenizer.to_fastai()), labels_of(bundle)
-    steps = [tokenizer, Numericalize(bundle.vocab)] + [reverse_text] * bundle.backwards
+    tokenizer, labels = Tokenizer(bundle.tokenizer.to_fastai(), bundle.tokenizer.rules), labels_of(bundle)
+    steps = [tokenizer, Numericalize(bundle.tokenizer.fastai_vocab)] + [reverse_text] * bundle.backwards
     lists = [TfmdLists(["a b c"], steps, splits=[[0], [0]])]
     if labels is None:
         loader = LMDataLoader(Datasets(tls=lists), bs=1, device="cpu")
@@ -91,6 +91,6 @@ def export_fastai(bundle: Bundle | PathLike, folder: PathLike) -> Path:
         with atomic(folder / name) as partial, open(partial, "wb") as file:
             torch.save(value, file, pickle_module=cloudpickle if value is learn else pickle)
     with atomic(folder / "vocab.pkl") as partial:
-        partial.write_bytes(pickle.dumps(list(bundle.vocab)))
+        partial.write_bytes(pickle.dumps(list(bundle.tokenizer.fastai_vocab)))
     write_json(folder / "config.json", (awd_lstm_lm_config if bundle.kind == "lm" else {}) | bundle.config)
     return folder

@@ -49,6 +49,7 @@ class Texts:
     index: np.ndarray | None = None  # The documents to classify, if not all
     counts: np.ndarray | None = None  # How often each id occurs in training
     fingerprint: str = ""  # Names the content, so that processes and checkpoints can compare it
+    path: str | None = None  # Of the corpus
 
     def __len__(self) -> int:
         return len(self.documents if self.index is None else self.index)
@@ -87,7 +88,9 @@ def texts_of(
     check_choice("split", split, ["train", "valid"])
     documents, tokenizer = getattr(corpus, split), corpus.tokenizer
     pad_id = next((i for i in (tokenizer.pad_id, tokenizer.eos_id) if i is not None), 0)
-    texts = Texts(documents, pad_id, backwards, counts=corpus.counts, fingerprint=corpus.fingerprint)
+    texts = Texts(
+        documents, pad_id, backwards, counts=corpus.counts, fingerprint=corpus.fingerprint, path=str(corpus.path)
+    )
     if labelled:
         if corpus.label_kind is None:
             raise UlmfitError(

@@ -35,6 +35,14 @@ class LazyLogits:
         with torch.no_grad():
             return self.decoder(self.features)
 
+    def fix(self, whole: bool) -> None:
+        "Decode now, before the weights change: the logits if `whole`, or else only their `argmax`."
+        if whole or self.features is None:
+            self.top = self.real.argmax(-1)
+        else:
+            with torch.no_grad():
+                self.top = torch.cat([self.decoder(part).argmax(-1) for part in self.features.split(256)])
+
     def argmax(self, dim: int | None = None, **kwargs: Any) -> Tensor:
         return self.top if self.top is not None and dim in (-1, 1) and not kwargs else self.real.argmax(dim, **kwargs)
 

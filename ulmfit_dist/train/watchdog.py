@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 
+import psutil
 import torch.distributed as dist
 
 from ..data.layout import Layout
@@ -40,6 +41,9 @@ def _follow(pid: int, parent: int) -> None:
 
 def follow_launcher() -> None:
     "In a process that torchrun started, exit when torchrun does."
+    launcher = os.environ.get("ULMFIT_DIST_LAUNCHER")  # Known for our own, which may have died during the imports
+    if launcher and int(launcher) not in [parent.pid for parent in psutil.Process().parents()]:
+        _abandon("its launcher is gone")
     if "TORCHELASTIC_RUN_ID" in os.environ:
         _follow(os.getpid(), os.getppid())
 
