@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['prepare_corpus', 'Corpus', 'docstrings', 'lm_dls', 'clas_dls', 'DistributedLMDataLoader', 'lm_learner',
-           'clas_learner', 'fit_slanted', 'AccumulateGradients', 'ChunkedLoss', 'SampledSoftmax', 'Resumable',
-           'EncoderHandoff', 'bundle_from', 'load_bundle', 'push_bundle', 'import_fastai', 'export_fastai', 'generate',
-           'predict_texts', 'LMBatches', 'BlockDataset', 'BucketBatchSampler', 'pad_collate', 'UlmfitError']
+           'clas_learner', 'fit_slanted', 'fit_ulmfit', 'AccumulateGradients', 'ChunkedLoss', 'SampledSoftmax',
+           'Resumable', 'EncoderHandoff', 'bundle_from', 'load_bundle', 'push_bundle', 'import_fastai', 'export_fastai',
+           'generate', 'predict_texts', 'LMBatches', 'BlockDataset', 'BucketBatchSampler', 'pad_collate', 'UlmfitError']
 
 # %% ../nbs/api/all.ipynb #c25ce7e3
 from .bundle.exports import export_fastai
@@ -18,6 +18,7 @@ from .data.loaders import DistributedLMDataLoader, clas_dls, lm_dls
 from .data.plain import BlockDataset, BucketBatchSampler, LMBatches, pad_collate
 from .errors import UlmfitError
 from .learner import clas_learner, fit_slanted, lm_learner
+from .recipe import fit_ulmfit
 from .sample import docstrings
 from .train.callbacks import AccumulateGradients, ChunkedLoss, SampledSoftmax
 from .train.handoff import EncoderHandoff, bundle_from
@@ -34,6 +35,7 @@ _all_ = [
     lm_learner,
     clas_learner,
     fit_slanted,
+    fit_ulmfit,
     AccumulateGradients,
     ChunkedLoss,
     SampledSoftmax,

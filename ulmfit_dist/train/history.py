@@ -30,7 +30,8 @@ def _number(value: Any) -> float | None:
 class History:
     "A run's epochs and curves, over all its fits and restarts."
 
-    corpus: str | None = None
+    corpus: str | None = None  # Its path
+    fingerprint: str | None = None  # And its content's
     epochs: list[dict[str, Any]] = field(default_factory=list)
     points: list[list[Any]] = field(default_factory=list)
     restarts: list[int] = field(default_factory=list)
@@ -51,7 +52,10 @@ class History:
         self.seconds = 0.0
 
     def write(self, run: PathLike) -> None:
-        write_json(Path(run) / "curves.json", dict(corpus=self.corpus, points=self.points, restarts=self.restarts))
+        write_json(
+            Path(run) / "curves.json",
+            {name: getattr(self, name) for name in ("corpus", "fingerprint", "points", "restarts")},
+        )
         with atomic(Path(run) / "metrics.jsonl") as partial:
             partial.write_text("".join(json.dumps(row) + "\n" for row in self.epochs), encoding="utf-8")
 

@@ -83,9 +83,8 @@ def _look_up(
     if folder is not None:
         earlier = checkpoints.manifest(folder)["position"]
         if earlier["epochs"] != plan["epochs"]:
-            raise MismatchError(
-                f"{run} holds another run: fit {fit} has {earlier['epochs']} epochs there and {plan['epochs']} here. {remedy}"
-            )
+            changed = f"fit {fit} has {earlier['epochs']} epochs there and {plan['epochs']} here"
+            raise MismatchError(f"{run} holds another run: {changed}. {remedy}")
         if earlier["rates"] != plan["rates"]:
             warnings.warn(f"What {run} holds of fit {fit} was trained at another learning rate.", stacklevel=2)
     try:
@@ -124,7 +123,7 @@ class Resumable(TextCallback):
             self.history = History(**found["model"]["history"])
         elif runner.fits == 0:
             self.history = History()
-        self.history.corpus = learn.dls.train.texts.path
+        self.history.corpus, self.history.fingerprint = learn.dls.train.texts.path, identity["corpus"]
         if found and found["position"]["finished"]:
             self._skip(runner, found)
             yield False

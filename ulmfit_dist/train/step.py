@@ -129,12 +129,13 @@ class Runner:
 
     def _announce(self, task: Any, plan: Plan) -> None:
         step = task.step
-        rows = "documents" if task.recomputes else f"rows of {task.seq_len} tokens ({step.bs * task.seq_len:,})"
+        rows = "documents" if task.recomputes else f"rows × {task.seq_len} = {step.bs * task.seq_len:,} tokens"
         precision = str(step.half or next(self.learn.model.parameters()).dtype).removeprefix("torch.")
         if self.learn.logger is not noop:
+            at_once = min(plan.micro_bs, step.layout.most_rows(step.bs))
             say(
-                f"{self.learn.n_iter:,} steps an epoch of {step.bs} {rows}, on {step.layout.world_size} × "
-                f"{step.device.type}, up to {min(plan.micro_bs, step.layout.most_rows(step.bs))} rows at a time, in {precision}."
+                f"{self.learn.n_iter:,} steps an epoch, each of {step.bs} {rows}; {step.layout.world_size} "
+                f"process(es) on {step.device.type}, {at_once} rows at a time, in {precision}."
             )
 
     def attempt(self, task: Any, work: Callable[[Plan], Any]) -> Any:

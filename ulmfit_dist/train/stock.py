@@ -42,7 +42,7 @@ def _read(dl: Any) -> tuple[list[np.ndarray], list[Any]]:
     steps = [step for step in steps if not isinstance(step, ToTensor) and step.name != noop.__name__]
     if type(dl) not in (LMDataLoader, SortedDL, TfmdDL) or steps:
         raise UlmfitError(
-            f"{steps[0].name if steps else type(dl).__name__} changes batches in a way that cannot be shared or resumed. "
+            f"{steps[0].name if steps else type(dl).__name__} changes batches in a way that cannot be shared. "
             "Use TextDataLoaders or TextBlock without it; a callback's before_batch can change batches instead."
         )
     documents, targets = [], []
