@@ -11,3 +11,43 @@ def data():
     if not DATA.is_dir():
         pytest.skip("../shared/data is absent")
     return DATA
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    "Docstrings of the standard library, labelled by package."
+    from ulmfit_dist.all import docstrings, prepare_corpus
+
+    return prepare_corpus(docstrings(), tmp_path_factory.mktemp("corpus") / "docstrings", valid_pct=0.15, workers=1)
+
+
+@pytest.fixture(autouse=True)
+def _one_cpu_thread_in_a_scratch_folder(tmp_path, monkeypatch):
+    "Tests compare bits, which depend on the thread count and the device; those marked `cuda` name theirs."
+    import torch
+    from fastcore.basics import defaults
+
+    torch.set_num_threads(1)
+    monkeypatch.setattr(defaults, "use_cuda", False, raising=False)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def bpe_corpus(tmp_path_factory):
+    from ulmfit_dist.all import docstrings, prepare_corpus
+
+    return prepare_corpus(docstrings(), tmp_path_factory.mktemp("corpus") / "bpe", tok="bpe", max_vocab=400, workers=1)
+
+
+@pytest.fixture(scope="session")
+def tiny_gpt2(bpe_corpus, tmp_path_factory):
+    "The folder of an untrained GPT-2 and its tokenizer, as `save_pretrained` writes them."
+    import torch
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    folder, end = tmp_path_factory.mktemp("gpt2"), bpe_corpus.tokenizer.eos_id
+    shape = dict(n_embd=16, n_layer=2, n_head=2, n_positions=128, bos_token_id=end, eos_token_id=end)
+    torch.manual_seed(0)
+    GPT2LMHeadModel(GPT2Config(vocab_size=len(bpe_corpus.vocab), **shape)).save_pretrained(folder)
+    bpe_corpus.tokenizer.to_hf().save_pretrained(folder)
+    return folder

@@ -41,7 +41,7 @@ def summarise(texts: list[str], labels: list[str], predictions: list[dict]) -> s
 # %% ../nbs/api/demo.ipynb #1a93cc3c
 def demo(procs: int = 2) -> None:
     "Run the demo in a temporary folder."
-    frame = docstrings(LIBRARIES, per_library=800).sample(frac=1, random_state=0)
+    frame = docstrings(LIBRARIES, per_library=500).sample(frac=1, random_state=0)
     test, train = frame[: len(frame) // 8], frame[len(frame) // 8 :]
     with tempfile.TemporaryDirectory(prefix="ulmfit-demo-") as name:
         folder = Path(name)

@@ -44,9 +44,8 @@ def _prepare(source: Any, unlabelled: Any, tok: Any, folder: Path, options: dict
     common = {k: v for k, v in options.items() if k in (*_TOKENIZING, *_WORKING, "seed")} | {"tok": tok}
     word_level = getattr(tok, "spec", {"kind": str(tok)})["kind"].partition(":")[0] not in ("hf", "bpe")
     texts = _texts(options, source, unlabelled, word_level)
-    text = prepare_corpus(
-        texts, folder / "text", valid_pct=0.05 if unlabelled is None else 0.02, **{"min_freq": 2} | common
-    )
+    common.setdefault("min_freq", 2)
+    text = prepare_corpus(texts, folder / "text", valid_pct=0.05 if unlabelled is None else 0.02, **common)
     labelling = {k: v for k, v in options.items() if k not in _TOKENIZING}
     labelled = prepare_corpus(source, folder / "labelled", like=text, **labelling)
     clas_dls(labelled)  # What would stop the classifier stops the recipe now, not after the language model
@@ -68,7 +67,8 @@ def fit_ulmfit(
 ) -> dict[str, Any]:
     "Train a classifier by ULMFiT, and give the path of its `bundle` with its last metrics."
     options, run = {name: value for name, value in options.items() if value is not None}, Path(run)
-    settings = Settings(**{"fast": True} | {f.name: options.pop(f.name) for f in fields(Settings) if f.name in options})
+    options.setdefault("fast", True)
+    settings = Settings(**{field.name: options.pop(field.name) for field in fields(Settings) if field.name in options})
     check_positive(pretrain_epochs=1 if pretrain_epochs is None else pretrain_epochs)
     lm_settings = replace(settings, epochs=lm_epochs, lr=lm_lr, drop_mult=None, wd=None)
     if pretrain is not None and start_from is not None:
@@ -109,7 +109,7 @@ def _join(results: list[dict[str, Any]], corpus: Corpus, run: Path) -> dict[str,
     def join() -> dict[str, Any]:
         load_bundle(run / "backward").save(run / "bundle" / "backward")
         both, rows = Classifier(run), corpus.valid.labelled
-        if corpus.label_kind != "single" or not len(rows):
+        if corpus.label_kind != "single" or corpus.valid.targets is None or not len(rows):
             return {}
         guesses = both.outputs([corpus.valid[int(row)] for row in rows]).argmax(1).numpy()
         return {"accuracy": float((guesses == corpus.valid.targets[rows]).mean())}

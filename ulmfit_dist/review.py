@@ -26,7 +26,7 @@ from .train.inference import Classifier, generate
 MAX_DOCUMENTS = 5000
 
 
-def _score(bundle: Bundle, corpus: Corpus) -> dict[str, Any]:
+def _score(bundle: Bundle, corpus: Any) -> dict[str, Any]:
     classifier, rows = Classifier(bundle), corpus.valid.labelled
     rows = np.sort(rng_of("review").permutation(rows)[:MAX_DOCUMENTS])
     outputs = classifier.outputs([corpus.valid[int(row)] for row in rows])

@@ -133,7 +133,7 @@ class BucketBatchSampler(Sampler):
 # %% ../../nbs/api/data/plain.ipynb #08b942bc
 def pad_collate(
     samples: Sequence[Any],  # Tuples, dicts or bare sequences
-    pad_id: int = 1,  # What sequences are padded with, on the right
+    pad_id: float = 1,  # What sequences are padded with, on the right
     fill: Mapping[Any, float] | None = None,  # Other values, by key or position; `labels` gets -100 and masks 0
 ) -> Any:
     "A `collate_fn` that pads each field of `samples` to its longest."

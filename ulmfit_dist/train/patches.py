@@ -38,6 +38,9 @@ from fastai.text.core import SentencePieceTokenizer, Tokenizer
 from fastai.text.learner import LMLearner, TextLearner
 from fastcore.foundation import L
 from fastai.callback.core import Callback
+import pandas as pd
+from fastai.text.data import TensorText
+from fastai.torch_core import get_empty_df
 from filelock import FileLock
 
 from ..bundle.models import load_weights, weights_of
@@ -285,6 +288,29 @@ def _show_table(stock: Any, frame: Any) -> None:
 
 for _module in (fastai.text.data, fastai.text.learner):
     _patch(_module, "display_df")(_show_table)
+
+
+def _show_results(
+    x: TensorText,
+    y: Any,
+    samples: Any,
+    outs: Any,
+    ctxs: Any = None,
+    max_n: int = 10,
+    trunc_at: int = 150,
+    **kwargs: Any,
+) -> Any:
+    "Takes the place of fastai's for a classifier, which fails with the dispatcher that fastai now uses."
+    rows = [(text.truncate(trunc_at), *target, *out) for (text, *target), out in zip(samples[:max_n], outs)]
+    ctxs = get_empty_df(len(rows)) if ctxs is None else ctxs
+    for column in zip(*rows):
+        ctxs = [value.show(ctx=ctx, **kwargs) for value, ctx in zip(column, ctxs)]
+    fastai.text.learner.display_df(pd.DataFrame(ctxs))
+    return ctxs
+
+
+_show_results.__annotations__ = {"x": TensorText}  # The dispatcher chooses by these
+fastai.text.learner.show_results.register(_show_results)
 
 
 @_patch(LMLearner, "predict")

@@ -90,6 +90,8 @@ class Runner:
         if learn.yb:
             learn.loss_grad = task.loss_to_backpropagate()
             learn.loss = learn.loss_grad.detach().clone()
+            if smooth := getattr(vars(learn).get("recorder"), "smooth_loss", None):
+                smooth.val = smooth.val.to(learn.loss.dtype)  # fastai's is float32, and refuses a float64 loss
         learn("after_loss")
         if step.training:
             learn._with_events(task.backward, "backward", CancelBackwardException)
@@ -115,7 +117,7 @@ class Runner:
     def _plan(self, task: Any) -> Plan:
         learn, step, settings = self.learn, task.step, last_of(self.learn, AccumulateGradients)
         needs = needs_of(learn.model, task.seq_len, chunked=last_of(learn, ChunkedLoss) is not None)
-        micro_bs, room = settings.micro_bs if settings else self.adoption and self.adoption.micro_bs, None
+        micro_bs, room = getattr(settings or self.adoption, "micro_bs", None), None
         if settings and (micro_bs == "auto" or settings.max_memory) and self.in_loop:
             states = [t for state in getattr(learn.opt, "state", {}).values() for t in state.values()]
             held = needs.weights + sum(t.nbytes for t in (*states, self.gradients.storage) if isinstance(t, Tensor))

@@ -9,6 +9,7 @@ __all__ = ['counts_of', 'seed_of_loader', 'is_seeded', 'describe_text', 'labels_
 import hashlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -144,11 +145,16 @@ def _take_split(digests: list[list[bytes]], layout: Layout) -> list[list[int]]:
 
 def _rearrange(dls: Any, splits: list[list[int]]) -> None:
     "Make the stock loaders hold `splits` too, so that `get_preds` and `show_batch` agree with training."
-    items = [dl.dataset.items for dl in dls.loaders]
-    pool = pd.concat(items).iloc if isinstance(items[0], pd.DataFrame) else L([i for some in items for i in some])
-    for i, (dl, split) in enumerate(zip(dls.loaders, splits)):
-        dl.dataset.items = pool[split] if isinstance(items[0], pd.DataFrame) else list(pool[split])
-        dls.loaders[i] = dl.new(dl.dataset)
+    for lists in zip(*(getattr(dl.dataset, "tls", [dl.dataset]) for dl in dls.loaders)):  # Texts, then targets
+        items = [getattr(one, "items", one) for one in lists]
+        pool = pd.concat(items) if isinstance(items[0], pd.DataFrame) else list(chain(*items))
+        for one, split in zip(lists, splits):
+            chosen = pool.iloc[split] if isinstance(pool, pd.DataFrame) else [pool[i] for i in split]
+            if isinstance(one, list):
+                one[:] = chosen
+            else:
+                one.items = chosen
+    dls.loaders = [dl.new(dl.dataset) for dl in dls.loaders]
 
 # %% ../../nbs/api/train/stock.ipynb #873baa5c
 @dataclass
@@ -171,10 +177,9 @@ def adopt(dls: Any, layout: Layout, n_acc: int | None = None, earlier: Adoption 
     read = [_read(dl) for dl in dls.loaders]
     digests = [[_digest(*pair) for pair in zip(docs, targets or [None] * len(docs))] for docs, targets in read]
     splits, seed = _take_split(digests, layout), from_each(layout, seed_of_loader(dls.train))[0]
-    documents, targets, flat = ([item for part in parts for item in part] for parts in (*zip(*read), digests))
-    if [place for split in splits for place in split] != list(range(len(flat))) or list(map(len, splits)) != list(
-        map(len, digests)
-    ):
+    documents, targets = (list(chain(*parts)) for parts in zip(*read))
+    flat = list(chain(*digests))
+    if [[flat[i] for i in split] for split in splits] != digests:
         _rearrange(dls, splits)
     content = fingerprint([hashlib.sha256(b"".join(flat[i] for i in split)).hexdigest() for split in splits])
     times, loaders = -(-(n_acc or 1) // dls.train.bs), []

@@ -161,9 +161,8 @@ class LanguageModelTask:
         "Honour what callbacks did to `loss_grad`: a factor scales the gradients, and an added term adds its own."
         assert self.loss is not None
         (factor,) = torch.autograd.grad(self.learn.loss_grad, self.loss, retain_graph=True, allow_unused=True)
-        factor = 0.0 if factor is None else float(factor / self.step.scale)
-        if factor != 1:
-            self.runner.gradients.buffer.mul_(factor)
+        if (times := 0.0 if factor is None else float(factor / self.step.scale)) != 1:
+            self.runner.gradients.buffer.mul_(times)
         self.learn.loss_grad.backward()
 
 # %% ../../nbs/api/train/tasks.ipynb #017efd7b

@@ -1,0 +1,170 @@
+"Real processes for the tests, and the small models that they train."
+
+import multiprocessing
+import os
+import socket
+import subprocess
+import sys
+import time
+import traceback
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import cloudpickle
+import torch
+from fastai.callback.core import Callback
+from fastcore.basics import defaults
+
+from ulmfit_dist.all import clas_dls, clas_learner, lm_dls, lm_learner
+
+ROOT = Path(__file__).resolve().parents[1]
+MICRO = dict(emb_sz=16, n_hid=24, n_layers=2)
+CPU = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+
+_server = multiprocessing.get_context("forkserver")  # Imports once, and forks from a process that has done nothing else
+_server.set_forkserver_preload(["ulmfit_dist.all", "fastai.text.all", "spacy", "torch._dynamo", "pytest"])
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _child(payload, env, folder, pipe):
+    os.environ.update(env)
+    os.chdir(folder)
+    multiprocessing.set_start_method("fork", force=True)  # As in a script; fastai tokenizes in a pool
+    defaults.use_cuda = False
+    torch.set_num_threads(1)
+    torch.seed()
+    try:
+        work, args = cloudpickle.loads(payload)
+        outcome = work(*args)
+    except BaseException as error:
+        error.trace = traceback.format_exc()
+        outcome = error
+    pipe.send_bytes(cloudpickle.dumps(outcome))
+
+
+class Job:
+    "`work(*args)` on `n` processes, with the environment that torchrun would give them."
+
+    def __init__(self, n, work, *args):
+        cloudpickle.register_pickle_by_value(sys.modules[work.__module__])
+        payload, port, self.processes, self.pipes = cloudpickle.dumps((work, args)), free_port(), [], []
+        for rank in range(n):
+            env = dict(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=n, LOCAL_WORLD_SIZE=n, MASTER_PORT=port)
+            env = CPU | {"MASTER_ADDR": "127.0.0.1"} | {name: str(value) for name, value in env.items()}
+            ours, theirs = _server.Pipe(duplex=False)
+            self.processes.append(_server.Process(target=_child, args=(payload, env, os.getcwd(), theirs)))
+            self.processes[-1].start()
+            theirs.close()
+            self.pipes.append(ours)
+
+    def kill(self):
+        for process in self.processes:
+            process.kill()
+        for process in self.processes:
+            process.join(30)
+
+    def outcomes(self, timeout=180):
+        "Each process's result or exception; None for one that died."
+        deadline, found = time.monotonic() + timeout, []
+        try:
+            for pipe in self.pipes:
+                assert wait([pipe], max(0, deadline - time.monotonic())), f"A process hangs. Before it: {found}"
+                try:
+                    found.append(cloudpickle.loads(pipe.recv_bytes()))
+                except (EOFError, OSError):
+                    found.append(None)
+            return found
+        finally:
+            self.kill()
+
+
+def on_ranks(n, work, *args):
+    "What `work(*args)` returns on each of `n` processes."
+    outcomes = Job(n, work, *args).outcomes()
+    traces = [outcome.trace for outcome in outcomes if isinstance(outcome, BaseException)]
+    assert not traces, "\n".join(traces)
+    return outcomes
+
+
+def rank():
+    return int(os.environ.get("RANK", 0))
+
+
+def python(*arguments, check=True, timeout=300, env=None):
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | CPU | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+    return done
+
+
+def wait_until(condition, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, "It never happened."
+        time.sleep(0.01)
+
+
+class StepLosses(Callback):
+    "Each training step's own loss."
+
+    order = 55
+
+    def __init__(self):
+        self.seen = []
+
+    def after_batch(self):
+        if self.training:
+            self.seen.append(float(self.loss.detach()))
+
+
+def quiet(learn):
+    learn.logger = lambda line: None
+    return learn.remove_cb(learn.progress).add_cb(StepLosses())
+
+
+def small_lm(corpus, bs=13, seq_len=20, backwards=False, **kwargs):
+    return quiet(lm_learner(lm_dls(corpus, bs, seq_len, backwards=backwards), **{"config": MICRO} | kwargs))
+
+
+def small_classifier(corpus, bs=13, backwards=False, **kwargs):
+    options = {"config": MICRO, "seq_len": 16, "max_len": 40} | kwargs
+    return quiet(clas_learner(clas_dls(corpus, bs, backwards=backwards), **options))
+
+
+SMALL = {"lm": small_lm, "classifier": small_classifier}
+
+
+def steps(learn, n, lr=1e-2):
+    "The losses of `n` more training steps, under `distrib_ctx`."
+    from fastai.callback.core import CancelFitException
+
+    def stop(cb):
+        if cb.train_iter >= n:
+            raise CancelFitException
+
+    halt = Callback(after_batch=stop)
+    halt.order = 56
+    with learn.distrib_ctx():
+        learn.fit_one_cycle(n // len(learn.dls.train) + 1, lr, cbs=halt)
+    return learn.step_losses.seen[-n:]
+
+
+def flat(learn):
+    "All the model's weights and buffers."
+    return torch.cat([t.detach().flatten().double().cpu() for t in learn.model.state_dict().values()])
+
+
+def gap(a, b):
+    a, b = torch.as_tensor(a, dtype=torch.float64), torch.as_tensor(b, dtype=torch.float64)
+    assert a.shape == b.shape and a.numel()
+    return float((a - b).abs().max())

@@ -1,0 +1,107 @@
+import pytest
+import torch
+from harness import SMALL, flat, gap, on_ranks, rank, small_classifier, steps
+
+from ulmfit_dist.all import UlmfitError, clas_dls, clas_learner, lm_dls, lm_learner
+from ulmfit_dist.train import encode, step
+
+
+def inject(where, calls):
+    "Run out of memory in those calls of the LSTM, or in the backward pass of their results."
+    lstm, count, raised = encode._Layer.__call__, iter(range(10**9)), []
+
+    def fail(*args):
+        raised.append(where)
+        raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 20.00 MiB")
+
+    def fragile(self, x, state):
+        out, h, c = lstm(self, x, state)
+        if (where == "forward" or out.requires_grad) and next(count) in calls:
+            fail() if where == "forward" else out.register_hook(fail)
+        return out, h, c
+
+    encode._Layer.__call__ = fragile
+    return raised
+
+
+@pytest.mark.parametrize("kind", SMALL)
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_running_out_of_memory_on_one_rank_changes_nothing(corpus, kind, where):
+    def work(calls):
+        raised, learn = inject(where, calls if rank() == 1 else ()), SMALL[kind](corpus, bs=16)
+        learn.model.double()
+        return steps(learn, 10), flat(learn), len(raised)
+
+    (expected, weights, _), _ = on_ranks(2, work, ())
+    first, second = on_ranks(2, work, (6, 31))
+    assert second[2] == 2 and gap(first[0], expected) < 1e-9 and gap(second[1], weights) < 1e-8
+
+
+@pytest.mark.parametrize("kind", SMALL)
+def test_when_one_row_does_not_fit_it_says_what_would_help(corpus, kind, monkeypatch):
+    monkeypatch.setattr(encode._Layer, "__call__", encode._Layer.__call__)
+    inject("forward", range(10**9))
+    with pytest.raises(UlmfitError, match="single row.*Lower seq_len"):
+        steps(SMALL[kind](corpus), 1)
+    with pytest.raises(UlmfitError, match="even for one row at a time"):
+        steps(SMALL[kind](corpus, max_memory="50MB"), 1)
+
+
+def test_auto_takes_the_most_rows_that_fit(corpus, monkeypatch):
+    learn, sizes, lstm = SMALL["lm"](corpus, bs=12, micro_bs="auto"), set(), encode._Layer.__call__
+    monkeypatch.setattr(encode._Layer, "__call__", lambda self, x, state: (sizes.add(len(x)), lstm(self, x, state))[1])
+    monkeypatch.setattr(step, "room_on", lambda *args: step.needs_of(learn.model, 20).total(5 * 20 - 1))
+    assert gap(steps(learn, 3), [*steps(SMALL["lm"](corpus, bs=12, micro_bs=4), 3)]) == 0 and sizes == {4}
+
+
+def test_no_graph_for_frozen_layers_or_outside_the_window(corpus, monkeypatch):
+    graphs, lstm = [], encode._Layer.__call__
+
+    def watched(self, x, state):
+        out = lstm(self, x, state)
+        graphs.append(out[0].requires_grad)
+        return out
+
+    monkeypatch.setattr(encode._Layer, "__call__", watched)
+    learn = small_classifier(corpus, seq_len=10, max_len=20)
+    learn.dls.train.arrays = lambda start: [(torch.full((2, 50), 9).numpy(), torch.tensor([0, 1]).numpy())]
+    learn.freeze_to(-2)
+    steps(learn, 1)
+    assert graphs == [False, False] * 3 + [False, True] * 2
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+class TestOnCuda:
+    @pytest.fixture(autouse=True)
+    def _use_the_gpu_without_tf32(self, monkeypatch, _one_cpu_thread_in_a_scratch_folder):
+        monkeypatch.setattr("fastcore.basics.defaults.use_cuda", None)
+        monkeypatch.setattr("torch.backends.cudnn.allow_tf32", False)
+
+    @pytest.mark.parametrize("kind", SMALL)
+    @pytest.mark.filterwarnings("error:RNN module weights are not part of single contiguous")
+    def test_micro_batches_agree_and_cudnn_copies_no_weights(self, corpus, kind):
+        whole, cut = (SMALL[kind](corpus, micro_bs=micro_bs) for micro_bs in (None, 3))
+        assert gap(steps(whole, 20, 1e-3), steps(cut, 20, 1e-3)) < 1e-4 and next(cut.model.parameters()).is_cuda
+
+    def test_without_dropout_it_is_the_cpus_result(self, corpus):
+        on_gpu, on_cpu = (SMALL["lm"](corpus, drop_mult=0) for _ in range(2))
+        on_cpu.dls.cpu()
+        assert gap(steps(on_gpu, 20), steps(on_cpu, 20)) < 1e-4
+
+    @pytest.mark.parametrize("kind", SMALL)
+    @pytest.mark.parametrize("precision", ["to_fp16", "to_bf16"])
+    def test_mixed_precision_follows_fp32(self, corpus, kind, precision):
+        learn = SMALL[kind](corpus, micro_bs=3)
+        learn = learn.to_fp16(init_scale=256.0) if precision == "to_fp16" else learn.to_bf16()
+        assert 0 < gap(steps(learn, 8, 1e-3), steps(SMALL[kind](corpus), 8, 1e-3)) < 0.05
+
+    @pytest.mark.parametrize("make, loaders", [(lm_learner, lm_dls), (clas_learner, clas_dls)])
+    def test_a_budget_holds(self, corpus, make, loaders):
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        try:
+            make(loaders(corpus, bs=128), size="base", max_memory="900MB").fit(1)
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+        assert torch.cuda.max_memory_allocated() <= 900e6
