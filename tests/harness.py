@@ -85,9 +85,10 @@ class Job:
 
 def on_ranks(n, work, *args):
     "What `work(*args)` returns on each of `n` processes."
-    outcomes = Job(n, work, *args).outcomes()
+    outcomes = (job := Job(n, work, *args)).outcomes()
     traces = [outcome.trace for outcome in outcomes if isinstance(outcome, BaseException)]
     assert not traces, "\n".join(traces)
+    assert all(process.exitcode in (0, -9) for process in job.processes), "A process crashed."
     return outcomes
 
 

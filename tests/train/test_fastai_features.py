@@ -165,7 +165,8 @@ def test_an_overflow_skips_the_step_everywhere(corpus, kind):
 def test_mixed_precision_follows_fp32(corpus, kind, precision, gpu_kernels):
     def work():
         if gpu_kernels:  # Flat LSTM weights and half-precision products, as a GPU would have them
-            Step.on_gpu, torch.backends.mkldnn.enabled = True, False
+            Step.on_gpu = True
+            torch._C._set_mkldnn_enabled(False)
         learn = SMALL[kind](corpus, micro_bs=3)
         return steps(learn.to_fp16(init_scale=256.0) if precision == "to_fp16" else learn.to_bf16(), 8, 1e-3)
 
@@ -218,6 +219,7 @@ def test_callbacks_that_do_not_apply_are_refused(corpus):
 
 def test_other_learners_behave_as_without_us():
     script = """
+from fastai.basics import *
 from fastai.test_utils import *
 from fastai.callback.all import *
 from fastai.distributed import *

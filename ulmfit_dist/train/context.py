@@ -61,8 +61,8 @@ def distributed(runner: Runner) -> Iterator[None]:
     follow_launcher()
     group = join_group()
     if group.shared:
-        on_gpu = torch.distributed.get_backend() != "gloo" or learn.dls.device.type == "cuda"
-        learn.model.to(learn.dls.to(local_device() if on_gpu else "cpu").device)
+        on_gpu = torch.distributed.get_backend() == "nccl" or "cuda" in str(learn.dls.device)
+        learn.model.to(learn.dls.to(local_device() if on_gpu else torch.device("cpu")).device)
         wait_for_all(group)  # The heartbeat starts only when everyone is here
     with ExitStack() as stack:
         runner.group = group

@@ -220,4 +220,4 @@ class ClassifierTask:
         if step.layout.rank == 0:
             learn.loss_grad.backward()
             loss += learn.loss.detach().as_subclass(Tensor).mean()
-        learn.loss = self.runner.close_sums(step)
+        learn.loss = self.runner.close_sums(step).to(learn.loss.dtype)

@@ -1,0 +1,47 @@
+"""Peak memory and time of a step of the base language model: 60,000 words, 64 by 72 tokens, fp32.
+
+Each contender takes three steps and one validation batch, with accuracy and perplexity, in a process of its own.
+The first step is not timed. Memory is the process's peak less what it held before the model existed.
+"""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from common import clock, isolated, peak, serve, silent, stock_lm, stock_lm_dls, zipf_corpus
+
+CONTENDERS = {"stock": None, "exact": None, "micro_bs=8": 8, "fast": None}
+
+
+def measure(path: str, name: str, size: str = "base") -> dict[str, Any]:
+    from fastai.text.all import Callback
+
+    from ulmfit_dist.all import Corpus, SampledSoftmax, lm_dls, lm_learner
+    from ulmfit_dist.train.memory import needs_of
+
+    dls, before, ticks, peaks = stock_lm_dls(Corpus(path)) if name == "stock" else lm_dls(path), peak(), [], []
+    if name == "stock":
+        learn = stock_lm(dls, size)
+    else:
+        learn = lm_learner(dls, size, micro_bs=CONTENDERS.get(name), cbs=[SampledSoftmax()] * (name == "fast"))
+    watch = Callback(after_batch=lambda cb: (ticks.append(clock()), peaks.append(peak() - before)))
+    watch.order = 99
+    silent(learn).fit(1, 1e-3, cbs=watch)
+    assert len(ticks) == 4
+    found = dict(step_seconds=(ticks[2] - ticks[0]) / 2, validation_seconds=ticks[3] - ticks[2], baseline=before)
+    found |= dict(training_peak=peaks[2], peak=peaks[3])
+    if name == "lr_find":
+        learn.lr_find(num_it=6, suggest_funcs=None, show_plot=False)
+        found["peak"] = peak() - before
+    return found if name == "stock" else found | {"predicted": needs_of(learn.model, 72).total((CONTENDERS.get(name) or 64) * 72)}
+
+
+def run() -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        path = str(zipf_corpus(Path(folder) / "corpus", 60000, 3 * 4608).path)
+        found = {name: isolated(__file__, path, name) for name in CONTENDERS}
+        return found | {"lr_find at size small": isolated(__file__, path, "lr_find", "small")}
+
+
+if __name__ == "__main__":
+    serve(measure)
