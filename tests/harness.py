@@ -42,8 +42,8 @@ def _child(payload, env, folder, pipe):
         work, args = cloudpickle.loads(payload)
         outcome = work(*args)
     except BaseException as error:
-        error.trace = traceback.format_exc()
-        outcome = error
+        outcome = type(error)(*error.args)  # Without what it holds, which may not pickle
+        outcome.trace = traceback.format_exc()
     pipe.send_bytes(cloudpickle.dumps(outcome))
 
 

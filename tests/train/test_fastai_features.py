@@ -106,7 +106,7 @@ def test_trackers_decide_once_and_rank_0_writes(corpus, kind):
 
         os.chdir(Path(f"disk{rank()}").absolute())  # No shared disk
         trackers = [ReduceLROnPlateau(min_delta=9), EarlyStoppingCallback(min_delta=9, patience=2), CSVLogger()]
-        trackers += [SaveModelCallback(min_delta=9, with_opt=True), TensorBoardCallback("board", trace_model=False)]
+        trackers += [SaveModelCallback(min_delta=9, with_opt=True), TensorBoardCallback("board", False, False)]
         learn, printed = SMALL[kind](corpus, bs=64), io.StringIO()
         with learn.distrib_ctx(), redirect_stdout(printed):
             learn.fit(9, 1e-2, cbs=trackers)

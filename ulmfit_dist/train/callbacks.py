@@ -69,7 +69,7 @@ class SampledSoftmax(TextCallback):
 
     def __init__(
         self,
-        n_samples: int = 3000,  # Words drawn in each step, at most
+        n_samples: int = 1000,  # Words drawn in each step, at most
     ) -> None:
         check_positive(n_samples=n_samples)
         self.n_samples = n_samples

@@ -78,13 +78,15 @@ class Decoder:
         logits = torch.mm(h, self.weight.T, out=self.buffer[: len(h)]).to(shares.dtype)
         if self.bias is not None:
             logits += self.bias
-        if top is not None:
-            top.copy_(_top(logits))
-        aimed_at, highest = logits.gather(1, y)[:, 0], logits.amax(1)
+        # Any word's logit less its log probability is the log of the denominator. The likeliest word's cannot
+        # underflow; training does not look for it, and so reports a token's loss as at most about 87.
+        pivot = y if top is None else top.copy_(_top(logits)).long()[:, None]
+        aimed_at, at_pivot = logits.gather(1, y)[:, 0], logits.gather(1, pivot)[:, 0]
         if eps:
             aimed_at = (1 - eps) * aimed_at + eps * logits.mean(1)
         p = torch.softmax(logits, 1, out=logits)  # type: ignore[call-overload]
-        loss = ((highest - p.amax(1).log() - aimed_at) * shares).sum()  # The likeliest word's p cannot underflow
+        log_p = p.gather(1, pivot)[:, 0].clamp(min=torch.finfo(p.dtype).tiny).log()
+        loss = ((at_pivot - aimed_at - log_p) * shares).sum()
         if self.step.training:
             p.scatter_add_(1, y, p.new_full(y.shape, eps - 1))
             if eps:
