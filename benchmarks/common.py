@@ -80,7 +80,9 @@ def zipf_corpus(folder: Path, vocab: int, tokens: int, valid_tokens: int = 4608)
     from ulmfit_dist.corpus.prepare import prepare_corpus
     from ulmfit_dist.corpus.tokenizers import SPECIALS, from_fastai
 
-    words = ["w" + "".join("abcdefghij"[int(digit)] + "klmno"[i] for i, digit in enumerate(str(n))) for n in range(vocab - 9)]
+    words = [
+        "w" + "".join("abcdefghij"[int(digit)] + "klmno"[i] for i, digit in enumerate(str(n))) for n in range(vocab - 9)
+    ]
     rng, chances = np.random.default_rng(0), 1 / np.arange(1, len(words) + 1)
 
     def texts(n_tokens: int) -> Iterator[str]:

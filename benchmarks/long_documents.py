@@ -18,7 +18,12 @@ def measure(path: str) -> dict[str, Any]:
     learn.dls, start = clas_dls(f"{path}/long", bs=64), clock()
     learn.fit(1, 1e-3)
     lengths = learn.dls.train.texts.lengths
-    facts = dict(documents=len(lengths), tokens=int(lengths.sum()), longest=int(lengths.max()), vocabulary=len(learn.dls.vocab[0]))
+    facts = dict(
+        documents=len(lengths),
+        tokens=int(lengths.sum()),
+        longest=int(lengths.max()),
+        vocabulary=len(learn.dls.vocab[0]),
+    )
     return facts | dict(budget=2 * 10**9, peak=peak(), seconds=clock() - start)
 
 

@@ -14,7 +14,9 @@ def measure(path: str) -> float:
     from ulmfit_dist.all import lm_dls, lm_learner
 
     ticks = []
-    learn = silent(lm_learner(lm_dls(path), "small", cbs=Callback(after_step=lambda cb: ticks.append(time.monotonic()))))
+    learn = silent(
+        lm_learner(lm_dls(path), "small", cbs=Callback(after_step=lambda cb: ticks.append(time.monotonic())))
+    )
     with learn.distrib_ctx():
         learn.fit(1, 1e-3)
     return (ticks[-1] - ticks[0]) / (len(ticks) - 1)

@@ -33,7 +33,11 @@ def measure(path: str, name: str, size: str = "base") -> dict[str, Any]:
     if name == "lr_find":
         learn.lr_find(num_it=6, suggest_funcs=None, show_plot=False)
         found["peak"] = peak() - before
-    return found if name == "stock" else found | {"predicted": needs_of(learn.model, 72).total((CONTENDERS.get(name) or 64) * 72)}
+    return (
+        found
+        if name == "stock"
+        else found | {"predicted": needs_of(learn.model, 72).total((CONTENDERS.get(name) or 64) * 72)}
+    )
 
 
 def run() -> dict[str, Any]:

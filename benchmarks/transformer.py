@@ -24,14 +24,22 @@ def measure(path: str, name: str) -> dict[str, Any]:
     if name == "Trainer":
         timer = TrainerCallback()
         timer.on_step_end = lambda *args, **kwargs: ticks.append(clock())
-        options = dict(max_steps=STEPS, per_device_train_batch_size=8, save_strategy="no", report_to=[], disable_tqdm=True)
+        options = dict(
+            max_steps=STEPS, per_device_train_batch_size=8, save_strategy="no", report_to=[], disable_tqdm=True
+        )
         settings = TrainingArguments(f"{path}.out", use_cpu=not torch.cuda.is_available(), **options)
         model = AutoModelForCausalLM.from_pretrained(MODEL)
         Trainer(model, settings, train_dataset=BlockDataset(path), callbacks=[timer]).train()
     else:
         dls = lm_dls(path, bs=8, seq_len=128)
-        cbs = [GradientClip(), Callback(after_step=lambda cb: ticks.append(clock())), ShortEpochCallback((STEPS - 1.5) / len(dls.train))]
-        silent(lm_learner(dls, start_from=f"hf:{MODEL}", micro_bs=1 if name == "micro_bs=1" else None, cbs=cbs)).fit(1, 5e-5)
+        cbs = [
+            GradientClip(),
+            Callback(after_step=lambda cb: ticks.append(clock())),
+            ShortEpochCallback((STEPS - 1.5) / len(dls.train)),
+        ]
+        silent(lm_learner(dls, start_from=f"hf:{MODEL}", micro_bs=1 if name == "micro_bs=1" else None, cbs=cbs)).fit(
+            1, 5e-5
+        )
     assert len(ticks) == STEPS
     return dict(step_seconds=(ticks[-1] - ticks[0]) / (STEPS - 1), peak=peak() - before)
 
@@ -39,7 +47,10 @@ def measure(path: str, name: str) -> dict[str, Any]:
 def run() -> dict[str, Any]:
     from ulmfit_dist.corpus.prepare import prepare_corpus
 
-    with tempfile.TemporaryDirectory() as folder, gzip.open(DATA / "wikitext-2" / "train.txt.gz", "rt", encoding="utf-8") as file:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        gzip.open(DATA / "wikitext-2" / "train.txt.gz", "rt", encoding="utf-8") as file,
+    ):
         corpus = prepare_corpus([file.read(50_000)], Path(folder) / "corpus", valid=[file.read(300)], tok=f"hf:{MODEL}")
         return {name: isolated(__file__, str(corpus.path), name) for name in ("Trainer", "ours", "micro_bs=1")}
 

@@ -16,7 +16,9 @@ parser.add_argument("--width", type=int, default=96)
 parser.add_argument("--epochs", type=int, default=1)
 args = parser.parse_args()
 
-corpus = prepare_corpus(args.source, args.run / "corpus", tok="bpe", max_vocab=args.vocab, valid_pct=0.02, label_col=False)
+corpus = prepare_corpus(
+    args.source, args.run / "corpus", tok="bpe", max_vocab=args.vocab, valid_pct=0.02, label_col=False
+)
 config = dict(n_embd=args.width, n_layer=2, n_head=2, n_positions=256, attn_pdrop=0.0, resid_pdrop=0.0)
 cbs = [GradientClip(), Resumable(args.run), EncoderHandoff(args.run / "bundle")]
 dls = lm_dls(corpus, bs=4, seq_len=256)

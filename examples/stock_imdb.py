@@ -34,4 +34,6 @@ learn.load_encoder("encoder").unfreeze()
 with learn.distrib_ctx():
     learn.fit_one_cycle(args.epochs, 1e-2)
 if rank_distrib() == 0:
-    print(json.dumps({"lm_valid_loss": lm_loss, "valid_loss": learn.final_record[1], "accuracy": learn.final_record[2]}))
+    print(
+        json.dumps({"lm_valid_loss": lm_loss, "valid_loss": learn.final_record[1], "accuracy": learn.final_record[2]})
+    )

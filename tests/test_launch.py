@@ -88,7 +88,15 @@ def test_a_killed_launcher_leaves_no_orphan(corpus):
 
 
 def test_accelerate_launch(corpus, alone):
-    launch = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 2, "--main_process_port", free_port()]
+    launch = [
+        "-m",
+        "accelerate.commands.launch",
+        "--multi_gpu",
+        "--num_processes",
+        2,
+        "--main_process_port",
+        free_port(),
+    ]
     assert gap(losses_in(python(*launch, TRAIN, corpus.path, "run").stdout), alone) < 1e-4
 
 
@@ -99,10 +107,15 @@ def machines():
     lines = [f"netns add {name}" for name in names]
     lines.append(f"link add eth0 netns {names[0]} type veth peer name eth0 netns {names[1]}")
     for i, name in enumerate(names, 1):
-        lines += [f"-n {name} {line}" for line in (f"addr add 10.77.0.{i}/24 dev eth0", "link set eth0 up", "link set lo up")]
+        lines += [
+            f"-n {name} {line}" for line in (f"addr add 10.77.0.{i}/24 dev eth0", "link set eth0 up", "link set lo up")
+        ]
 
     def ip(line):
-        return shutil.which("ip") and subprocess.run(["ip", *line.split()], capture_output=True, timeout=30).returncode == 0
+        return (
+            shutil.which("ip")
+            and subprocess.run(["ip", *line.split()], capture_output=True, timeout=30).returncode == 0
+        )
 
     try:
         made = all(map(ip, lines))

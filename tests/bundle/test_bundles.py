@@ -75,7 +75,9 @@ def test_best_last_and_never_a_nan(corpus):
 
 def test_an_equal_sized_vocabulary_is_matched_by_token(corpus, capsys):
     lm = small_lm(corpus)
-    other = prepare_corpus(docstrings(["xml", "unittest", "json"]), "other", max_vocab=len(corpus.vocab) - 1, min_freq=1)
+    other = prepare_corpus(
+        docstrings(["xml", "unittest", "json"]), "other", max_vocab=len(corpus.vocab) - 1, min_freq=1
+    )
     assert len(other.vocab) == len(corpus.vocab) and other.vocab != corpus.vocab
     new = small_lm(other, start_from=bundle_from(lm))
     known, unknown = "return", next(token for token in other.vocab if token not in corpus.vocab)
@@ -135,7 +137,9 @@ def test_generating_carries_the_state_of_the_whole_prefix(corpus):
 
 def stock_lm(n_hid=24, **kwargs):
     dls = TextDataLoaders.from_df(FRAME, is_lm=True, bs=8, seed=0, **kwargs)
-    learn = quiet(language_model_learner(dls, AWD_LSTM, awd_lstm_lm_config | MICRO | {"n_hid": n_hid}, pretrained=False))
+    learn = quiet(
+        language_model_learner(dls, AWD_LSTM, awd_lstm_lm_config | MICRO | {"n_hid": n_hid}, pretrained=False)
+    )
     learn.fit_one_cycle(1, 1e-2) if n_hid < 100 else learn.create_opt()
     return learn
 
@@ -171,7 +175,9 @@ def test_importing_whole_models_and_encoders(monkeypatch):
 def test_importing_old_1150_wide_weights():
     write_stock(stock := stock_lm(1150), "old")
     state = torch.load("old/lstm.pth")
-    state |= {f"0.rnns.{i}.module.weight_hh_l0": torch.zeros(1) for i in range(2)}  # fastai v1 kept the dropped-out copy
+    state |= {
+        f"0.rnns.{i}.module.weight_hh_l0": torch.zeros(1) for i in range(2)
+    }  # fastai v1 kept the dropped-out copy
     torch.save(state, "old/lstm.pth", _use_new_zipfile_serialization=False)
     assert assert_imported(stock, "old").model[0].n_hid == 1150
 

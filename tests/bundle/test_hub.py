@@ -31,7 +31,9 @@ class Hub(BaseHTTPRequestHandler):
         body, address = self.rfile.read(int(self.headers["Content-Length"])), f"http://{self.headers['Host']}/me/lm"
         if "/preupload/" in self.path:
             files = json.loads(body)["files"]
-            return self.answer({"files": [dict(path=f["path"], uploadMode="regular", shouldIgnore=False) for f in files]})
+            return self.answer(
+                {"files": [dict(path=f["path"], uploadMode="regular", shouldIgnore=False) for f in files]}
+            )
         if "/commit/" in self.path:
             files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
             self.server.files.update({file["path"]: base64.b64decode(file["content"]) for file in files})
@@ -44,7 +46,9 @@ class Hub(BaseHTTPRequestHandler):
         if name := re.search(r"/resolve/\w+/(.*)", path):
             return self.answer(files[name[1]], ETag=hashlib.sha1(files[name[1]]).hexdigest(), X_Repo_Commit=COMMIT)
         if "/tree/" in path:
-            listing = [dict(path=name, size=len(data), oid=hashlib.sha1(data).hexdigest()) for name, data in files.items()]
+            listing = [
+                dict(path=name, size=len(data), oid=hashlib.sha1(data).hexdigest()) for name, data in files.items()
+            ]
             return self.answer([{"type": "file", **entry} for entry in listing])
         self.answer({"id": "me/lm", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]})
 

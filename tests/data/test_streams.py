@@ -40,7 +40,9 @@ def test_every_token_is_a_target_once_and_rows_continue(lengths, bs, seq_len, wo
 
 
 @seeded
-@given(documents, st.integers(1, 6), st.integers(2, 9), st.integers(0, 9), st.sampled_from([streams.Lanes, streams.Blocks]))
+@given(
+    documents, st.integers(1, 6), st.integers(2, 9), st.integers(0, 9), st.sampled_from([streams.Lanes, streams.Blocks])
+)
 def test_seeking_gives_the_batches_that_reading_does(lengths, bs, seq_len, start, kind):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(streams, "MAX_UNITS", 3)
@@ -77,7 +79,9 @@ def test_the_order_depends_on_seed_fit_and_epoch_alone(corpus, make):
 
 def test_documents_are_batched_with_others_of_their_length(corpus):
     def padded(order):
-        return sum(corpus.train.lengths[batch].max() * len(batch) for batch in np.split(order, range(16, len(order), 16)))
+        return sum(
+            corpus.train.lengths[batch].max() * len(batch) for batch in np.split(order, range(16, len(order), 16))
+        )
 
     order = np.array(clas_dls(corpus, bs=16).train.get_idxs())
     assert padded(order) < 0.75 * padded(np.random.default_rng(0).permutation(order))

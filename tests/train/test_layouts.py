@@ -72,7 +72,9 @@ def test_each_kind_of_target_with_a_last_batch_of_one(kind):
 
     (expected, label), (found, _) = work(None), on_ranks(2, work, 1)[1]
     assert gap(found, expected) < 1e-4
-    assert label in corpus.classes if kind == "single" else isinstance(label, float) or set(label) <= set(corpus.classes)
+    assert (
+        label in corpus.classes if kind == "single" else isinstance(label, float) or set(label) <= set(corpus.classes)
+    )
 
 
 def test_validation_counts_every_item_once(corpus):

@@ -24,13 +24,17 @@ def script(corpus, run):
     with lm.distrib_ctx():
         lm.fit_one_cycle(1, 1e-2)
         lm.save("between")
-        lm.fit(4, 1e-2, cbs=[ReduceLROnPlateau(min_delta=9), EarlyStoppingCallback(min_delta=9, patience=2), CSVLogger()])
+        lm.fit(
+            4, 1e-2, cbs=[ReduceLROnPlateau(min_delta=9), EarlyStoppingCallback(min_delta=9, patience=2), CSVLogger()]
+        )
     learn = small_classifier(corpus, 48, start_from=f"{run}/lm", path=run, cbs=Resumable(f"{run}/classifier", 3))
     with learn.distrib_ctx():
         learn.fit_one_cycle(1, 1e-2)
         learn.unfreeze()
         learn.fit_one_cycle(2, slice(1e-3, 1e-2), cbs=SaveModelCallback())
-    records = [[list(row) for row in one.recorder.values] + [float(x) for x in one.recorder.losses] for one in (lm, learn)]
+    records = [
+        [list(row) for row in one.recorder.values] + [float(x) for x in one.recorder.losses] for one in (lm, learn)
+    ]
     return flat(lm).tolist(), flat(learn).tolist(), records
 
 
@@ -72,7 +76,9 @@ def test_twenty_kills_change_no_bit(corpus, procs):
                 time.sleep(rng.uniform(0.05, 1.0))
                 job.kill()
             outcome = job.outcomes()[0]
-            assert not isinstance(outcome, BaseException) or by_clock and procs > 1 and "gloo" in outcome.trace, outcome.trace
+            assert not isinstance(outcome, BaseException) or by_clock and procs > 1 and "gloo" in outcome.trace, (
+                outcome.trace
+            )
             kills += not isinstance(outcome, tuple)
         assert outcome == expected and left_behind(run) == left_behind("unbroken")
         if kills >= 20:
@@ -121,8 +127,13 @@ def test_a_signal_to_one_rank_saves_for_all(corpus, number, training):
     def work(*cbs):
         return two_epochs(corpus, "lm", Resumable("run"), *cbs)
 
-    expected, outcomes = on_ranks(2, two_epochs, corpus, "lm")[0], Job(2, lambda: work(Callback(before_batch=send))).outcomes()
-    stop = {signal.SIGTERM: SystemExit, signal.SIGINT: KeyboardInterrupt, signal.SIGUSR1: ConnectionAbortedError}[number]
+    expected, outcomes = (
+        on_ranks(2, two_epochs, corpus, "lm")[0],
+        Job(2, lambda: work(Callback(before_batch=send))).outcomes(),
+    )
+    stop = {signal.SIGTERM: SystemExit, signal.SIGINT: KeyboardInterrupt, signal.SIGUSR1: ConnectionAbortedError}[
+        number
+    ]
     assert isinstance(outcomes[1], stop) and isinstance(outcomes[0], stop | SystemExit)
     assert on_ranks(2, work)[0] == expected[2 if training else len(expected) // 2 :]
     assert [row["epoch"] for row in read_metrics("run")] == [0, 1]

@@ -1,0 +1,64 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+OLDEST := torch==2.4.1 torchvision==0.19.1
+CORE_TESTS := tests/data tests/train/test_parity.py tests/train/test_memory.py tests/train/test_layouts.py
+# Quarto from conda-forge must run activated. Without any Quarto, nbdev would try a download and sudo.
+QUARTO := $(if $(shell command -v quarto),,micromamba run -p $(abspath .quarto-env))
+
+.PHONY: setup demo export lint test test-slow test-cuda test-oldest docs test-docs readme benchmarks quarto
+
+setup: $(VENV)/installed
+
+$(VENV)/installed: settings.ini setup.py pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q $(PINS) -e '.[dev]'
+	touch $@
+
+demo: setup
+	$(BIN)/ulmfit-dist demo
+
+export: setup
+	$(BIN)/ruff format -q .
+	$(BIN)/nbdev-clean
+	$(BIN)/nbdev-export
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	@copy=$$(mktemp -d) && cp -r nbs pyproject.toml $$copy && (cd $$copy && $(BIN)/nbdev-export) \
+	  && diff -r -x __pycache__ $$copy/ulmfit_dist ulmfit_dist && rm -r $$copy \
+	  || { echo "ulmfit_dist/ is not what the notebooks export. Run: make export"; exit 1; }
+
+test: lint
+	OMP_NUM_THREADS=1 $(BIN)/nbdev-test
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m 'not slow and not site'
+
+test-slow: setup
+	$(BIN)/pytest -m slow
+
+test-cuda: setup
+	$(BIN)/pytest -m cuda
+
+test-oldest:
+	$(MAKE) setup VENV=.venv-oldest PINS='$(OLDEST)'
+	.venv-oldest/bin/pytest -q $(CORE_TESTS) -k 'not test_classifier_losses or 0-False'
+
+quarto:
+	@command -v quarto >/dev/null || test -x .quarto-env/bin/quarto || micromamba create -qy -p ./.quarto-env -c conda-forge quarto \
+	  || { echo "The docs need Quarto. Install it, or micromamba, which fetches it."; exit 1; }
+
+docs: setup quarto
+	$(QUARTO) $(BIN)/nbdev-docs
+
+test-docs: docs
+	$(BIN)/pytest -q -m site
+
+readme: setup quarto
+	$(QUARTO) $(BIN)/nbdev-readme
+	$(BIN)/python -c "import pathlib, re; p = pathlib.Path('README.md'); p.write_text(re.sub(r'\]\((?:\./)?([\w/]+)\.(?:ipynb|html)\)', r'](nbs/\1.ipynb)', p.read_text()))"
+
+benchmarks: setup
+	$(BIN)/python benchmarks/run.py $(NAMES)
