@@ -87,8 +87,8 @@ def on_ranks(n, work, *args):
     "What `work(*args)` returns on each of `n` processes."
     outcomes = (job := Job(n, work, *args)).outcomes()
     traces = [outcome.trace for outcome in outcomes if isinstance(outcome, BaseException)]
-    assert not traces, "\n".join(traces)
-    assert all(process.exitcode in (0, -9) for process in job.processes), "A process crashed."
+    statuses = [process.exitcode for process in job.processes]
+    assert not traces and set(statuses) <= {0, -9}, "\n".join([*traces, f"Statuses: {statuses}"])
     return outcomes
 
 

@@ -89,7 +89,7 @@ def test_the_whole_recipe_in_both_directions_resumes(run):
     docstrings(["xml", "json"], 80).text.to_csv("general.csv", index=False)
     Path("more.txt").write_text("\n".join(docstrings(["unittest"], 50).text), encoding="utf-8")
     line = "fit texts.csv {} --pretrain general.csv --unlabelled more.txt --bidirectional --size tiny --workers 1"
-    line += " --pretrain-epochs 1 --lm-epochs 1 --epochs 3 --bs 32"
+    line += " --pretrain-epochs 1 --lm-epochs 1 --epochs 5 --bs 16"
     result = json.loads(run(line.format("run")))
     assert result["accuracy"] > 0.4 and load_bundle("run", backwards=True).backwards
     text = ["Close the socket."]

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 from harness import CPU, ROOT
 
-ORDER = "errors storage corpus sample data bundle train learner schedule stages recipe review report launch doctor demo flags cli all".split()
+ORDER = "errors storage corpus sample data bundle train learner schedule stages recipe review report".split()
+ORDER += "launch doctor demo flags cli all".split()
 
 
 def test_imports_point_down():

@@ -206,7 +206,8 @@ for name in sys.argv[1:]:
     tuned = language_model_learner(dls, AWD_LSTM, config, pretrained_fnames=["model", "vocab"], model_dir="lm")
     shape = {key: config[key] for key in ("emb_sz", "n_hid", "n_layers")}
     dls = TextDataLoaders.from_df(frame, **options)
-    fresh = text_classifier_learner(dls, AWD_LSTM, config=shape, pretrained=False, model_dir="lm").load_encoder("encoder")
+    fresh = text_classifier_learner(dls, AWD_LSTM, config=shape, pretrained=False, model_dir="lm")
+    fresh.load_encoder("encoder")
     label, _, probabilities = classifier.predict("Close the SOCKET, and log it.")
     rows = [encoder.encoder.weight[20].tolist() for encoder in (lm.model[0], tuned.model[0], fresh.model[0].module)]
     found[name] = label, probabilities.tolist(), rows, lm.predict("Close the", 2, no_bar=True)

@@ -90,13 +90,6 @@ class Reweigh(Callback):
             self.learn.loss_grad = 3 * self.loss_grad + sum(p.square().sum() for p in self.model.parameters()) / 100
 
 
-class InDouble(Callback):
-    "Stock fastai's running loss is float32 whatever the model is."
-
-    def before_train(self):
-        self.recorder.smooth_loss.val = self.recorder.smooth_loss.val.double()
-
-
 def test_a_callback_that_changes_the_loss(lm):
     assert_same(*both(*lm, [ChunkedLoss()], lr=0.3, extra=lambda: [Reweigh()], opt_func=partial(SGD, mom=0.9)))
 
@@ -108,7 +101,7 @@ def test_classifier_on_documents_of_one_length(micro_bs, bidir):
     torch.manual_seed(0)
     model = get_text_classifier(AWD_LSTM, 30, 6, 5, MICRO | {"bidir": bidir}, 1e-9, ps=[0.0], max_len=15).double()
     batches = [(torch.randint(2, 30, (7, 5 * n)), torch.randint(6, (7,))) for n in (1, 2, 3, 4, 6) * 2]
-    assert_same(*both(model, batches, [AccumulateGradients(micro_bs)], extra=lambda: [Reweigh(), InDouble()]), 1e-6)
+    assert_same(*both(model, batches, [AccumulateGradients(micro_bs)], extra=lambda: [Reweigh()]), 1e-6)
 
 
 def test_dropout_gradients_are_those_of_autograd(lm, monkeypatch):

@@ -80,7 +80,8 @@ def test_twenty_kills_change_no_bit(corpus, procs):
                 outcome.trace
             )
             kills += not isinstance(outcome, tuple)
-        assert outcome == expected and left_behind(run) == left_behind("unbroken")
+        for found, wanted in zip((*outcome, *left_behind(run)), (*expected, *left_behind("unbroken")), strict=True):
+            assert found == wanted
         if kills >= 20:
             break
     assert kills >= 20

@@ -10,7 +10,7 @@ __all__ = ['SIZES', 'kind_of', 'encoder_of', 'weights_of', 'load_weights', 'arch
 import errno
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -103,7 +103,7 @@ def save_tensors(path: PathLike, tensors: Mapping[str, Tensor]) -> None:
             if not codes:
                 raise
             raise OSError(codes[0], os.strerror(codes[0])) from error
-        if partial.stat().st_mode != mode:  # safetensors makes its files private
+        with suppress(OSError):  # safetensors makes its files private; a mounted drive may have no modes
             partial.chmod(mode)
 
 

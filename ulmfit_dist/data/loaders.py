@@ -90,7 +90,7 @@ class KeyedLoader(TfmdDL):
     def new(self, dataset: Any = None, cls: type | None = None, **changes: Any) -> TfmdDL:
         "A copy with another `dataset`, or other settings."
         if dataset is not None and self.stock is not None:
-            return self.stock.new(dataset, cls, **{"device": self.device, **changes})
+            return self.stock.new(dataset, cls=cls, **{"device": self.device, **changes})
         new = copy.copy(self)
         if dataset is not None:
             new.dataset, new.texts, new.n = dataset, dataset.texts, len(dataset)

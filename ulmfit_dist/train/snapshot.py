@@ -80,11 +80,17 @@ def _running(metric: Any) -> dict[str, Any]:
     return {name: value for name, value in vars(metric).items() if name in ("total", "count", "preds", "targs")}
 
 
+def _logs(runner: Runner) -> list[Any]:
+    return [cb for cb in runner.learn.cbs if isinstance(cb, CSVLogger) and runner.group.rank == 0]
+
+
 def take_momentum(runner: Runner, mid_epoch: bool) -> dict[str, Any]:
     learn = runner.learn
     rows = [sum_over(runner.group, t.clone()) for t in runner.state or []] if mid_epoch and learn.training else []
     scaler = getattr(learn, "scaler", None) if last_of(learn, MixedPrecision) else None
-    logs = [cb.path / cb.fname for cb in learn.cbs if isinstance(cb, CSVLogger) and runner.group.rank == 0]
+    for cb in _logs(runner):
+        if not cb.file.closed:
+            cb.file.flush()  # fastai leaves the header in the buffer
     return dict(
         opt=learn.opt.state_dict(),
         frozen_idx=getattr(learn.opt, "frozen_idx", 0),
@@ -94,7 +100,7 @@ def take_momentum(runner: Runner, mid_epoch: bool) -> dict[str, Any]:
         train_iter=learn.train_iter,
         metrics=[_running(metric) for metric in learn.metrics] if learn.recorder.train_metrics else [],
         log=None if learn.training or not mid_epoch else learn.recorder.log,
-        csv=[file.read_text() for file in logs],
+        csv=[(cb.path / cb.fname).read_text() for cb in _logs(runner)],
     )
 
 
@@ -119,7 +125,7 @@ def restore_momentum(runner: Runner, saved: dict[str, Any], in_fit: bool) -> Non
     runner.state, learn.train_iter = _placed(saved["rows"], learn), saved["train_iter"]
     if saved["scaler"] and last_of(learn, MixedPrecision) and learn.scaler.is_enabled():
         learn.scaler.load_state_dict(saved["scaler"])
-    for cb, text in zip([cb for cb in learn.cbs if isinstance(cb, CSVLogger) and runner.group.rank == 0], saved["csv"]):
+    for cb, text in zip(_logs(runner), saved["csv"]):
         cb.file.seek(0)
         cb.file.truncate()
         cb.file.write(text)

@@ -42,7 +42,7 @@ def _follow(pid: int, parent: int) -> None:
 def follow_launcher() -> None:
     "In a process that torchrun started, exit when torchrun does."
     launcher = os.environ.get("ULMFIT_DIST_LAUNCHER")  # Known for our own, which may have died during the imports
-    if launcher and int(launcher) not in [parent.pid for parent in psutil.Process().parents()]:
+    if launcher and int(launcher) not in [os.getpid(), *(parent.pid for parent in psutil.Process().parents())]:
         _abandon("its launcher is gone")
     if "TORCHELASTIC_RUN_ID" in os.environ:
         _follow(os.getpid(), os.getppid())
