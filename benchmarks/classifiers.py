@@ -24,8 +24,8 @@ from sklearn.svm import LinearSVC
 
 from ulmfit_dist.all import fit_ulmfit, predict_texts, prepare_corpus
 from ulmfit_dist.bundle.models import SIZES
-from ulmfit_dist.schedule import classifier_stages, head_width
-from ulmfit_dist.stages import Settings, classifier_settings, train_classifier
+from ulmfit_dist.schedule import classifier_stages
+from ulmfit_dist.stages import Settings, classifier_defaults, train_classifier
 
 
 @contextmanager
@@ -49,13 +49,12 @@ def scratch(train: pd.DataFrame, test: pd.DataFrame, folder: Path, seed: int, un
 
 def stock(train: pd.DataFrame, test: pd.DataFrame, folder: Path, seed: int, unlabelled: Any) -> list[str]:
     set_seed(seed)
-    settings = classifier_settings(Settings(), len(train) * 9 // 10)
-    dls = TextDataLoaders.from_df(
-        train, valid_pct=0.1, text_col="text", label_col="label", bs=settings.bs, num_workers=0
-    )
-    options = dict(config=SIZES["tiny"], drop_mult=settings.drop_mult, wd=settings.wd, lin_ftrs=[head_width(dls.c)])
-    learn = silent(text_classifier_learner(dls, AWD_LSTM, pretrained=False, **options))
-    (stage,) = classifier_stages(sum(p.numel() for p in learn.model[0].module.rnns.parameters()), len(dls.train), False)
+    options = classifier_defaults(len(train) * 9 // 10, train.label.nunique(), "single")
+    columns = dict(text_col="text", label_col="label")
+    dls = TextDataLoaders.from_df(train, valid_pct=0.1, bs=options.pop("bs"), num_workers=0, **columns)
+    learn = silent(text_classifier_learner(dls, AWD_LSTM, config=SIZES["tiny"], pretrained=False, **options))
+    n_weights = sum(p.numel() for p in learn.model[0].module.rnns.parameters())
+    (stage,) = classifier_stages(n_weights, dls.c, len(dls.train), pretrained=False)
     learn.fit_one_cycle(stage.epochs, stage.lr)
     return list(dls.vocab[1][learn.get_preds(dl=dls.test_dl(list(test.text)))[0].argmax(1)])
 

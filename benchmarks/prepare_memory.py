@@ -57,6 +57,19 @@ def measure(code: str) -> dict:
     return {"peak_megabytes": round(peak * 1024 / 1e6), "seconds": round(time.perf_counter() - start, 1)}
 
 
+def first_step(corpus: Path) -> float:
+    "Seconds from opening `corpus` to the end of a tiny language model's first training step, imports left out."
+    from fastai.text.all import ShortEpochCallback
+
+    from ulmfit_dist.all import lm_dls, lm_learner
+
+    start = time.perf_counter()
+    learn = lm_learner(lm_dls(corpus, bs=8), size="tiny")
+    with learn.no_bar(), learn.no_logging():
+        learn.fit(1, cbs=ShortEpochCallback(-1))
+    return round(time.perf_counter() - start, 2)
+
+
 def run(gigabytes: float = 3, workers: int = 2) -> dict:
     figures: dict = {"workers": workers}
     for name, share, code in ("fastai_hundredth", 0.01, STOCK), ("tenth", 0.1, OURS), ("whole", 1, OURS):
@@ -66,12 +79,7 @@ def run(gigabytes: float = 3, workers: int = 2) -> dict:
             figures[name] = {"megabytes": round(source.stat().st_size / 1e6), "words_seen_once": fresh}
             figures[name] |= measure(code.format(source=str(source), target=str(target), workers=workers))
             if code is OURS:
-                start, train = time.perf_counter(), Corpus(target).train
-                train.take(np.random.default_rng(0).integers(train.n_tokens - 72, size=(128, 1)) + np.arange(72))
-                figures[name] |= {
-                    "tokens": train.n_tokens,
-                    "first_batch_seconds": round(time.perf_counter() - start, 2),
-                }
+                figures[name] |= {"tokens": Corpus(target).train.n_tokens, "first_step_seconds": first_step(target)}
     figures["growth"] = round(figures["whole"]["peak_megabytes"] / figures["tenth"]["peak_megabytes"], 2)
     return figures
 

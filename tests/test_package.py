@@ -19,7 +19,11 @@ def test_imports_point_down():
         parts = file.relative_to(ROOT / "ulmfit_dist").with_suffix("").parts
         for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom) and (node.level or node.module.startswith("ulmfit_dist.")):
-                path = [*parts[: -node.level], *node.module.split(".")] if node.level else node.module.split(".")[1:]
+                path = (
+                    [*parts[: -node.level], *(node.module or "").split(".")]
+                    if node.level
+                    else node.module.split(".")[1:]
+                )
                 assert ORDER.index(path[0]) <= ORDER.index(parts[0]), f"{file} imports {node.module}"
 
 
