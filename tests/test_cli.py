@@ -8,7 +8,7 @@ import pytest
 import torch
 from harness import Job, python
 
-from ulmfit_dist.all import UlmfitError, docstrings, fit_ulmfit, load_bundle, predict_texts
+from ulmfit_dist.all import Corpus, UlmfitError, docstrings, fit_ulmfit, load_bundle, predict_texts
 from ulmfit_dist.cli import main
 from ulmfit_dist.train.history import read_metrics
 
@@ -101,6 +101,16 @@ def test_the_whole_recipe_in_both_directions_resumes(run):
     assert json.loads(run(line.format("run")))["accuracy"] == result["accuracy"]
     assert all(torch.equal(tensor, weights[name]) for name, tensor in load_bundle("run/backward").weights.items())
     assert Path("run/finetune/bundle/model.safetensors").stat().st_mtime_ns == stamp
+
+
+def test_self_training_guesses_only_for_unlabelled_text():
+    frame = docstrings().sample(frac=1, random_state=0)
+    options = dict(unlabelled=list(frame.text[45:]), valid=frame[45:105], size="tiny", lm_epochs=2, epochs=3, workers=1)
+    result = fit_ulmfit(frame[:45], "run", self_training=1, **options)
+    text, pairs = Corpus("run/corpora/text"), json.loads(Path("run/guesses.json").read_text())["pairs"]
+    guessed = {tuple(text.train[row]) for row, _ in pairs}
+    assert len(pairs) > 200 and not guessed & {tuple(ids) for ids in text.tokenizer.encode(frame.text[:105])}
+    assert len(read_metrics("run/round0")) == 3 and fit_ulmfit(frame[:45], "run", self_training=1, **options) == result
 
 
 def test_doctor(run):

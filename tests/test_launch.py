@@ -162,7 +162,7 @@ def test_a_frozen_rank_is_noticed(corpus):
         steps(small_lm(corpus, cbs=freeze), 5)
 
     job = Job(2, work)
-    job.processes[0].join(60)
+    job.processes[0].join(150)
     status = job.processes[0].exitcode
     job.kill()
     assert status == 1

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from harness import CPU, ROOT
 
-ORDER = "errors storage corpus sample data bundle train learner schedule stages recipe review report".split()
+ORDER = "errors storage corpus sample data bundle train learner schedule selftrain stages recipe review report".split()
 ORDER += "launch doctor demo flags cli all".split()
 
 

@@ -116,6 +116,12 @@ def make_parser() -> argparse.ArgumentParser:
         help="more text like SOURCE, for the language model; repeatable",
     )
     add("--bidirectional", action="store_true", help="train both directions and average them")
+    add(
+        "--self-training",
+        type=int,
+        metavar="ROUNDS",
+        help="train on guessed labels too (2 with few labels and much text)",
+    )
     add("--pretrain-epochs", type=int, metavar="N", help="epochs on the general text")
     add(
         "--lm-epochs",

@@ -17,7 +17,8 @@ from .corpus.readers import Reader
 from .corpus.tables import Columns
 from .corpus.store import Corpus
 from .data.loaders import clas_dls
-from .errors import UlmfitError, check_positive, say
+from .errors import MismatchError, UlmfitError, check_positive, say
+from .selftrain import default_rounds, guess_labels, unlabelled_in
 from .stages import Settings, train_classifier, train_lm
 from .storage import PathLike
 from .train.distributed import on_main
@@ -60,6 +61,7 @@ def fit_ulmfit(
     start_from: Any = None,  # Or a pretrained one: a bundle, a run, a fastai model or a Hub id
     unlabelled: Any = None,  # More text like `source`, for the language model alone
     bidirectional: bool = False,  # Train both directions and average them
+    self_training: int | None = None,  # Rounds of it; by default two where labels are few and text is plentiful
     pretrain_epochs: int | None = None,
     lm_epochs: int | None = None,
     lm_lr: float | None = None,
@@ -81,13 +83,17 @@ def fit_ulmfit(
     for backwards, start in starts.items():
         if start:
             check_same_text(start, start.tokenizer, backwards)
-            tok = start.tokenizer
+            tok, kind = start.tokenizer, start.tokenizer.spec["kind"]
+            if isinstance(asked := options.get("tok"), str) and asked.partition(":")[0] != kind:
+                raise MismatchError(f"{start.name} has another tokenizer ({kind}) than --tok {asked}. Leave out --tok.")
     if pretrain is not None:
         wanted = {k: v for k, v in options.items() if k in (*_TOKENIZING, *_WORKING, "seed")}
         general = prepare_corpus(pretrain, run / "corpora" / "general", label_col=False, valid_pct=0.01, **wanted)
         tok = general.tokenizer
     text, labelled = _prepare(source, unlabelled, tok, run / "corpora", options)
-    results = []
+    rounds, results = default_rounds(text, labelled) if self_training is None else self_training, []
+    if rounds < 0 or rounds and (labelled.label_kind != "single" or not len(unlabelled_in(text, labelled))):
+        raise UlmfitError("--self-training takes a number of rounds, single labels, and text from --unlabelled.")
     for backwards, start in starts.items():
         folder = run / "backward" if backwards and bidirectional else run
         stage = replace(lm_settings, backwards=backwards)
@@ -98,9 +104,20 @@ def fit_ulmfit(
             ]
         say(f"Training the language model on the target text in {folder / 'finetune'}.")
         start = train_lm(text, folder / "finetune", start, stage)["bundle"]
-        say(f"Training the classifier in {folder}.")
-        results.append(train_classifier(labelled, folder, start, replace(settings, backwards=backwards)))
+        results.append(_classify(labelled, text, folder, start, replace(settings, backwards=backwards), rounds))
     return _join(results, labelled, run) if bidirectional else results[0]
+
+
+def _classify(labelled: Corpus, text: Corpus, run: Path, start: Any, settings: Settings, rounds: int) -> dict[str, Any]:
+    "A classifier on the labels, and one more for each round of self-training. The last is in `run` itself."
+    first, *others = [*(run / f"round{i}" for i in range(rounds)), run]
+    say(f"Training the classifier in {first}.")
+    result = train_classifier(labelled, first, start, settings)
+    for i, folder in enumerate(others, 1):
+        say(f"Self-training, round {i} of {rounds}, in {folder}.")
+        pairs = guess_labels(Path(result["bundle"]), text, labelled, folder / "guesses.json", settings.seed, i)
+        result = train_classifier(labelled, folder, start, settings, (text, pairs))
+    return result
 
 
 def _join(results: list[dict[str, Any]], corpus: Corpus, run: Path) -> dict[str, Any]:

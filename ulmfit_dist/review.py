@@ -74,7 +74,8 @@ def _stage(name: str, folder: Path) -> dict[str, Any]:
 
 def review_run(run: PathLike) -> dict[str, Any]:
     "Each stage of `run` with its epochs, curves and model, and what its corpus and its bundle add to those."
-    names = [str(Path(way, stage)) for way in ("", "backward") for stage in ("pretrain", "finetune", "")]
+    order = ["pretrain", "finetune", *sorted((p.name for p in Path(run).glob("round*")), key=lambda n: (len(n), n)), ""]
+    names = [str(Path(way, stage)) for way in ("", "backward") for stage in order]
     stages = [_stage(name, Path(run) / name) for name in names if (Path(run) / name / "curves.json").is_file()]
     if not stages:
         raise UlmfitError(f"{run} is not a corpus, a bundle or a run that has saved anything yet.")

@@ -8,7 +8,7 @@ __all__ = ['Settings', 'train_lm', 'classifier_defaults', 'train_classifier']
 # %% ../nbs/api/stages.ipynb #3bf244e7
 import sys
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,8 @@ from .corpus.store import Corpus
 from .data.loaders import clas_dls, lm_dls
 from .errors import UlmfitError, check_choice, check_positive
 from .learner import clas_learner, fit_slanted, lm_learner
-from .schedule import MANY, Stage, classifier_stages, head_width, lm_stages
+from .schedule import MANY, Stage, classifier_stages, head_width, lm_stages, student_stages
+from .selftrain import with_guesses
 from .storage import PathLike
 from .train.callbacks import SampledSoftmax
 from .train.handoff import EncoderHandoff
@@ -114,13 +115,25 @@ def classifier_defaults(n_documents: int, n_outputs: int, kind: str | None) -> d
     return options
 
 
-def train_classifier(corpus: Corpus, run: PathLike, start_from: Any, settings: Settings) -> dict[str, Any]:
-    "Train a classifier, from a language model's encoder or from scratch."
-    s, options = settings, classifier_defaults(len(corpus.train.labelled), len(corpus.classes), corpus.label_kind)
+def train_classifier(
+    corpus: Corpus,
+    run: PathLike,
+    start_from: Any,  # A language model, or None to start from scratch
+    settings: Settings,
+    guesses: tuple[Corpus, list[list[int]]] | None = None,  # For self-training: more text, and `guess_labels` of it
+) -> dict[str, Any]:
+    "Train a classifier."
+    n_documents = len(corpus.train.labelled) + (len(guesses[1]) if guesses else 0)
+    s, options = settings, classifier_defaults(n_documents, len(corpus.classes), corpus.label_kind)
     options |= {name: value for name in ("bs", "drop_mult", "wd") if (value := getattr(s, name)) is not None}
     dls = clas_dls(corpus, options.pop("bs"), s.seed, s.backwards, path=run)
+    if guesses:
+        dls.train = dls.train.new(replace(dls.train_ds, texts=with_guesses(dls.train.texts, *guesses)))
+        options["config"] = {"embed_p": 0.4}  # Before `drop_mult`; fastai's is 0.05
     learn = clas_learner(
         dls, start_from, s.micro_bs, size=s.size, max_memory=s.max_memory, seq_len=s.seq_len, **options
     )
+    if guesses:
+        return _run(learn, student_stages(_lstm_weights(learn), len(dls.train)), Path(run), s)
     stages = classifier_stages(_lstm_weights(learn), dls.c, len(dls.train), start_from is not None, s.epochs, s.lr)
     return _run(learn, stages, Path(run), s)

@@ -50,6 +50,7 @@ class Texts:
     counts: np.ndarray | None = None  # How often each id occurs in training
     fingerprint: str = ""  # Names the content, so that processes and checkpoints can compare it
     path: str | None = None  # Of the corpus
+    guesses: str | None = None  # Names the documents that self-training has added, if any
 
     def __len__(self) -> int:
         return len(self.documents if self.index is None else self.index)

@@ -55,19 +55,22 @@ def synchronise(runner: Runner, **facts: Any) -> None:
 
 
 @contextmanager
-def distributed(runner: Runner) -> Iterator[None]:
-    "Share the learner's fits with the job's other processes."
+def distributed(runner: Runner, watch: bool = True) -> Iterator[None]:
+    "Share the learner's fits with the job's other processes, which with `watch` must all live until the block ends."
     learn, outer = runner.learn, runner.group
     follow_launcher()
     group = join_group()
     if group.shared:
         on_gpu = torch.distributed.get_backend() == "nccl" or "cuda" in str(learn.dls.device)
-        learn.model.to(learn.dls.to(local_device() if on_gpu else torch.device("cpu")).device)
+        device = local_device() if on_gpu else torch.device("cpu")
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # Whoever made an adopted group may not have
+        learn.model.to(learn.dls.to(device).device)
         wait_for_all(group)  # The heartbeat starts only when everyone is here
     with ExitStack() as stack:
         runner.group = group
         stack.callback(setattr, runner, "group", outer)
-        stack.enter_context(heartbeat(Layout() if outer.shared else group))
+        stack.enter_context(heartbeat(group if watch and not outer.shared else Layout()))
         stack.enter_context(keyed_loaders(runner))
         synchronise(runner)
         yield

@@ -186,7 +186,7 @@ def _distrib_ctx(stock: Any, learn: Any, *args: Any, **kwargs: Any) -> Iterator[
 def _to_distributed(stock: Any, learn: Any, *args: Any, **kwargs: Any) -> Any:
     if (runner := runner_of(learn, wanted=True)) is None:
         return stock(learn, *args, **kwargs)
-    runner.attached.enter_context(distributed(runner))
+    runner.attached.enter_context(distributed(runner, watch=False))  # Scripts often never detach, and just end
     return learn
 
 

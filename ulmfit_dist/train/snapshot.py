@@ -34,7 +34,7 @@ def identity_of(learn: Any) -> dict[str, Any]:
         facts |= architecture(weights_of(encoder_of(learn.model)))
     shapes = fingerprint([[name, list(tensor.shape)] for name, tensor in weights.items()])
     facts["the model's shape"] = f"{shapes[:6]} ({sum(tensor.numel() for tensor in weights.values()):,} numbers)"
-    return facts | {"the starting model": vars(learn).get("started_from")}
+    return facts | {"the starting model": vars(learn).get("started_from"), "the guessed labels": dl.texts.guesses}
 
 # %% ../../nbs/api/train/snapshot.ipynb #63ad47fb
 def _stateful(learn: Any) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
