@@ -3,7 +3,7 @@
 from typing import Any
 
 import pandas as pd
-from classifiers import compare
+from classifiers import compare, tfidf, ulmfit
 from common import DATA
 
 
@@ -12,4 +12,4 @@ def run() -> dict[str, Any]:
         pd.read_csv(DATA / "banking77" / f"{split}.csv", header=0, names=["text", "label"])
         for split in ("train", "test")
     )
-    return {"banking77": compare("banking77", train, test)}
+    return {"banking77": compare("banking77", [ulmfit, tfidf], train, test)}

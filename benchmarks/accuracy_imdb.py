@@ -4,7 +4,7 @@ import random
 from typing import Any
 
 import pandas as pd
-from classifiers import compare
+from classifiers import before_self_training, compare, scratch, tfidf, ulmfit
 from common import imdb
 
 
@@ -15,4 +15,8 @@ def run(labels: int = 1000) -> dict[str, Any]:
         pd.DataFrame(rows, columns=["text", "label"]) for rows in (reviews["train"][:labels], reviews["test"])
     )
     unlabelled = [text for text, _ in reviews["unsup"]]
-    return {f"IMDb, {labels:,} labels": compare(f"imdb{labels}", train, test, unlabelled=unlabelled)}
+    return {
+        f"IMDb, {labels:,} labels": compare(
+            f"imdb{labels}", [ulmfit, before_self_training, scratch, tfidf], train, test, unlabelled=unlabelled
+        )
+    }

@@ -3,7 +3,7 @@
 from typing import Any
 
 import pandas as pd
-from classifiers import compare
+from classifiers import compare, scratch, stock, tfidf, ulmfit
 from common import DATA
 
 
@@ -13,4 +13,4 @@ def read(split: str) -> pd.DataFrame:
 
 
 def run() -> dict[str, Any]:
-    return {"TREC-6": compare("trec", read("train"), read("test"), seeds=3)}
+    return {"TREC-6": compare("trec", [ulmfit, scratch, stock, tfidf], read("train"), read("test"), seeds=3)}

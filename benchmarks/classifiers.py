@@ -1,4 +1,4 @@
-"""What the accuracy benchmarks share: four ways to a classifier from the same labels, each scored once on test data.
+"""What the accuracy benchmarks share: ways to a classifier from the same labels, each scored once on test data.
 
 ulmfit is `fit_ulmfit` and scratch is `ulmfit-dist classify`, both at size tiny with their defaults. stock is fastai's
 classifier from scratch, with scratch's size, epochs, batch size and rates. All three hold out a tenth of the labels
@@ -42,6 +42,13 @@ def ulmfit(train: pd.DataFrame, test: pd.DataFrame, folder: Path, seed: int, unl
     return _predictions(fit_ulmfit(train, folder, unlabelled=unlabelled, size="tiny", seed=seed)["bundle"], test)
 
 
+def before_self_training(
+    train: pd.DataFrame, test: pd.DataFrame, folder: Path, seed: int, unlabelled: Any
+) -> list[str]:
+    "The first classifier of the `ulmfit` run, which must come before this."
+    return _predictions(str(folder.with_name(f"ulmfit{seed}") / "round0"), test)
+
+
 def scratch(train: pd.DataFrame, test: pd.DataFrame, folder: Path, seed: int, unlabelled: Any) -> list[str]:
     corpus = prepare_corpus(train, folder / "corpus", min_freq=2, seed=seed)
     return _predictions(train_classifier(corpus, folder, None, Settings("tiny", seed=seed))["bundle"], test)
@@ -65,12 +72,12 @@ def tfidf(train: pd.DataFrame, test: pd.DataFrame, folder: Path, seed: int, unla
 
 
 def compare(
-    name: str, train: pd.DataFrame, test: pd.DataFrame, seeds: int = 1, unlabelled: Any = None
+    name: str, methods: list[Any], train: pd.DataFrame, test: pd.DataFrame, seeds: int = 1, unlabelled: Any = None
 ) -> dict[str, list[float]]:
     "Each method's test accuracy for each seed."
     found: dict[str, list[float]] = {}
     with work_folder(name) as folder:
-        for method in ulmfit, scratch, stock, tfidf:
+        for method in methods:
             for seed in range(seeds):
                 guesses = method(train, test, folder / f"{method.__name__}{seed}", seed, unlabelled)
                 found.setdefault(method.__name__, []).append(float(np.mean(np.array(guesses) == test.label.to_numpy())))
