@@ -12,7 +12,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("source", help="text in any language, such as WikiExtractor's output")
 parser.add_argument("run", type=Path)
 parser.add_argument("--vocab", type=int, default=2000)
-parser.add_argument("--width", type=int, default=96)
+parser.add_argument("--width", type=int, default=64)
 parser.add_argument("--epochs", type=int, default=1)
 args = parser.parse_args()
 

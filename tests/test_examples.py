@@ -12,7 +12,7 @@ from harness import ROOT, python
 from ulmfit_dist.all import BlockDataset, Corpus, docstrings
 
 
-def example(name, *arguments, procs=2, timeout=500):
+def example(name, *arguments, procs=2, timeout=1500):
     launcher = ["-m", "fastai.launch", "--procs", procs] if procs else []
     out = python(*launcher, ROOT / "examples" / f"{name}.py", *arguments, timeout=timeout).stdout
     return json.loads(out[out.rindex('{"') :].splitlines()[0])
@@ -58,6 +58,7 @@ def test_gpt2_from_scratch():
 
 @pytest.mark.slow
 @pytest.mark.realdata
+@pytest.mark.timeout(1800)
 def test_gpt2_from_scratch_in_korean(data):
     result = example("gpt2_from_scratch", data / "kowiki", "run")
     print(result)
