@@ -201,11 +201,17 @@ class ClassifierTask:
         self.runner.tokens += sum(self.pooler.lengths)
 
     def loss_to_backpropagate(self) -> Tensor:
-        return self.learn.loss_func(self.learn.pred, *self.learn.yb)
+        self.loss = self.learn.loss_func(self.learn.pred, *self.learn.yb)
+        return self.loss.clone()
 
     def backward(self) -> None:
-        learn, step, pooler, fresh = self.learn, self.step, self.pooler, [True]
-        grad = torch.autograd.grad(learn.loss_grad, self.vectors, retain_graph=True)[0] if pooler.trains else None
+        learn, step, pooler, fresh, grad = self.learn, self.step, self.pooler, [True], None
+        if pooler.trains:
+            grad, factor = torch.autograd.grad(
+                learn.loss_grad, [self.vectors, self.loss], retain_graph=True, allow_unused=True
+            )
+            if factor is not None:  # Whatever scaled the loss scales AR and TAR too
+                step.scale = factor.as_subclass(Tensor).mean()
 
         def local(plan: Plan) -> Tensor:
             loss, _ = self.runner.open_sums(step, 0)
