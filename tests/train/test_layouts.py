@@ -19,8 +19,10 @@ def train_lm(corpus, micro_bs, fast):
 
 @pytest.mark.parametrize("fast", [False, True])
 def test_language_model_losses_with_dropout(corpus, fast):
-    expected, _ = train_lm(corpus, None, fast)
-    assert expected[-1] < expected[0] and gap(expected, steps(small_lm(corpus, drop_mult=0), 20)) > 1e-3
+    expected, trained = train_lm(corpus, None, fast)
+    assert (
+        gap(trained, flat(small_lm(corpus))) > 0.05 and gap(expected, steps(small_lm(corpus, drop_mult=0), 20)) > 1e-3
+    )
     for n, micro_bs in LAYOUTS:
         results = on_ranks(n, train_lm, corpus, micro_bs, fast)
         print(n, micro_bs, gap(results[0][0], expected))
