@@ -13,15 +13,16 @@ LAYOUTS = [(1, 5), (1, 1), (2, None), (2, 3), (3, None), (3, 2)]
 
 
 def train_lm(corpus, micro_bs, fast):
-    learn = small_lm(corpus, micro_bs=micro_bs, cbs=[GradientClip(0.3)] + [SampledSoftmax(100)] * fast)
-    return steps(learn, 20), flat(learn)
+    learn = small_lm(corpus, micro_bs=micro_bs, drop_mult=2.0, cbs=[GradientClip(0.3)] + [SampledSoftmax(100)] * fast)
+    return steps(learn, 20, 3e-2), flat(learn)
 
 
 @pytest.mark.parametrize("fast", [False, True])
 def test_language_model_losses_with_dropout(corpus, fast):
     expected, trained = train_lm(corpus, None, fast)
     assert (
-        gap(trained, flat(small_lm(corpus))) > 0.05 and gap(expected, steps(small_lm(corpus, drop_mult=0), 20)) > 1e-3
+        gap(trained, flat(small_lm(corpus))) > 0.05
+        and gap(expected, steps(small_lm(corpus, drop_mult=0), 20, 3e-2)) > 1e-3
     )
     for n, micro_bs in LAYOUTS:
         results = on_ranks(n, train_lm, corpus, micro_bs, fast)
