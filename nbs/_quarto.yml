@@ -1,6 +1,8 @@
 project:
   type: website
 
+filters: [no_source_links.lua]
+
 format:
   html:
     theme: cosmo
