@@ -33,7 +33,7 @@ lint: setup
 	  || { echo "ulmfit_dist/ is not what the notebooks export. Run: make export"; exit 1; }
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/nbdev-test
+	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 1
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m 'not slow and not site'
 
 test-slow: setup

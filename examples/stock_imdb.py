@@ -16,6 +16,7 @@ parser.add_argument("--bs", type=int, default=16, help="rows on each process")
 parser.add_argument("--epochs", type=int, default=1)
 parser.add_argument("--pretrained", action="store_true", help="download fastai's WT103 model, instead of a tiny one")
 args = parser.parse_args()
+set_seed(0)
 shape = {} if args.pretrained else dict(emb_sz=64, n_hid=128, n_layers=2)
 
 dls = TextDataLoaders.from_folder(args.path, is_lm=True, valid_pct=0.1, seq_len=args.seq_len, bs=args.bs)
