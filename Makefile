@@ -47,7 +47,7 @@ test-oldest:
 	.venv-oldest/bin/pytest -q $(CORE_TESTS) -k 'not test_classifier_losses or 0-False'
 
 quarto:
-	@command -v quarto >/dev/null || test -x .quarto-env/bin/quarto || micromamba create -qy -p ./.quarto-env -c conda-forge quarto \
+	@command -v quarto >/dev/null || test -x .quarto-env/bin/quarto || micromamba create -y -q -p $(abspath .quarto-env) -c conda-forge quarto \
 	  || { echo "The docs need Quarto. Install it, or micromamba, which fetches it."; exit 1; }
 
 docs: setup quarto
