@@ -1,9 +1,9 @@
-"Test accuracy on TREC-6, over three seeds."
+"Test accuracy on TREC-6; with all its labels, over three seeds."
 
 from typing import Any
 
 import pandas as pd
-from classifiers import compare, scratch, stock, tfidf, ulmfit
+from classifiers import METHODS, compare, stock_ulmfit
 from common import DATA
 
 
@@ -12,5 +12,7 @@ def read(split: str) -> pd.DataFrame:
     return pd.DataFrame([(line.partition(" ")[2], line.partition(":")[0]) for line in lines], columns=["text", "label"])
 
 
-def run() -> dict[str, Any]:
-    return {"TREC-6": compare("trec", [ulmfit, scratch, stock, tfidf], read("train"), read("test"), seeds=3)}
+def run() -> dict[int, Any]:
+    train, test = read("train").sample(frac=1, random_state=0), read("test")
+    everything = compare("trec", train, test, len(train), [*METHODS, stock_ulmfit], seeds=3)
+    return {labels: compare("trec", train, test, labels) for labels in (100, 1000)} | {len(train): everything}

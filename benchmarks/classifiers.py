@@ -1,85 +1,141 @@
 """What the accuracy benchmarks share: ways to a classifier from the same labels, each scored once on test data.
 
-ulmfit is `fit_ulmfit` and scratch is `ulmfit-dist classify`, both at size tiny with their defaults. stock is fastai's
-classifier from scratch, with scratch's size, epochs, batch size and rates. All three hold out a tenth of the labels
-for validation; tfidf, a linear SVM on words and pairs of words, trains on all of them.
-
-Runs are kept in $ULMFIT_DIST_WORK if that is set, so that an interrupted benchmark resumes.
+Each takes the training table, in which only some rows have a label, and gives its guesses for the test texts.
+The benchmarks page describes them.
 """
 
-import os
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from common import silent
-from fastai.text.all import AWD_LSTM, TextDataLoaders, set_seed, text_classifier_learner
+from common import once, silent, work_folder
+from fastai.text.all import (
+    AWD_LSTM,
+    CategoryBlock,
+    ColReader,
+    DataBlock,
+    RandomSplitter,
+    TextBlock,
+    awd_lstm_lm_config,
+    language_model_learner,
+    set_seed,
+    text_classifier_learner,
+    tokenize_df,
+)
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import LinearSVC
 
-from ulmfit_dist.all import fit_ulmfit, predict_texts, prepare_corpus
+from ulmfit_dist.all import Corpus, fit_ulmfit, predict_texts, prepare_corpus
 from ulmfit_dist.bundle.models import SIZES
-from ulmfit_dist.schedule import classifier_stages
-from ulmfit_dist.stages import Settings, classifier_defaults, train_classifier
+from ulmfit_dist.schedule import classifier_stages, lm_stages
+from ulmfit_dist.stages import Settings, classifier_defaults, lm_defaults, lstm_weights, train_classifier
 
 
-@contextmanager
-def work_folder(name: str) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory() as temporary:
-        yield Path(os.environ.get("ULMFIT_DIST_WORK", temporary)) / name
+@dataclass
+class Task:
+    train: pd.DataFrame
+    test: tuple[str, ...]
+    unlabelled: list[str] | None
+    seed: int
+    root: Path  # Of the data set's runs
+
+    @property
+    def labelled(self) -> pd.DataFrame:
+        return self.train.dropna().reset_index(drop=True)
+
+    def folder(self, method: str) -> Path:
+        return self.root / f"{method}-{len(self.labelled)}-{self.seed}"
+
+    def guesses(self, bundle: Any) -> list[str]:
+        return [result["label"] for result in predict_texts(bundle, self.test)]
 
 
-def _predictions(bundle: str, test: pd.DataFrame) -> list[str]:
-    return [result["label"] for result in predict_texts(bundle, test.text)]
+def ulmfit(task: Task) -> list[str]:
+    run = task.folder("ulmfit")
+    earlier = next(task.root.glob(f"ulmfit-*-{task.seed}/finetune/bundle"), None)
+    if earlier and not run.exists():  # The text is the same whatever has a label, so `fit` finds this stage finished
+        shutil.copytree(earlier.parent, run / "finetune")
+    return task.guesses(fit_ulmfit(task.train, run, unlabelled=task.unlabelled, size="tiny", seed=task.seed)["bundle"])
 
 
-def ulmfit(train: pd.DataFrame, test: pd.DataFrame, folder: Path, seed: int, unlabelled: Any) -> list[str]:
-    return _predictions(fit_ulmfit(train, folder, unlabelled=unlabelled, size="tiny", seed=seed)["bundle"], test)
-
-
-def before_self_training(
-    train: pd.DataFrame, test: pd.DataFrame, folder: Path, seed: int, unlabelled: Any
-) -> list[str]:
+def without_self_training(task: Task) -> list[str]:
     "The first classifier of the `ulmfit` run, which must come before this."
-    return _predictions(str(folder.with_name(f"ulmfit{seed}") / "round0"), test)
+    run = task.folder("ulmfit")
+    return task.guesses(run / "round0" if (run / "round0").exists() else run)
 
 
-def scratch(train: pd.DataFrame, test: pd.DataFrame, folder: Path, seed: int, unlabelled: Any) -> list[str]:
-    corpus = prepare_corpus(train, folder / "corpus", min_freq=2, seed=seed)
-    return _predictions(train_classifier(corpus, folder, None, Settings("tiny", seed=seed))["bundle"], test)
+def scratch(task: Task) -> list[str]:
+    run = task.folder("scratch")
+    corpus = prepare_corpus(task.labelled, run / "corpus", min_freq=2, seed=task.seed)
+    return task.guesses(train_classifier(corpus, run, None, Settings("tiny", seed=task.seed))["bundle"])
 
 
-def stock(train: pd.DataFrame, test: pd.DataFrame, folder: Path, seed: int, unlabelled: Any) -> list[str]:
-    set_seed(seed)
-    options = classifier_defaults(len(train) * 9 // 10, train.label.nunique(), "single")
-    columns = dict(text_col="text", label_col="label")
-    dls = TextDataLoaders.from_df(train, valid_pct=0.1, bs=options.pop("bs"), num_workers=0, **columns)
+def _stock_dls(table: pd.DataFrame, blocks: tuple[Any, ...], valid_pct: float, bs: int) -> Any:
+    readers = dict(get_x=ColReader("text"), get_y=ColReader("label") if len(blocks) > 1 else None)
+    return DataBlock(blocks, splitter=RandomSplitter(valid_pct), **readers).dataloaders(table, bs=bs, num_workers=0)
+
+
+@cache
+def _stock_tokens(texts: tuple[str, ...]) -> pd.DataFrame:
+    return tokenize_df(pd.DataFrame({"text": texts}), "text", n_workers=1)[0]
+
+
+def stock_scratch(task: Task, lm: Any = None) -> list[str]:
+    set_seed(task.seed)
+    table, classes = task.labelled, sorted(set(task.labelled.label))
+    options = classifier_defaults(len(table) * 9 // 10, len(classes), "single")
+    text = TextBlock.from_df("text", vocab=lm and lm.dls.vocab, min_freq=2, n_workers=1)
+    dls = _stock_dls(table, (text, CategoryBlock(classes)), 0.1, options.pop("bs"))
     learn = silent(text_classifier_learner(dls, AWD_LSTM, config=SIZES["tiny"], pretrained=False, **options))
-    n_weights = sum(p.numel() for p in learn.model[0].module.rnns.parameters())
-    (stage,) = classifier_stages(n_weights, dls.c, len(dls.train), pretrained=False)
-    learn.fit_one_cycle(stage.epochs, stage.lr)
-    return list(dls.vocab[1][learn.get_preds(dl=dls.test_dl(list(test.text)))[0].argmax(1)])
+    if lm:
+        learn.model[0].module.load_state_dict(lm.model[0].state_dict())
+    for stage in classifier_stages(lstm_weights(learn), dls.c, len(dls.train), pretrained=bool(lm)):
+        learn.freeze_to(stage.freeze_to)
+        learn.fit_one_cycle(stage.epochs, stage.rates)
+    return list(dls.vocab[1][learn.get_preds(dl=dls.test_dl(_stock_tokens(task.test)))[0].argmax(1)])
 
 
-def tfidf(train: pd.DataFrame, test: pd.DataFrame, folder: Path, seed: int, unlabelled: Any) -> list[str]:
-    model = make_pipeline(TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True), LinearSVC(random_state=seed))
-    return list(model.fit(train.text, train.label).predict(test.text))
+def stock_ulmfit(task: Task) -> list[str]:
+    "It takes the size of the text from the `ulmfit` run, which must come before this."
+    set_seed(task.seed)
+    options = lm_defaults(Corpus(task.folder("ulmfit") / "corpora" / "text").train.n_tokens, 72)
+    text = TextBlock.from_df("text", is_lm=True, min_freq=2, n_workers=1)
+    dls = _stock_dls(task.train[["text"]], (text,), 0.05, options.pop("bs"))
+    lm = silent(language_model_learner(dls, AWD_LSTM, awd_lstm_lm_config | SIZES["tiny"], pretrained=False, **options))
+    (stage,) = lm_stages(lstm_weights(lm), len(dls.train), pretrained=False)
+    lm.fit_one_cycle(stage.epochs, stage.rates)
+    return stock_scratch(task, lm)
+
+
+def tfidf(task: Task) -> list[str]:
+    model = make_pipeline(TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True), LinearSVC(random_state=task.seed))
+    return list(model.fit(task.labelled.text, task.labelled.label).predict(task.test))
+
+
+METHODS = [ulmfit, without_self_training, scratch, stock_scratch, tfidf]
 
 
 def compare(
-    name: str, methods: list[Any], train: pd.DataFrame, test: pd.DataFrame, seeds: int = 1, unlabelled: Any = None
+    name: str,
+    train: pd.DataFrame,
+    test: pd.DataFrame,
+    labels: int,  # The first so many rows of `train` keep theirs
+    methods: list[Callable[[Task], list[str]]] = METHODS,
+    seeds: int = 1,
+    unlabelled: list[str] | None = None,
 ) -> dict[str, list[float]]:
     "Each method's test accuracy for each seed."
-    found: dict[str, list[float]] = {}
-    with work_folder(name) as folder:
-        for method in methods:
-            for seed in range(seeds):
-                guesses = method(train, test, folder / f"{method.__name__}{seed}", seed, unlabelled)
-                found.setdefault(method.__name__, []).append(float(np.mean(np.array(guesses) == test.label.to_numpy())))
-                print(name, found, flush=True)
+    train, found = train.assign(label=train.label.where(np.arange(len(train)) < labels)), {}
+    for method in methods:
+        for seed in range(seeds):
+            task = Task(train, tuple(test.text), unlabelled, seed, work_folder(name))
+            guesses = once(task.folder(method.__name__).with_suffix(".json"), method, task)
+            found.setdefault(method.__name__, []).append(float(np.mean(test.label.to_numpy() == guesses)))
+            print(name, labels, found, flush=True)
     return found

@@ -5,20 +5,38 @@ import os
 import subprocess
 import sys
 import tarfile
+import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 DATA = Path(os.environ.get("ULMFIT_DIST_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
 
 
-def isolated(file: str, *arguments: Any, procs: int = 1, timeout: int = 4 * 3600) -> Any:
+_temporary = cache(tempfile.TemporaryDirectory)
+
+
+def work_folder(name: str) -> Path:
+    "A temporary folder; or, so that a long benchmark can be interrupted, one that is kept in $ULMFIT_DIST_WORK."
+    (folder := Path(os.environ.get("ULMFIT_DIST_WORK") or _temporary().name) / name).mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def once(file: Path, measure: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    "What `measure` gives, which `file` keeps."
+    if not file.exists():
+        file.write_text(json.dumps(measure(*arguments, **options)))
+    return json.loads(file.read_text())
+
+
+def isolated(file: str, *arguments: Any, procs: int = 1, env: dict[str, str] | None = None) -> Any:
     "The JSON that `measure(*arguments)` in `file` gives, in new processes of one thread each."
     launcher = ["-m", "fastai.launch", "--procs", str(procs)] if procs > 1 else []
     command = [sys.executable, *launcher, file, json.dumps(arguments)]
-    env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore"}
-    out = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, timeout=timeout, check=True).stdout
+    env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore"} | (env or {})
+    out = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, timeout=4 * 3600, check=True).stdout
     print(Path(file).stem, *arguments, line := out.strip().splitlines()[-1], file=sys.stderr)
     return json.loads(line)
 

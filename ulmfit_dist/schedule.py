@@ -19,6 +19,11 @@ class Stage:
     freeze_to: int = 0  # As for `Learner.freeze_to`
     spread: float = 1.0  # The top group's rate over the bottom one's
 
+    @property
+    def rates(self) -> float | slice:
+        "The `lr_max` of fastai's fits."
+        return slice(self.lr / self.spread, self.lr) if self.spread != 1 else self.lr
+
 
 LARGE = 10_000_000  # LSTM weights from which a model counts as large: `base` has 20 million, `small` 2 million
 TUTORIAL_SPREAD = 2.6**4
