@@ -16,9 +16,9 @@ from common import imdb, stock_lm_dls
 
 
 def speed(dl: Any, batches: int) -> float:
+    assert batches < len(dl), "The last batch of an epoch is short."
     start = time.process_time()
-    tokens = sum(x.shape[0] * x.shape[1] for x, _ in islice(dl, batches))
-    return tokens / (time.process_time() - start)
+    return sum(dl.bs * dl.seq_len for _ in islice(dl, batches)) / (time.process_time() - start)
 
 
 def huge_loader(folder: Path, tokens: int) -> Any:
@@ -52,6 +52,6 @@ def run() -> dict[str, Any]:
         return {
             "stock, from a folder": speed(stock.train, 60),
             "stock, ids in memory": speed(stock_lm_dls(corpus).train, 60),
-            "ours, IMDb": speed(lm_dls(corpus, device="cpu").train, 3000),
+            "ours, IMDb": speed(lm_dls(corpus, device="cpu").train, 1500),
             "ours, a billion tokens": speed(huge_loader(folder, 10**9), 3000),
         }

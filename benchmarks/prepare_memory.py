@@ -1,14 +1,10 @@
 """Peak memory for one large file whose vocabulary keeps growing, and for a tenth of it.
 
-    python benchmarks/prepare_memory.py [--gigabytes 3] [--workers N]
-
 The text is generated, so its times say nothing about speed on real text. Memory is the sum of each process's anonymous
 resident pages (Linux), which counts pages shared after a fork once for every process. Stock fastai, whose memory
 grows with its input, gets a hundredth of the file.
 """
 
-import argparse
-import json
 import re
 import subprocess
 import sys
@@ -82,10 +78,3 @@ def run(gigabytes: float = 3, workers: int = 2) -> dict:
                 figures[name] |= {"tokens": Corpus(target).train.n_tokens, "first_step_seconds": first_step(target)}
     figures["growth"] = round(figures["whole"]["peak_megabytes"] / figures["tenth"]["peak_megabytes"], 2)
     return figures
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gigabytes", type=float, default=3)
-    parser.add_argument("--workers", type=int, default=2)
-    print(json.dumps(run(**vars(parser.parse_args())), indent=1))

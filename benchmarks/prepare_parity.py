@@ -1,25 +1,21 @@
 """Whether every document of the real corpora gets the ids that stock fastai gives it.
 
-    python benchmarks/prepare_parity.py [DATA] [--workers N]
-
 Every word is kept in the vocabulary, so that no difference can hide behind xxunk.
 """
 
-import argparse
-import json
 import multiprocessing
 import tempfile
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from common import DATA
 from fastai.text.core import SpacyTokenizer, TokenizeWithRules
 
 from ulmfit_dist.corpus.prepare import prepare_corpus
 from ulmfit_dist.corpus.readers import read_documents
 from ulmfit_dist.corpus.store import Corpus
 
-DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 SETS = {
     **dict.fromkeys(["banking77", "trec", "wikitext-2", "enwiki", "enwiki.jsonl.gz"], "en"),
     "swedish": "sv",
@@ -43,11 +39,11 @@ def differing(path: Path, lang: str, batch: tuple[int, list[str]]) -> int:
     return sum(expected != corpus.train[n].tolist() for n, expected in enumerate(ids, first))
 
 
-def run(data: Path = DATA, workers: int = 2) -> dict:
+def run(workers: int = 2) -> dict:
     figures = {}
     for name, lang in SETS.items():
         texts = [
-            document.text for document in read_documents(data / name, encoding="latin-1" if name == "trec" else None)
+            document.text for document in read_documents(DATA / name, encoding="latin-1" if name == "trec" else None)
         ]
         with tempfile.TemporaryDirectory() as folder:
             corpus = prepare_corpus(texts, folder, lang=lang, valid_pct=0, min_freq=1, max_vocab=10**8, workers=workers)
@@ -56,10 +52,3 @@ def run(data: Path = DATA, workers: int = 2) -> dict:
                 wrong = sum(pool.imap_unordered(partial(differing, Path(folder), lang), batches))
             figures[name] = {"documents": len(corpus.train), "tokens": corpus.train.n_tokens, "differing": wrong}
     return figures
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", nargs="?", type=Path, default=DATA)
-    parser.add_argument("--workers", type=int, default=2)
-    print(json.dumps(run(**vars(parser.parse_args())), indent=1))

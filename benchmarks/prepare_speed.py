@@ -1,13 +1,9 @@
 """Preparing IMDb beside stock fastai, with the same number of workers.
 
-    python benchmarks/prepare_speed.py [DATA] [--workers N]
-
 The libraries are imported before any clock starts, for both sides, and the time that takes is reported apart. Each
 side runs in a process of its own, so neither starts with anything cached.
 """
 
-import argparse
-import json
 import multiprocessing
 import tarfile
 import tempfile
@@ -15,11 +11,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from common import DATA
+
 from ulmfit_dist.corpus.prepare import prepare_corpus
 from ulmfit_dist.corpus.rules import fastai_text
 from ulmfit_dist.corpus.store import Corpus
-
-DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -45,14 +41,14 @@ def compare(source: Path, stock: Callable[[], object], ours: Callable[[], object
     }
 
 
-def run(data: Path = DATA, workers: int = 2) -> dict:
+def run(workers: int = 2) -> dict:
     start = time.perf_counter()
     core = fastai_text()
     core.SpacyTokenizer()
     figures: dict = {"workers": workers, "import_seconds": round(time.perf_counter() - start, 2)}
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        with tarfile.open(data / "imdb/aclImdb.tar.gz") as archive:
+        with tarfile.open(DATA / "imdb/aclImdb.tar.gz") as archive:
             archive.extractall(scratch, filter="data")
         imdb = scratch / "aclImdb"
         figures["spacy"] = compare(
@@ -73,10 +69,3 @@ def run(data: Path = DATA, workers: int = 2) -> dict:
             lambda: prepare_corpus(test, scratch / "pieces", like=pieces, workers=workers),
         )
     return figures
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", nargs="?", type=Path, default=DATA)
-    parser.add_argument("--workers", type=int, default=2)
-    print(json.dumps(run(**vars(parser.parse_args())), indent=1))

@@ -1,4 +1,7 @@
-"Wall time of a step of the small language model (30,000 words, 64 by 72) on one and on two single-thread processes."
+"""Wall time of a step of the small language model (30,000 words, 64 by 72) on one and on two single-thread processes.
+
+The two take turns three times, six steps each time. It needs two idle cores.
+"""
 
 import tempfile
 import time
@@ -25,7 +28,8 @@ def measure(path: str) -> float:
 def run() -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         path = str(zipf_corpus(Path(folder) / "corpus", 30000, 7 * 4608).path)
-        return {f"{procs} process(es)": isolated(__file__, path, procs=procs) for procs in (1, 2)}
+        ones, twos = zip(*([isolated(__file__, path, procs=procs) for procs in (1, 2)] for _ in range(3)))
+        return {"one process": ones, "two processes": twos}
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import json
 from importlib.metadata import version
 from typing import Any
 
-# %% ../nbs/api/flags.ipynb #064f68c0
+# %% ../nbs/api/flags.ipynb #a9dddde8
 def _micro_bs(text: str) -> int | str:
     if text != "auto" and not text.isdigit():
         raise argparse.ArgumentTypeError(f"{text!r} is neither a number of rows nor 'auto'")
@@ -24,7 +24,7 @@ def _json_object(text: str) -> dict[str, Any]:
     except (ValueError, TypeError):
         raise argparse.ArgumentTypeError(f'{text!r} is not a JSON object such as {{"n_layer": 4}}') from None
 
-
+# %% ../nbs/api/flags.ipynb #ef344161
 def _reading(parser: Any) -> Any:
     add = parser.add_argument_group("reading").add_argument
     add("--text-col", action="append", metavar="COLUMN", help="a table's text column; repeat it for several")
@@ -43,7 +43,7 @@ def _reading(parser: Any) -> Any:
     add("--encoding", help="such as latin-1 (UTF-8, or what a byte-order mark says)")
     return add
 
-
+# %% ../nbs/api/flags.ipynb #36f7a3a5
 def _preparing(parser: Any) -> None:
     add = _reading(parser)
     add("--label-col", action="append", metavar="COLUMN", help="a table's label column (label, labels or category)")
@@ -58,7 +58,7 @@ def _preparing(parser: Any) -> None:
     add("--min-freq", type=int, metavar="N", help="how often a word must occur to be in it (3; 2 for fit)")
     add("--workers", type=int, metavar="N", help="processes that tokenize (one per core, up to 8)")
 
-
+# %% ../nbs/api/flags.ipynb #1b265364
 def _training(parser: Any) -> Any:
     add = parser.add_argument_group("training", "What has no default here follows the model and the data.").add_argument
     add(
@@ -90,77 +90,76 @@ def _training(parser: Any) -> Any:
     run("--precision", help="fp32, fp16 or bf16 (fp32)")
     return add
 
-# %% ../nbs/api/flags.ipynb #62993ffc
+# %% ../nbs/api/flags.ipynb #185972a3
+_SOURCE = "a text file, table, folder or archive"
+_RUN = "the run's folder; the same command again continues it"
+_FAST = "train the language model on a sampled softmax"
+
+
+def _command(commands: Any, name: str, purpose: str, **positionals: str) -> Any:
+    parser = commands.add_parser(name, help=purpose, description=purpose, argument_default=argparse.SUPPRESS)
+    for positional, meaning in positionals.items():
+        parser.add_argument(positional, metavar=positional.upper(), help=meaning)
+    return parser
+
+# %% ../nbs/api/flags.ipynb #81808349
+def _the_recipe(commands: Any) -> None:
+    parser = _command(commands, "fit", "the whole recipe, from labelled text to a classifier", source=_SOURCE, run=_RUN)
+    _preparing(parser)
+    add = _training(parser)
+    add("--pretrain", metavar="SOURCE", help="general text to train a language model on first, in place of --from")
+    add("--unlabelled", action="append", metavar="SOURCE", help="more text like SOURCE, without labels; repeatable")
+    add("--bidirectional", action="store_true", help="train both directions and average them")
+    add("--self-training", type=int, metavar="ROUNDS", help="train on guessed labels too (2 if labels are scarce)")
+    add("--pretrain-epochs", type=int, metavar="N", help="epochs on the general text")
+    add("--lm-epochs", type=int, metavar="N", help="the language model's; --epochs and --lr are the classifier's")
+    add("--lm-lr", type=float, metavar="LR", help="the language model's peak learning rate")
+    add("--fast", action=argparse.BooleanOptionalAction, help=f"{_FAST} (on)")
+
+# %% ../nbs/api/flags.ipynb #e6e736fa
+def _its_stages(commands: Any) -> None:
+    parser = _command(commands, "prepare", "tokenize text into a corpus", source=_SOURCE, corpus="the folder to write")
+    _preparing(parser)
+    parser.add_argument("--like", metavar="BUNDLE_OR_CORPUS", help="use its tokenizer and vocabulary")
+    parser.add_argument("--seed", type=int, help="decides the split (0)")
+    add = _training(_command(commands, "lm", "train or fine-tune a language model", corpus="from prepare", run=_RUN))
+    add("--fast", action="store_true", help=_FAST)
+    add("--from-scratch", action="store_true", help="take only the architecture of --from hf:NAME")
+    add("--config", type=_json_object, metavar="JSON", help="changes to the model's configuration")
+    add("--gradient-checkpointing", action="store_true", help="recompute a transformer's blocks, to save memory")
+    _training(_command(commands, "classify", "train a classifier", corpus="from prepare, with labels", run=_RUN))
+
+# %% ../nbs/api/flags.ipynb #748c95b4
+def _using_models(commands: Any) -> None:
+    purpose = "label documents: one JSON line each, in order"
+    parser = _command(commands, "predict", purpose, bundle="a classifier", source=_SOURCE)
+    _reading(parser)
+    parser.add_argument("--bs", type=int, metavar="ROWS", help="documents at a time (64)")
+    add = _command(commands, "generate", "sample text from a language model", bundle="a language model").add_argument
+    add("prompt", nargs="?", metavar="PROMPT", help="the text to continue")
+    add("--tokens", dest="n_tokens", type=int, metavar="N", help="how many to add (50)")
+    add("--temperature", type=float, metavar="X", help="0 always takes the likeliest token (0.8)")
+    add("--seed", type=int, help="for the same text each time")
+
+# %% ../nbs/api/flags.ipynb #ab821a9c
+def _checking(commands: Any) -> None:
+    purpose = "describe a corpus, a bundle or a run; a run also gets report.html"
+    add = _command(commands, "inspect", purpose, path="what to describe").add_argument
+    add("--json", action="store_true", help="print JSON")
+    add = _command(commands, "doctor", "check the devices and predict the memory that training takes").add_argument
+    add("--size", help="tiny, small or base (base)")
+    add("--vocab", type=int, metavar="N", help="words (60000)")
+    add("--bs", type=int, metavar="N", help="rows in a step (64)")
+    add("--seq-len", type=int, metavar="N", help="tokens in a row (72)")
+    add("--json", action="store_true", help="print JSON")
+    _command(commands, "demo", "run every stage on two processes, with text from this machine")
+
+# %% ../nbs/api/flags.ipynb #a5e8b737
 def make_parser() -> argparse.ArgumentParser:
     "The parser of `ulmfit-dist`."
     parser = argparse.ArgumentParser("ulmfit-dist", description="Raw text in, a trained ULMFiT model out.")
     parser.add_argument("--version", action="version", version=version("ulmfit_dist"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-
-    def command(name: str, purpose: str, **positionals: str) -> Any:
-        sub = commands.add_parser(name, help=purpose, description=purpose, argument_default=argparse.SUPPRESS)
-        for positional, meaning in positionals.items():
-            sub.add_argument(positional, metavar=positional.upper(), help=meaning)
-        return sub
-
-    source, run = "a text file, table, folder or archive", "the run's folder; the same command again continues it"
-    corpus, fast = "a prepared corpus", "train the language model on a sampled softmax"
-    sub = command("fit", "the whole recipe, from labelled text to a classifier", source=source, run=run)
-    _preparing(sub)
-    add = _training(sub)
-    add("--pretrain", metavar="SOURCE", help="general text to train a language model on first, in place of --from")
-    add(
-        "--unlabelled",
-        action="append",
-        metavar="SOURCE",
-        help="more text like SOURCE, for the language model; repeatable",
-    )
-    add("--bidirectional", action="store_true", help="train both directions and average them")
-    add(
-        "--self-training",
-        type=int,
-        metavar="ROUNDS",
-        help="train on guessed labels too (2 with few labels and much text)",
-    )
-    add("--pretrain-epochs", type=int, metavar="N", help="epochs on the general text")
-    add(
-        "--lm-epochs",
-        type=int,
-        metavar="N",
-        help="epochs of the language model; --epochs and --lr are the classifier's",
-    )
-    add("--lm-lr", type=float, metavar="LR", help="the language model's peak learning rate")
-    add("--fast", action=argparse.BooleanOptionalAction, help=f"{fast} (on)")
-    sub = command("prepare", "tokenize text into a corpus on disk", source=source, corpus="the folder to write")
-    _preparing(sub)
-    sub.add_argument("--like", metavar="BUNDLE_OR_CORPUS", help="use its tokenizer and vocabulary")
-    sub.add_argument("--seed", type=int, help="decides the split (0)")
-    add = _training(command("lm", "train or fine-tune a language model", corpus=corpus, run=run))
-    add("--fast", action="store_true", help=fast)
-    add("--from-scratch", action="store_true", help="take only the architecture of --from hf:NAME")
-    add("--config", type=_json_object, metavar="JSON", help="changes to the model's configuration")
-    add("--gradient-checkpointing", action="store_true", help="recompute a transformer's blocks, to save memory")
-    _training(command("classify", "train a classifier", corpus="a prepared corpus with labels", run=run))
-    sub = command("predict", "label documents: one JSON line each, in order", bundle="a classifier", source=source)
-    _reading(sub)
-    sub.add_argument("--bs", type=int, metavar="ROWS", help="documents at a time (64)")
-    sub = command("generate", "sample text from a language model", bundle="a language model")
-    sub.add_argument("prompt", nargs="?", metavar="PROMPT", help="the text to continue")
-    sub.add_argument("--tokens", dest="n_tokens", type=int, metavar="N", help="how many to add (50)")
-    sub.add_argument("--temperature", type=float, metavar="X", help="0 always takes the likeliest token (0.8)")
-    sub.add_argument("--seed", type=int, help="for the same text each time")
-    sub = command(
-        "inspect", "describe a corpus, a bundle or a run; a run also gets report.html", path="what to describe"
-    )
-    sub.add_argument("--json", action="store_true", help="print JSON")
-    sub = command("doctor", "check the devices and predict the memory that training takes")
-    sub.add_argument("--size", help="tiny, small or base (base)")
-    for flag, meaning in (
-        ("--vocab", "words (60000)"),
-        ("--bs", "rows in a step (64)"),
-        ("--seq-len", "tokens in a row (72)"),
-    ):
-        sub.add_argument(flag, type=int, metavar="N", help=meaning)
-    sub.add_argument("--json", action="store_true", help="print JSON")
-    command("demo", "run every stage on two processes, with text from this machine")
+    for add_commands in _the_recipe, _its_stages, _using_models, _checking:
+        add_commands(commands)
     return parser

@@ -26,9 +26,13 @@ from .train.inference import Classifier
 from .data.layout import Layout
 from .bundle.transfer import check_same_text
 
-# %% ../nbs/api/recipe.ipynb #b748c18f
+# %% ../nbs/api/recipe.ipynb #08bf1205
 _TOKENIZING = ("tok", "lang", "max_vocab", "min_freq", "rules")
-_WORKING = ("workers", "executor")
+
+
+def _shared(options: dict[str, Any]) -> dict[str, Any]:
+    "The options of `prepare_corpus` that do not describe one source."
+    return {name: value for name, value in options.items() if name in (*_TOKENIZING, "workers", "executor", "seed")}
 
 
 def _texts(options: dict[str, Any], source: Any, unlabelled: Any, mark_fields: bool) -> Iterator[str | None]:
@@ -39,10 +43,10 @@ def _texts(options: dict[str, Any], source: Any, unlabelled: Any, mark_fields: b
     if unlabelled is not None:
         yield from (document.text for document in replace(reader, folders=None, format=None).read(unlabelled))
 
-
+# %% ../nbs/api/recipe.ipynb #0bf7ee89
 def _prepare(source: Any, unlabelled: Any, tok: Any, folder: Path, options: dict[str, Any]) -> tuple[Corpus, Corpus]:
     "The language model's corpus and the classifier's, with one vocabulary."
-    common = {k: v for k, v in options.items() if k in (*_TOKENIZING, *_WORKING, "seed")} | {"tok": tok}
+    common = _shared(options) | {"tok": tok}
     word_level = getattr(tok, "spec", {"kind": str(tok)})["kind"].partition(":")[0] not in ("hf", "bpe")
     texts = _texts(options, source, unlabelled, word_level)
     common.setdefault("min_freq", 2)
@@ -51,6 +55,47 @@ def _prepare(source: Any, unlabelled: Any, tok: Any, folder: Path, options: dict
     labelled = prepare_corpus(source, folder / "labelled", like=text, **labelling)
     clas_dls(labelled)  # What would stop the classifier stops the recipe now, not after the language model
     return text, labelled
+
+# %% ../nbs/api/recipe.ipynb #7f577719
+def _start(start_from: Any, backwards: bool, options: dict[str, Any]) -> Any:
+    "The pretrained model for one direction, checked before any work is done."
+    start = load_bundle(start_from, options.get("lang", "en"), backwards)
+    check_same_text(start, start.tokenizer, backwards)
+    asked, kind = options.get("tok"), start.tokenizer.spec["kind"]
+    if isinstance(asked, str) and asked.partition(":")[0] != kind:
+        raise MismatchError(f"{start.name} has another tokenizer ({kind}) than --tok {asked}. Leave out --tok.")
+    return start
+
+# %% ../nbs/api/recipe.ipynb #9518d012
+def _classify(labelled: Corpus, text: Corpus, run: Path, start: Any, settings: Settings, rounds: int) -> dict[str, Any]:
+    "A classifier on the labels, and one more for each round of self-training. The last is in `run` itself."
+    first, *others = [*(run / f"round{i}" for i in range(rounds)), run]
+    say(f"Training the classifier in {first}.")
+    result = train_classifier(labelled, first, start, settings)
+    for i, folder in enumerate(others, 1):
+        say(f"Self-training, round {i} of {rounds}, in {folder}.")
+        pairs = guess_labels(Path(result["bundle"]), text, labelled, folder / "guesses.json", settings.seed, i)
+        result = train_classifier(labelled, folder, start, settings, (text, pairs))
+    return result
+
+# %% ../nbs/api/recipe.ipynb #979c547d
+def _join(results: list[dict[str, Any]], corpus: Corpus, run: Path) -> dict[str, Any]:
+    "Put the backward classifier inside the forward one's bundle, and score their average."
+
+    def join() -> dict[str, Any]:
+        load_bundle(run / "backward").save(run / "bundle" / "backward")
+        both, rows = Classifier(run), corpus.valid.labelled
+        if corpus.label_kind != "single" or corpus.valid.targets is None or not len(rows):
+            return {}
+        guesses = both.outputs([corpus.valid[int(row)] for row in rows]).argmax(1).numpy()
+        return {"accuracy": float((guesses == corpus.valid.targets[rows]).mean())}
+
+    return {
+        "bundle": results[0]["bundle"],
+        **on_main(Layout.current(), join),
+        "forward": results[0],
+        "backward": results[1],
+    }
 
 # %% ../nbs/api/recipe.ipynb #54d657bc
 def fit_ulmfit(
@@ -78,17 +123,12 @@ def fit_ulmfit(
     if isinstance(source, Iterator):
         source = list(source)
     directions = [False, True] if bidirectional else [settings.backwards]
-    options["seed"], tok, general = settings.seed, options.get("tok", "spacy"), None
-    starts = {back: start_from and load_bundle(start_from, options.get("lang", "en"), back) for back in directions}
-    for backwards, start in starts.items():
-        if start:
-            check_same_text(start, start.tokenizer, backwards)
-            tok, kind = start.tokenizer, start.tokenizer.spec["kind"]
-            if isinstance(asked := options.get("tok"), str) and asked.partition(":")[0] != kind:
-                raise MismatchError(f"{start.name} has another tokenizer ({kind}) than --tok {asked}. Leave out --tok.")
+    starts = {backwards: start_from and _start(start_from, backwards, options) for backwards in directions}
+    tok = starts[directions[0]].tokenizer if start_from else options.get("tok", "spacy")
+    options["seed"], general = settings.seed, None
     if pretrain is not None:
-        wanted = {k: v for k, v in options.items() if k in (*_TOKENIZING, *_WORKING, "seed")}
-        general = prepare_corpus(pretrain, run / "corpora" / "general", label_col=False, valid_pct=0.01, **wanted)
+        where = run / "corpora" / "general"
+        general = prepare_corpus(pretrain, where, label_col=False, valid_pct=0.01, **_shared(options))
         tok = general.tokenizer
     text, labelled = _prepare(source, unlabelled, tok, run / "corpora", options)
     rounds, results = default_rounds(text, labelled) if self_training is None else self_training, []
@@ -99,41 +139,9 @@ def fit_ulmfit(
         stage = replace(lm_settings, backwards=backwards)
         if general is not None:
             say(f"Pretraining the language model in {folder / 'pretrain'}.")
-            start = train_lm(general, folder / "pretrain", None, replace(stage, epochs=pretrain_epochs, lr=None))[
-                "bundle"
-            ]
+            pretraining = replace(stage, epochs=pretrain_epochs, lr=None)
+            start = train_lm(general, folder / "pretrain", None, pretraining)["bundle"]
         say(f"Training the language model on the target text in {folder / 'finetune'}.")
         start = train_lm(text, folder / "finetune", start, stage)["bundle"]
         results.append(_classify(labelled, text, folder, start, replace(settings, backwards=backwards), rounds))
     return _join(results, labelled, run) if bidirectional else results[0]
-
-
-def _classify(labelled: Corpus, text: Corpus, run: Path, start: Any, settings: Settings, rounds: int) -> dict[str, Any]:
-    "A classifier on the labels, and one more for each round of self-training. The last is in `run` itself."
-    first, *others = [*(run / f"round{i}" for i in range(rounds)), run]
-    say(f"Training the classifier in {first}.")
-    result = train_classifier(labelled, first, start, settings)
-    for i, folder in enumerate(others, 1):
-        say(f"Self-training, round {i} of {rounds}, in {folder}.")
-        pairs = guess_labels(Path(result["bundle"]), text, labelled, folder / "guesses.json", settings.seed, i)
-        result = train_classifier(labelled, folder, start, settings, (text, pairs))
-    return result
-
-
-def _join(results: list[dict[str, Any]], corpus: Corpus, run: Path) -> dict[str, Any]:
-    "Put the backward classifier inside the forward one's bundle, and score their average."
-
-    def join() -> dict[str, Any]:
-        load_bundle(run / "backward").save(run / "bundle" / "backward")
-        both, rows = Classifier(run), corpus.valid.labelled
-        if corpus.label_kind != "single" or corpus.valid.targets is None or not len(rows):
-            return {}
-        guesses = both.outputs([corpus.valid[int(row)] for row in rows]).argmax(1).numpy()
-        return {"accuracy": float((guesses == corpus.valid.targets[rows]).mean())}
-
-    return {
-        "bundle": results[0]["bundle"],
-        **on_main(Layout.current(), join),
-        "forward": results[0],
-        "backward": results[1],
-    }

@@ -3,7 +3,7 @@ import torch
 from harness import SMALL, flat, gap, on_ranks, rank, small_classifier, steps
 
 from ulmfit_dist.all import UlmfitError, clas_dls, clas_learner, lm_dls, lm_learner
-from ulmfit_dist.train import encode, step
+from ulmfit_dist.train import encode, planner
 
 
 def inject(where, calls):
@@ -50,7 +50,7 @@ def test_when_one_row_does_not_fit_it_says_what_would_help(corpus, kind, monkeyp
 def test_auto_takes_the_most_rows_that_fit(corpus, monkeypatch):
     learn, sizes, lstm = SMALL["lm"](corpus, bs=12, micro_bs="auto"), set(), encode._Layer.__call__
     monkeypatch.setattr(encode._Layer, "__call__", lambda self, x, state: (sizes.add(len(x)), lstm(self, x, state))[1])
-    monkeypatch.setattr(step, "room_on", lambda *args: step.needs_of(learn.model, 20).total(5 * 20 - 1))
+    monkeypatch.setattr(planner, "room_on", lambda *args: planner.needs_of(learn.model, 20).total(5 * 20 - 1))
     assert gap(steps(learn, 3), [*steps(SMALL["lm"](corpus, bs=12, micro_bs=4), 3)]) == 0 and sizes == {4}
 
 

@@ -38,7 +38,12 @@ class Lanes:
         return -(-max(0, n_tokens - 1) // (bs * seq_len))
 
     def _read(self, positions: np.ndarray) -> np.ndarray:
-        shifts = self.shifts[np.searchsorted(self.ends, positions, "right")]
+        "The ids at `positions`, which never fall. Only the pieces that a row crosses are looked up, not each token."
+        firsts, lasts = np.searchsorted(self.ends, positions[:, [0, -1]].T, "right")
+        rows = np.repeat(np.arange(len(positions)), lasts - firsts + 1)
+        pieces = firsts[rows] + np.arange(len(rows)) - np.searchsorted(rows, rows)
+        cuts = np.minimum(np.searchsorted(positions.ravel(), self.ends[pieces]), (rows + 1) * positions.shape[1])
+        shifts = np.repeat(self.shifts[pieces], np.diff(cuts, prepend=0)).reshape(positions.shape)
         return self.texts.documents.take(shifts - positions if self.texts.backwards else shifts + positions)
 
     def batches(self, start: int = 0) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -47,7 +52,7 @@ class Lanes:
         width, span = int((lasts - firsts).max()), max(1, READ_AHEAD // (len(firsts) * self.seq_len)) * self.seq_len
         for column in range(start * self.seq_len, width, span):
             positions = firsts + np.arange(column, min(column + span, width) + 1)
-            ids = self._read(np.minimum(positions, lasts)).astype(np.int64)
+            ids = self._read(np.minimum(positions, lasts)).astype(np.int64, copy=False)
             for i in range(0, ids.shape[1] - 1, self.seq_len):
                 window = ids[:, i : i + self.seq_len + 1]
                 x, y = window[:, :-1].copy(), window[:, 1:].copy()

@@ -28,7 +28,7 @@ def window_start(length: int, seq_len: int, max_len: int | None) -> int:
     skipped = 0 if max_len is None else -(-max(0, length - max_len) // seq_len)
     return min(skipped, (length - 1) // seq_len) * seq_len
 
-# %% ../../nbs/api/train/pooling.ipynb #940b690b
+# %% ../../nbs/api/train/pooling.ipynb #9c86f589
 @dataclass
 class _Chunk:
     "`seq_len` positions of some rows, with what backward needs."
@@ -42,7 +42,7 @@ class _Chunk:
     after: Tensor
     out: Tensor | None = None  # With its graph, if that was kept
 
-
+# %% ../../nbs/api/train/pooling.ipynb #940b690b
 class Pooler:
     "Encodes this process's documents for one step, and later takes their gradient back."
 

@@ -6,15 +6,12 @@
 __all__ = ['Resumable']
 
 # %% ../../nbs/api/train/resume.ipynb #025a08c5
-import signal
-import threading
 import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -28,37 +25,11 @@ from .callbacks import TextCallback, last_of
 from .checkpoint import Checkpoints
 from .distributed import on_main
 from .history import History
+from .signals import leave, wishes_on_signals
 from .snapshot import identity_of, restore_momentum, restore_results, take_momentum, take_results
 from .step import Runner
 
-# %% ../../nbs/api/train/resume.ipynb #fc4c19d5
-@contextmanager
-def _wishes_on_signals(wishes: dict[str, bool]) -> Iterator[list[int]]:
-    "Turn signals into `wishes`, and yield the list of those that asked to stop."
-    received: list[int] = []
-
-    def handle(number: int, frame: Any) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        wishes["save"] = True
-        if number in (signal.SIGTERM, signal.SIGINT):
-            wishes["stop"] = True
-            received.append(number)
-
-    names = ("SIGTERM", "SIGINT", "SIGUSR1") if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, handle) for name in names if (number := getattr(signal, name, None))}
-    try:
-        yield received
-    finally:
-        wishes.update(save=False, stop=False)
-        for number, handler in before.items():
-            signal.signal(number, handler or signal.SIG_DFL)
-
-
-def _stop(received: list[int]) -> None:
-    raise KeyboardInterrupt if signal.SIGINT in received else SystemExit(128 + signal.SIGTERM)
-
-
+# %% ../../nbs/api/train/resume.ipynb #e2914a85
 def _schedule(learn: Any) -> list[str]:
     "The top group's learning rate at a few points of the fit."
     rate = getattr(last_of(learn, ParamScheduler), "scheds", {}).get("lr")
@@ -95,6 +66,47 @@ def _look_up(
     position = manifest["position"] if latest else {"finished": True}
     return dict(position=position, model=model, state=checkpoints.read(newest, "state") if latest else None)
 
+# %% ../../nbs/api/train/resume.ipynb #15a97645
+@dataclass
+class _Job:
+    "One fit that is being guarded."
+
+    runner: Runner
+    checkpoints: Checkpoints
+    history: History
+    identity: dict[str, Any]
+    plan: dict[str, Any]
+    found: dict[str, Any] | None  # From `_look_up`, until it has been restored
+    received: list[int]  # Signals that asked to stop
+    saved_at: float = field(default_factory=time.monotonic)
+    ticked_at: float = field(default_factory=time.monotonic)
+
+    def save(self, epoch: int, step: int, finished: bool = False) -> None:
+        self.runner.wishes["save"] = False
+        position = self.plan | dict(epoch=epoch, step=step, finished=finished)
+        state = take_momentum(self.runner, mid_epoch=step > 0)
+
+        def write() -> None:
+            self.history.write(self.checkpoints.root.parent)
+            model = take_results(self.runner.learn) | {"history": asdict(self.history)}
+            self.checkpoints.save(position, self.identity, model=model, state=state)
+
+        on_main(self.runner.group, write)
+        self.saved_at = time.monotonic()
+
+    def tick(self, every_minutes: float | None = None) -> None:
+        "Count the time since the last tick, and ask for a checkpoint if one is due."
+        now = time.monotonic()
+        self.history.seconds, self.ticked_at = self.history.seconds + now - self.ticked_at, now
+        if every_minutes and now - self.saved_at >= 60 * every_minutes:
+            self.runner.wishes["save"] = True
+
+    def record_epoch(self) -> None:
+        recorder, fit = self.runner.learn.recorder, self.plan["fit"]
+        if len(recorder.values) > sum(row["fit"] == fit for row in self.history.epochs):
+            self.tick()
+            self.history.add_epoch(fit, dict(zip(recorder.metric_names[1:], recorder.values[-1])))
+
 # %% ../../nbs/api/train/resume.ipynb #b42b97a0
 class Resumable(TextCallback):
     "Save the whole state of training in the folder `path`, and continue from it."
@@ -128,17 +140,15 @@ class Resumable(TextCallback):
             self._skip(runner, found)
             yield False
             return
-        with _wishes_on_signals(runner.wishes) as received:
-            now = time.monotonic()
-            self.job: Any = SimpleNamespace(runner=runner, checkpoints=checkpoints, identity=identity, plan=plan)
-            vars(self.job).update(found=found, received=received, saved_at=now, ticked_at=now)
+        with wishes_on_signals(runner.wishes) as received:
+            self.job: Any = _Job(runner, checkpoints, self.history, identity, plan, found, received)
             self.active, found = True, None
             try:
                 yield True
             finally:
                 self.active, self.job = False, None
         if received:
-            _stop(received)
+            leave(received)
 
     def _skip(self, runner: Runner, found: dict[str, Any]) -> None:
         restore_results(self.learn, found["model"])
@@ -147,26 +157,6 @@ class Resumable(TextCallback):
             restore_momentum(runner, found["state"], in_fit=False)
             for cb in self.learn.cbs:
                 getattr(type(cb), "after_skipped_fit", noop)(cb)
-
-    def _save(self, epoch: int, step: int, finished: bool = False) -> None:
-        job = self.job
-        job.runner.wishes["save"] = False
-        position = job.plan | dict(epoch=epoch, step=step, finished=finished)
-        state = take_momentum(job.runner, mid_epoch=step > 0)
-
-        def write() -> None:
-            self.history.write(self.folder)
-            model = take_results(self.learn) | {"history": asdict(self.history)}
-            job.checkpoints.save(position, job.identity, model=model, state=state)
-
-        on_main(job.runner.group, write)
-        job.saved_at = time.monotonic()
-
-    def _tick(self) -> None:
-        now = time.monotonic()
-        self.history.seconds, self.job.ticked_at = self.history.seconds + now - self.job.ticked_at, now
-        if self.every_minutes and now - self.job.saved_at >= 60 * self.every_minutes:
-            self.job.runner.wishes["save"] = True
 
     def _in_fit(self) -> bool:
         return self.active and not hasattr(self.learn, "gather_preds")
@@ -200,25 +190,19 @@ class Resumable(TextCallback):
             self.history.add_step(getattr(learn, "smooth_loss", learn.loss), learn.opt.hypers[-1]["lr"])
         due = learn.training and self.every_steps and learn.train_iter % self.every_steps == 0
         if due or agreed["stop"] or agreed["save"] and learn.training:
-            self._save(learn.epoch, learn.iter + 1 if learn.training else len(learn.dls.train))
+            self.job.save(learn.epoch, learn.iter + 1 if learn.training else len(learn.dls.train))
         if agreed["stop"]:
             say(f"Saved to {self.folder}. Run the same again to continue.")
-            _stop(self.job.received)
-        self._tick()
-
-    def _record_epoch(self) -> None:
-        recorder, fit = self.learn.recorder, self.job.plan["fit"]
-        if len(recorder.values) > sum(row["fit"] == fit for row in self.history.epochs):
-            self._tick()
-            self.history.add_epoch(fit, dict(zip(recorder.metric_names[1:], recorder.values[-1])))
+            leave(self.job.received)
+        self.job.tick(self.every_minutes)
 
     def after_epoch(self) -> None:
         if self._in_fit():
-            self._record_epoch()
+            self.job.record_epoch()
             if self.learn.epoch + 1 < self.learn.n_epoch:
-                self._save(self.learn.epoch + 1, 0)
+                self.job.save(self.learn.epoch + 1, 0)
 
     def after_fit(self) -> None:
         if self._in_fit():
-            self._record_epoch()  # Early stopping ends the fit before this callback's `after_epoch`
-            self._save(self.learn.n_epoch, 0, finished=True)
+            self.job.record_epoch()  # Early stopping ends the fit before this callback's `after_epoch`
+            self.job.save(self.learn.n_epoch, 0, finished=True)

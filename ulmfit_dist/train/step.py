@@ -6,9 +6,7 @@
 __all__ = ['Runner', 'runner_of']
 
 # %% ../../nbs/api/train/step.ipynb #86870fca
-import gc
 import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -18,22 +16,34 @@ from fastai.callback.core import CancelBackwardException, CancelStepException
 from fastai.callback.fp16 import AMPMode, MixedPrecision
 from fastai.callback.rnn import RNNRegularizer
 from fastai.callback.training import GradientAccumulation
-from fastcore.imports import noop
 from torch import Tensor
 
 from ..bundle.models import kind_of
 from ..data.layout import Layout
 from ..data.loaders import KeyedLoader
-from ..errors import UlmfitError, say
-from .callbacks import AccumulateGradients, ChunkedLoss, TextCallback, last_of
+from ..errors import UlmfitError
+from .callbacks import TextCallback, last_of
+from .clas_task import ClassifierTask
 from .distributed import sum_over
 from .encode import State, Step
 from .gradients import Gradients, step_optimizer
-from .memory import Plan, is_out_of_memory, needs_of, plan_for, room_on
+from .lm_task import LanguageModelTask
 from .stock import Adoption, seed_of_loader
-from .tasks import ClassifierTask, LanguageModelTask
 
-# %% ../../nbs/api/train/step.ipynb #fe5ea5f6
+# %% ../../nbs/api/train/step.ipynb #3805ca5b
+def _describe_step(runner: "Runner") -> Step:
+    learn, x = runner.learn, runner.learn.xb[0]
+    key = (seed_of_loader(learn.dl), runner.fits, getattr(learn, "epoch", 0), learn.iter)
+    step = Step(key, len(x), x.device, learn.training and bool(learn.yb), runner.group if runner.in_loop else Layout())
+    if regulariser := last_of(learn, RNNRegularizer):
+        step.alpha, step.beta = regulariser.alpha, regulariser.beta
+    if precision := last_of(learn, MixedPrecision):
+        step.half = torch.float16 if precision.amp_mode == AMPMode.FP16 else torch.bfloat16
+        if step.training:  # Also on a process without rows, whose scaler must keep up
+            step.scale = learn.scaler.scale(torch.ones((), device=x.device))
+    return step
+
+# %% ../../nbs/api/train/step.ipynb #c8615a43
 class Runner:
     "Runs the steps of one text learner."
 
@@ -70,20 +80,8 @@ class Runner:
         finally:
             self.state, self.in_loop = outer
 
-    def _describe_step(self) -> Step:
-        learn, x = self.learn, self.learn.xb[0]
-        key = (seed_of_loader(learn.dl), self.fits, getattr(learn, "epoch", 0), learn.iter)
-        step = Step(key, len(x), x.device, learn.training and bool(learn.yb), self.group if self.in_loop else Layout())
-        if regulariser := last_of(learn, RNNRegularizer):
-            step.alpha, step.beta = regulariser.alpha, regulariser.beta
-        if precision := last_of(learn, MixedPrecision):
-            step.half = torch.float16 if precision.amp_mode == AMPMode.FP16 else torch.bfloat16
-            if step.training:  # Also on a process without rows, whose scaler must keep up
-                step.scale = learn.scaler.scale(torch.ones((), device=x.device))
-        return step
-
     def one_batch(self) -> None:
-        learn, step = self.learn, self._describe_step()
+        learn, step = self.learn, _describe_step(self)
         task = (ClassifierTask if kind_of(learn.model) == "classifier" else LanguageModelTask)(self, step)
         task.forward()
         learn("after_pred")
@@ -113,51 +111,6 @@ class Runner:
         sum_over(step.layout, self.gradients.buffer if step.training else self.tail)
         self.agreed = dict(zip(self.wishes, map(bool, self.tail[1:3].tolist())))
         return self.tail[0].clone()
-
-    def _plan(self, task: Any) -> Plan:
-        learn, step, settings = self.learn, task.step, last_of(self.learn, AccumulateGradients)
-        needs = needs_of(learn.model, task.seq_len, chunked=last_of(learn, ChunkedLoss) is not None)
-        micro_bs, room = getattr(settings or self.adoption, "micro_bs", None), None
-        if settings and (micro_bs == "auto" or settings.max_memory) and self.in_loop:
-            states = [t for state in getattr(learn.opt, "state", {}).values() for t in state.values()]
-            held = needs.weights + sum(t.nbytes for t in (*states, self.gradients.storage) if isinstance(t, Tensor))
-            sharers = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-            room = self.remember("room", lambda: room_on(step.device, settings.max_memory, held, sharers))
-        rows = step.bs if task.recomputes else step.layout.most_rows(step.bs)
-        plan = plan_for(needs, max(rows, 1), task.seq_len, None if micro_bs == "auto" else micro_bs, room)
-        if step.training and self.fitting:
-            self.remember("announced", lambda: self._announce(task, plan))
-        return plan
-
-    def _announce(self, task: Any, plan: Plan) -> None:
-        step = task.step
-        rows = "documents" if task.recomputes else f"rows × {task.seq_len} = {step.bs * task.seq_len:,} tokens"
-        precision = str(step.half or next(self.learn.model.parameters()).dtype).removeprefix("torch.")
-        if self.learn.logger is not noop:
-            at_once = min(plan.micro_bs, step.layout.most_rows(step.bs))
-            say(
-                f"{self.learn.n_iter:,} steps an epoch, each of {step.bs} {rows}; {step.layout.world_size} "
-                f"process(es) on {step.device.type}, {at_once} rows at a time, in {precision}."
-            )
-
-    def attempt(self, task: Any, work: Callable[[Plan], Any]) -> Any:
-        "`work(plan)`, which involves no other process, with smaller plans for as long as memory runs out."
-        frozen = tuple(p.requires_grad for p in self.learn.model.parameters())
-        key = ("plan", frozen, task.step.layout.most_rows(task.step.bs))
-        while True:
-            plan, limit = self.remember(key, lambda: self._plan(task)), self.memo.get("limit")
-            if limit:
-                plan = Plan(min(plan.micro_bs, limit.micro_bs), min(plan.graph_tokens, limit.graph_tokens))
-            try:
-                return work(plan)
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-            gc.collect()  # Outside `except`, whose traceback holds the failed attempt's tensors
-            torch.cuda.empty_cache()
-            self.memo["limit"] = plan = plan.shrunk(task.seq_len, task.recomputes)
-            rank = task.step.layout.rank
-            print(f"Rank {rank} ran out of memory; going on with {plan.micro_bs} rows at a time.", file=sys.stderr)
 
     @contextmanager
     def fit(self) -> Iterator[None]:
