@@ -17,13 +17,14 @@ KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(10**11)}
 def measure(path: str, mode: str, epochs: int, lr: float) -> dict[str, Any]:
     from fastai.text.all import Callback, set_seed
 
-    from ulmfit_dist.all import Corpus, SampledSoftmax, lm_dls, lm_learner
+    from ulmfit_dist.all import Corpus, Muon, SampledSoftmax, lm_dls, lm_learner
 
     set_seed(0)
     if mode == "stock":
         learn = stock_lm(stock_lm_dls(Corpus(path)), "tiny", drop_mult=0.3)
     else:
-        learn = lm_learner(lm_dls(path), "tiny", drop_mult=0.3, cbs=[SampledSoftmax()] * (mode == "fast"))
+        callbacks = {"exact": [], "fast": [SampledSoftmax()], "fast, Muon": [SampledSoftmax(), Muon()]}
+        learn = lm_learner(lm_dls(path), "tiny", drop_mult=0.3, cbs=callbacks[mode])
     start, seconds = clock(), []
     silent(learn).fit_one_cycle(epochs, lr, cbs=Callback(after_epoch=lambda cb: seconds.append(clock() - start)))
     return dict(mode=mode, lr=lr, seconds=seconds, perplexity=[row[-1] for row in learn.recorder.values])

@@ -32,7 +32,9 @@ def run(capsys):
 
 def test_from_text_to_predictions(run):
     run("prepare texts.csv text --tok sentencepiece --max-vocab 500 --workers 1")
-    done = python("-m", "ulmfit_dist.cli", *"lm text lm --size tiny --epochs 2 --procs 2 --fast --save-every 9".split())
+    done = python(
+        "-m", "ulmfit_dist.cli", *"lm text lm --size tiny --epochs 2 --procs 2 --fast --muon --save-every 9".split()
+    )
     assert json.loads(done.stdout) == {"bundle": "lm/bundle", **read_metrics("lm")[1]} and "tokens/s" in done.stderr
     assert {"epoch", "train_loss", "valid_loss", "perplexity"} <= read_metrics("lm")[0].keys()
     run("prepare texts.csv labelled --like lm/bundle --text-col text --label-col label --workers 1")

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['prepare_corpus', 'Corpus', 'docstrings', 'lm_dls', 'clas_dls', 'DistributedLMDataLoader', 'lm_learner',
-           'clas_learner', 'fit_slanted', 'fit_ulmfit', 'AccumulateGradients', 'ChunkedLoss', 'SampledSoftmax',
+           'clas_learner', 'fit_slanted', 'fit_ulmfit', 'AccumulateGradients', 'ChunkedLoss', 'SampledSoftmax', 'Muon',
            'Resumable', 'EncoderHandoff', 'bundle_from', 'load_bundle', 'push_bundle', 'import_fastai', 'export_fastai',
            'generate', 'predict_texts', 'LMBatches', 'BlockDataset', 'BucketBatchSampler', 'pad_collate', 'UlmfitError']
 
@@ -23,6 +23,7 @@ from .sample import docstrings
 from .train.callbacks import AccumulateGradients, ChunkedLoss, SampledSoftmax
 from .train.handoff import EncoderHandoff, bundle_from
 from .train.inference import generate, predict_texts
+from .train.muon import Muon
 from .train.resume import Resumable
 
 _all_ = [
@@ -39,6 +40,7 @@ _all_ = [
     AccumulateGradients,
     ChunkedLoss,
     SampledSoftmax,
+    Muon,
     Resumable,
     EncoderHandoff,
     bundle_from,

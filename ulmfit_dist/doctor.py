@@ -22,6 +22,7 @@ from .data.loaders import local_device
 from .errors import check_choice, check_positive
 from .launch import cores
 from .train.distributed import join_group, sum_over
+from .train.encode import cudnn_takes_bf16
 from .train.memory import needs_of, show_size
 
 # %% ../nbs/api/doctor.ipynb #81a3df05
@@ -45,8 +46,8 @@ def remedy(capability: tuple[int, int]) -> str:
 
 
 def precision_for(capability: tuple[int, int]) -> str:
-    "The fastest precision that such a card has."
-    return "bf16" if capability >= (8, 0) else "fp16" if capability >= (7, 0) else "fp32"
+    "The fastest precision that such a card has for an LSTM."
+    return "bf16" if capability >= (8, 0) and cudnn_takes_bf16() else "fp16" if capability >= (7, 0) else "fp32"
 
 # %% ../nbs/api/doctor.ipynb #a1ae588b
 def _gpus() -> list[dict[str, Any]]:

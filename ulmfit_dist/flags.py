@@ -94,6 +94,7 @@ def _training(parser: Any) -> Any:
 _SOURCE = "a text file, table, folder or archive"
 _RUN = "the run's folder; the same command again continues it"
 _FAST = "train the language model on a sampled softmax"
+_MUON = "update the language model's LSTM by Muon, in place of Adam"
 
 
 def _command(commands: Any, name: str, purpose: str, **positionals: str) -> Any:
@@ -115,6 +116,7 @@ def _the_recipe(commands: Any) -> None:
     add("--lm-epochs", type=int, metavar="N", help="the language model's; --epochs and --lr are the classifier's")
     add("--lm-lr", type=float, metavar="LR", help="the language model's peak learning rate")
     add("--fast", action=argparse.BooleanOptionalAction, help=f"{_FAST} (on)")
+    add("--muon", action="store_true", help=_MUON)
 
 # %% ../nbs/api/flags.ipynb #e6e736fa
 def _its_stages(commands: Any) -> None:
@@ -124,6 +126,7 @@ def _its_stages(commands: Any) -> None:
     parser.add_argument("--seed", type=int, help="decides the split (0)")
     add = _training(_command(commands, "lm", "train or fine-tune a language model", corpus="from prepare", run=_RUN))
     add("--fast", action="store_true", help=_FAST)
+    add("--muon", action="store_true", help=_MUON)
     add("--from-scratch", action="store_true", help="take only the architecture of --from hf:NAME")
     add("--config", type=_json_object, metavar="JSON", help="changes to the model's configuration")
     add("--gradient-checkpointing", action="store_true", help="recompute a transformer's blocks, to save memory")

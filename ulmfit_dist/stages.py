@@ -27,6 +27,7 @@ from .selftrain import with_guesses
 from .storage import PathLike
 from .train.callbacks import SampledSoftmax
 from .train.handoff import EncoderHandoff
+from .train.muon import Muon
 from .train.progress import to_terminal
 from .train.resume import Resumable
 
@@ -51,6 +52,7 @@ class Settings:
     save_every: int | None = None
     backwards: bool = False
     fast: bool = False
+    muon: bool = False
 
     def __post_init__(self) -> None:
         counts = {name: getattr(self, name) for name in ("epochs", "bs", "seq_len", "patience", "save_every")}
@@ -104,7 +106,9 @@ def lm_defaults(n_tokens: int, seq_len: int) -> dict[str, Any]:
 def train_lm(corpus: Corpus, run: PathLike, start_from: Any, settings: Settings, **options: Any) -> dict[str, Any]:
     "Train or fine-tune a language model; `options` go to `lm_learner`."
     s, pretrained = settings, start_from is not None and not options.get("from_scratch")
-    options |= s.over(lm_defaults(corpus.train.n_tokens, s.seq_len)) | {"cbs": [SampledSoftmax()] * s.fast}
+    options |= s.over(lm_defaults(corpus.train.n_tokens, s.seq_len)) | {
+        "cbs": [SampledSoftmax()] * s.fast + [Muon()] * s.muon
+    }
     dls = lm_dls(corpus, options.pop("bs"), s.seq_len, s.seed, s.backwards, path=run)
     learn = lm_learner(dls, s.size, start_from=start_from, micro_bs=s.micro_bs, max_memory=s.max_memory, **options)
     if kind_of(learn.model) == "causal":

@@ -3,6 +3,7 @@ import torch
 from harness import SMALL, flat, gap, on_ranks, rank, small_classifier, steps
 
 from ulmfit_dist.all import UlmfitError, clas_dls, clas_learner, lm_dls, lm_learner
+from ulmfit_dist.doctor import precision_for
 from ulmfit_dist.train import encode, planner
 
 
@@ -68,6 +69,13 @@ def test_no_graph_for_frozen_layers_or_outside_the_window(corpus, monkeypatch):
     learn.freeze_to(-2)
     steps(learn, 1)
     assert graphs == [False, False] * 3 + [False, True] * 2
+
+
+@pytest.mark.parametrize("cudnn, dtype, advice", [(90100, torch.float32, "fp16"), (91300, torch.bfloat16, "bf16")])
+def test_bf16_never_takes_the_lstm_off_cudnn(monkeypatch, cudnn, dtype, advice):
+    monkeypatch.setattr("torch.backends.cudnn.version", lambda: cudnn)
+    step = encode.Step((0,), 1, torch.device("cuda"), half=torch.bfloat16)
+    assert step.lstm_dtype(torch.zeros(1)) == dtype and precision_for((8, 6)) == advice
 
 
 @pytest.mark.cuda
