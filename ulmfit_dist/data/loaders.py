@@ -23,7 +23,7 @@ from fastcore.foundation import L
 from ..corpus.store import Corpus
 from .dataset import Item, Labels, TextDataset, as_tensor
 from .layout import rng_of
-from .streams import Blocks, Lanes, bucketed
+from .streams import Blocks, Lanes, bucketed, training_edges
 from .texts import IGNORE, Texts, as_corpus, texts_of
 from ..errors import UlmfitError, check_positive
 from ..storage import PathLike
@@ -144,9 +144,11 @@ class DocumentLoader(KeyedLoader):
         return bucketed(self.texts.lengths, self.bs, self.order_rng()).tolist()
 
     def arrays(self, start: int) -> Iterator[tuple[np.ndarray, ...]]:
-        order = self.get_idxs()
+        order, edges = self.get_idxs(), [step * self.bs for step in range(len(self) + 1)]
+        if self.shuffle and not self.drop_last:
+            edges = training_edges(len(order), self.bs)
         for step in range(start, len(self)):
-            items = order[step * self.bs : (step + 1) * self.bs]
+            items = order[edges[step] : edges[step + 1]]
             documents = [self.texts[item] for item in items]
             x = np.full((len(items), max(1, *map(len, documents))), self.texts.pad_id, np.int64)
             for row, ids in zip(x, documents):
