@@ -1,4 +1,4 @@
-"Test accuracy on TREC-6; with all its labels, over three seeds."
+"Test accuracy on TREC-6; with all its labels, over five seeds."
 
 from typing import Any
 
@@ -14,5 +14,5 @@ def read(split: str) -> pd.DataFrame:
 
 def run() -> dict[int, Any]:
     train, test = read("train").sample(frac=1, random_state=0), read("test")
-    everything = compare("trec", train, test, len(train), [*METHODS, stock_ulmfit], seeds=3)
+    everything = compare("trec", train, test, len(train), [*METHODS, stock_ulmfit], seeds=5)
     return {labels: compare("trec", train, test, labels) for labels in (100, 1000)} | {len(train): everything}

@@ -9,7 +9,14 @@ from typing import Any
 
 from common import DATA, clock, isolated, once, serve, silent, stock_lm, stock_lm_dls, work_folder
 
-PLANS = [("stock", 2, 3e-2), ("stock", 2, 6e-2), ("exact", 2, 4e-2), ("fast", 2, 4e-2)]  # Epochs and peak rate
+PLANS = [  # Epochs and peak rate
+    ("stock", 2, 6e-2),
+    ("stock", 2, 1.2e-1),
+    ("exact", 2, 6e-2),
+    ("fast", 2, 6e-2),
+    ("fast", 2, 1.2e-1),
+    ("fast, Muon", 2, 6e-2),
+]
 # glibc returns each large block to the kernel, and stock would spend over a third of its time on page faults
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(10**11)}
 

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from harness import SMALL, flat, gap, on_ranks, rank, small_classifier, steps
@@ -53,6 +55,15 @@ def test_auto_takes_the_most_rows_that_fit(corpus, monkeypatch):
     monkeypatch.setattr(encode._Layer, "__call__", lambda self, x, state: (sizes.add(len(x)), lstm(self, x, state))[1])
     monkeypatch.setattr(planner, "room_on", lambda *args: planner.needs_of(learn.model, 20).total(5 * 20 - 1))
     assert gap(steps(learn, 3), [*steps(SMALL["lm"](corpus, bs=12, micro_bs=4), 3)]) == 0 and sizes == {4}
+
+
+def test_a_budget_on_a_cpu_shrinks_the_cache_of_kernels(corpus):
+    def work(max_memory):
+        os.environ.pop("ONEDNN_PRIMITIVE_CACHE_CAPACITY", None)
+        steps(small_classifier(corpus, micro_bs="auto", max_memory=max_memory), 1)
+        return os.environ.get("ONEDNN_PRIMITIVE_CACHE_CAPACITY")
+
+    assert [on_ranks(1, work, budget)[0] for budget in (None, "20GB")] == [None, "16"]
 
 
 def test_no_graph_for_frozen_layers_or_outside_the_window(corpus, monkeypatch):

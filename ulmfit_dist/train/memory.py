@@ -7,6 +7,7 @@ __all__ = ['LOGITS', 'GRAPHS', 'ADVICE', 'parse_size', 'show_size', 'Needs', 'ne
            'plan_for', 'is_out_of_memory']
 
 # %% ../../nbs/api/train/memory.ipynb #20013e52
+import os
 import re
 import sys
 from dataclasses import dataclass
@@ -78,6 +79,7 @@ def room_on(device: torch.device, budget: int | None, held: int, sharers: int = 
         return limit - (torch.cuda.memory_allocated(device) - held)
     if budget is None:
         return int(0.8 * psutil.virtual_memory().available / sharers) + held
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")
     others = psutil.Process().memory_info().rss - held
     return budget - (others // 10**8 + 1) * 10**8  # Rounded, so that a resumed run makes the same plan
 
