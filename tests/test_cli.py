@@ -8,7 +8,7 @@ import pytest
 import torch
 from harness import Job, python
 
-from ulmfit_dist.all import Corpus, UlmfitError, docstrings, fit_ulmfit, load_bundle, predict_texts
+from ulmfit_dist.all import Corpus, UlmfitError, docstrings, fit_ulmfit, load_bundle, predict_texts, prepare_corpus
 from ulmfit_dist.cli import main
 from ulmfit_dist.train.history import read_metrics
 
@@ -118,3 +118,9 @@ def test_self_training_guesses_only_for_unlabelled_text():
 def test_doctor(run):
     found = json.loads(run("doctor --size small --vocab 30000 --json"))
     assert found["all_reduce"].startswith("works") and list(found["memory_by_micro_bs"]) == ["1", "8", "64"]
+
+
+def test_text_that_the_terminal_cannot_encode_is_escaped():
+    prepare_corpus([("Ein Satz.", "grün"), ("Noch einer.", "groß")], "한국어", valid_pct=0, workers=1)
+    done = python("-m", "ulmfit_dist.cli", "inspect", "한국어", env={"PYTHONIOENCODING": "ascii"})
+    assert "\\ud55c" in done.stdout

@@ -6,6 +6,7 @@
 __all__ = ['COMMANDS', 'main']
 
 # %% ../nbs/api/cli.ipynb #8d3fcc8f
+import io
 import json
 import os
 import sys
@@ -20,7 +21,7 @@ from .flags import make_parser
 from .launch import launch
 from .storage import has_manifest
 
-# %% ../nbs/api/cli.ipynb #74ce2e6b
+# %% ../nbs/api/cli.ipynb #1bca54d1
 def _result(value: Any) -> None:
     if is_main():
         print(value if isinstance(value, str) else json.dumps(value, default=str))
@@ -48,7 +49,7 @@ def _classify(corpus: str, run: str, start_from: str | None = None, **options: A
 
     _result(train_classifier(Corpus(corpus), run, start_from, Settings(**options)))
 
-
+# %% ../nbs/api/cli.ipynb #d79822cd
 def _fit(source: str, run: str, **options: Any) -> None:
     from ulmfit_dist.recipe import fit_ulmfit
 
@@ -136,6 +137,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     "Run one command, and give its exit status: 2 for a mistake that the user can put right."
     argv = sys.argv[1:] if argv is None else argv
     options = vars(make_parser().parse_args(argv))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Users' text, on an output that may have no code for it
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated|Your generator is empty")
         warnings.showwarning = lambda message, *args, **kwargs: say(f"Warning: {message}")

@@ -49,7 +49,7 @@ def precision_for(capability: tuple[int, int]) -> str:
     "The fastest precision that such a card has for an LSTM."
     return "bf16" if capability >= (8, 0) and cudnn_takes_bf16() else "fp16" if capability >= (7, 0) else "fp32"
 
-# %% ../nbs/api/doctor.ipynb #a1ae588b
+# %% ../nbs/api/doctor.ipynb #8a42eb1d
 def _gpus() -> list[dict[str, Any]]:
     found = []
     for i in range(torch.cuda.device_count()):
@@ -65,7 +65,7 @@ def _add_ranks() -> None:
     layout = join_group()
     assert sum_over(layout, torch.tensor([layout.rank + 1.0], device=local_device())).item() == 3
 
-
+# %% ../nbs/api/doctor.ipynb #a1ae588b
 def _all_reduce(on_gpus: bool) -> str:
     "Have two real processes add two numbers."
     job = "import sys; from ulmfit_dist.launch import launch; sys.exit(launch(['-c', sys.argv[1]], 2))"

@@ -50,7 +50,7 @@ def _matrix(names: Sequence[str], counts: list[list[int]]) -> str:
         lines.append(_tag("th", f"{i + 1}. {name}") + "".join(cells))
     return f"<div class=scroll><table class=matrix>{''.join(f'<tr>{line}</tr>' for line in lines)}</table></div>"
 
-# %% ../nbs/api/report.ipynb #2e389d8b
+# %% ../nbs/api/report.ipynb #b7ef5729
 def _curves(stage: dict[str, Any]) -> str:
     "Loss, the main metric and the learning rate, by step; dotted lines mark restarts."
     figure, epochs = Figure(figsize=(11, 2.9), layout="constrained"), stage["epochs"]
@@ -77,7 +77,7 @@ def _curves(stage: dict[str, Any]) -> str:
     figure.savefig(image := io.BytesIO(), format="png", dpi=110)
     return f'<img alt="Training curves" src="data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}">'
 
-
+# %% ../nbs/api/report.ipynb #f1f8e855
 def _section(stage: dict[str, Any]) -> Iterator[str]:
     yield _tag("h2", stage["name"].capitalize())
     facts = ", ".join(f"{name} {value}" for name, value in stage.get("model", {}).items() if name != "classes")
@@ -99,7 +99,7 @@ def _section(stage: dict[str, Any]) -> Iterator[str]:
         rows = ([m["text"], m["actual"], m["label"], m["probability"]] for m in scores["mistakes"])
         yield "<h3>Worst mistakes</h3>" + _table(["text", "actual", "predicted", "probability"], rows)
 
-
+# %% ../nbs/api/report.ipynb #161233f4
 def write_report(review: dict[str, Any], path: PathLike) -> Path:
     "Write the page for `review`, which comes from `review_run`."
     title, body = f"Run {review['path']}", "\n".join(part for stage in review["stages"] for part in _section(stage))

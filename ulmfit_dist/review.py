@@ -22,7 +22,7 @@ from .storage import PathLike, has_manifest, read_json
 from .train.history import read_metrics
 from .train.inference import Classifier, generate
 
-# %% ../nbs/api/review.ipynb #39bdef35
+# %% ../nbs/api/review.ipynb #0510f0e2
 MAX_DOCUMENTS = 5000
 
 
@@ -55,7 +55,7 @@ def _score(bundle: Bundle, corpus: Any) -> dict[str, Any]:
     ]
     return found
 
-
+# %% ../nbs/api/review.ipynb #6c5fdbd9
 def _stage(name: str, folder: Path) -> dict[str, Any]:
     stage = {"name": name, "epochs": read_metrics(folder), **read_json(folder / "curves.json")}
     bundle, corpus = read_bundle(folder) if has_manifest(folder / "bundle", "bundle") else None, None

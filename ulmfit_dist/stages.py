@@ -125,7 +125,7 @@ def classifier_defaults(n_documents: int, n_outputs: int, kind: str | None) -> d
         options |= dict(drop_mult=0.3, loss_func=CrossEntropyLossFlat(label_smoothing=0.1))
     return options
 
-
+# %% ../nbs/api/stages.ipynb #57b9ce00
 def train_classifier(
     corpus: Corpus,
     run: PathLike,

@@ -68,7 +68,7 @@ def atomic(path: PathLike) -> Iterator[Path]:
         with suppress(OSError):
             partial.unlink()
 
-
+# %% ../nbs/api/storage.ipynb #d32ce693
 def write_json(path: PathLike, value: Any) -> None:
     "Write `value` atomically, as the same bytes on every machine."
     with atomic(path) as partial:

@@ -32,7 +32,7 @@ def remap(rows: Tensor, matches: Tensor) -> Tensor:
     new[matches < 0] = rows.mean(0)
     return new
 
-# %% ../../nbs/api/bundle/transfer.ipynb #4ecb6e8e
+# %% ../../nbs/api/bundle/transfer.ipynb #3d55e426
 def check_same_text(bundle: Bundle, tokenizer: TextTokenizer, backwards: bool) -> None:
     "Refuse a corpus that is cut or read in another way than the bundle's was."
     if changed := differences(bundle.tokenizer.spec, tokenizer.spec, "in the model", "in the corpus"):
@@ -53,7 +53,7 @@ def _report(bundle: Bundle, matches: Tensor, counts: np.ndarray | None) -> None:
     share = "" if counts is None else f", which cover {counts[known].sum() / max(1, counts.sum()):.1%} of its text"
     say(f"Remapped the vocabulary: {bundle.name} knows {known.sum():,} of this corpus's {len(known):,} tokens{share}.")
 
-
+# %% ../../nbs/api/bundle/transfer.ipynb #17a706bd
 @torch.no_grad()
 def transfer(
     bundle: Bundle,

@@ -110,7 +110,7 @@ class KeyedLoader(TfmdDL):
         rows = range(min(max_n, len(b[0])))
         return L([self.dataset.decode(tuple(unpadded(t[row]) for t in b), full=full) for row in rows])
 
-# %% ../../nbs/api/data/loaders.ipynb #4d5986da
+# %% ../../nbs/api/data/loaders.ipynb #c1d8e869
 class DistributedLMDataLoader(KeyedLoader):
     "Language-model batches in which every token but the first is a target once an epoch."
 
@@ -132,7 +132,7 @@ class DistributedLMDataLoader(KeyedLoader):
     def arrays(self, start: int) -> Iterator[tuple[np.ndarray, ...]]:
         return self.stream(self.texts, self.bs, self.seq_len, self.order_rng()).batches(start)
 
-
+# %% ../../nbs/api/data/loaders.ipynb #67504849
 class DocumentLoader(KeyedLoader):
     "Batches of whole documents of similar length, padded on the right."
 

@@ -50,11 +50,16 @@ def unpack(tree: Any, tensors: Mapping[str, Tensor]) -> Any:
         return {key: unpack(item, tensors) for key, item in content}
     return {"list": list, "tuple": tuple, "L": L}[kind]([unpack(item, tensors) for item in content])
 
-# %% ../../nbs/api/train/checkpoint.ipynb #9727652c
+# %% ../../nbs/api/train/checkpoint.ipynb #9c9c5cda
 FORMAT_VERSION = 1
 KEEP = 2
 
 
+def _remove(folder: Path) -> None:
+    (folder / "checkpoint.json").unlink(missing_ok=True)  # First, so that a half-removed folder is not a checkpoint
+    shutil.rmtree(folder, ignore_errors=True)
+
+# %% ../../nbs/api/train/checkpoint.ipynb #9727652c
 class Checkpoints:
     "The checkpoints of one run."
 
@@ -134,8 +139,3 @@ class Checkpoints:
         "The checkpoint written when the fit numbered `fit` finished, if it is still there."
         ends = (p for p, m in self._manifests().items() if m["position"]["finished"] and m["position"]["fit"] == fit)
         return next(ends, None)
-
-
-def _remove(folder: Path) -> None:
-    (folder / "checkpoint.json").unlink(missing_ok=True)  # First, so that a half-removed folder is not a checkpoint
-    shutil.rmtree(folder, ignore_errors=True)

@@ -28,7 +28,7 @@ from .step import Runner
 from .stock import adopt
 from .watchdog import follow_launcher, heartbeat
 
-# %% ../../nbs/api/train/context.ipynb #f7d1639b
+# %% ../../nbs/api/train/context.ipynb #10b3687e
 @contextmanager
 def keyed_loaders(runner: Runner) -> Iterator[None]:
     "Inside the block, the learner's loaders are `KeyedLoader`s."
@@ -53,7 +53,7 @@ def synchronise(runner: Runner, **facts: Any) -> None:
         check_agreement(runner.group, identity_of(learn) | {"the number of frozen tensors": frozen} | facts)
         copy_from_main(runner.group, weights_of(learn.model.to(learn.dls.device)).values())
 
-
+# %% ../../nbs/api/train/context.ipynb #dda96383
 @contextmanager
 def distributed(runner: Runner, watch: bool = True) -> Iterator[None]:
     "Share the learner's fits with the job's other processes, which with `watch` must all live until the block ends."

@@ -16,12 +16,12 @@ from torch import Tensor, nn
 
 from ..data.layout import Layout, seed_of
 
-# %% ../../nbs/api/train/encode.ipynb #0bdcffbf
+# %% ../../nbs/api/train/encode.ipynb #b9d5c9b7
 def cudnn_takes_bf16() -> bool:
     "Whether cuDNN's LSTM does, as it has since version 9.13."
     return (torch.backends.cudnn.version() or 0) >= 91300
 
-
+# %% ../../nbs/api/train/encode.ipynb #0bdcffbf
 @dataclass
 class Step:
     "What is the same for all the micro-batches of one step, on all processes."
@@ -86,7 +86,7 @@ def _look_up(embedding: nn.Embedding, ids: Tensor) -> Tensor:
         rows.requires_grad_().register_post_accumulate_grad_hook(pass_on)
     return rows
 
-# %% ../../nbs/api/train/encode.ipynb #eb28c7b8
+# %% ../../nbs/api/train/encode.ipynb #24fb4032
 State = list[Tensor]  # h and c of each layer in turn, as (directions, rows, width)
 
 
@@ -94,7 +94,7 @@ def _pass_on(parameter: Any, leaf: Any) -> None:
     parameter.grad.add_(leaf.grad)
     leaf.grad = None
 
-
+# %% ../../nbs/api/train/encode.ipynb #eb28c7b8
 class _Layer:
     "One `WeightDropout`-wrapped LSTM, for one step."
 

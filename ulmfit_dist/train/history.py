@@ -14,7 +14,7 @@ from typing import Any
 
 from ..storage import PathLike, atomic, write_json
 
-# %% ../../nbs/api/train/history.ipynb #7074400c
+# %% ../../nbs/api/train/history.ipynb #686bcb10
 MAX_POINTS = 1000
 
 
@@ -25,7 +25,7 @@ def _number(value: Any) -> float | None:
     except (TypeError, ValueError):
         return None
 
-
+# %% ../../nbs/api/train/history.ipynb #7074400c
 @dataclass
 class History:
     "A run's epochs and curves, over all its fits and restarts."
@@ -59,7 +59,7 @@ class History:
         with atomic(Path(run) / "metrics.jsonl") as partial:
             partial.write_text("".join(json.dumps(row) + "\n" for row in self.epochs), encoding="utf-8")
 
-
+# %% ../../nbs/api/train/history.ipynb #84b48fbf
 def read_metrics(run: PathLike) -> list[dict[str, Any]]:
     "The lines of a run's `metrics.jsonl`; none before its first epoch has ended."
     file = Path(run) / "metrics.jsonl"

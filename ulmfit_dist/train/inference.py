@@ -29,7 +29,7 @@ from ..storage import PathLike, has_manifest
 from .encode import Encoder, Step, zero_state
 from .pooling import Pooler
 
-# %% ../../nbs/api/train/inference.ipynb #e9396c15
+# %% ../../nbs/api/train/inference.ipynb #68a73b7d
 def _reader(model: Any) -> Generator[Tensor, list[int], None]:
     "Send it ids, and it answers with the logits of the next one."
     device, ids = next(model.parameters()).device, (yield torch.zeros(0))
@@ -48,7 +48,7 @@ def _reader(model: Any) -> Generator[Tensor, list[int], None]:
         cache = out.past_key_values
         ids = yield out.logits[0, -1]
 
-
+# %% ../../nbs/api/train/inference.ipynb #3ebefa03
 @torch.no_grad()
 def continue_text(
     model: Any,
@@ -142,7 +142,7 @@ class Classifier:
             return {"label": [classes[i] for i in chosen], "probability": [values[i] for i in chosen]}
         return {"label": values[0] if len(values) == 1 else values, "probability": None}
 
-
+# %% ../../nbs/api/train/inference.ipynb #295f34a2
 def _groups(texts: Iterable[str | None], n_texts: int = 4096, n_chars: int = 1 << 22) -> Iterator[list[str | None]]:
     group: list[str | None] = []
     size = 0

@@ -63,7 +63,7 @@ class LazyLogits:
 
         return func(*realised(args), **{name: realised(value) for name, value in (kwargs or {}).items()})
 
-
+# %% ../../nbs/api/train/logits.ipynb #f0f83c31
 def _forwarding(name: str) -> Callable[..., Any]:
     return lambda self, *args: getattr(self.real, name)(*args)
 

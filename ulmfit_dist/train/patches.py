@@ -134,7 +134,7 @@ def _call_one(stock: Any, runner: Runner, event: str) -> None:
     finally:
         _whole_batch.reset(token)
 
-
+# %% ../../nbs/api/train/patches.ipynb #316541fd
 @_patch(MixedPrecision, "before_fit")
 def _start_mixed_precision(stock: Any, cb: Any) -> None:
     if runner_of(cb.learn) is None:
@@ -231,7 +231,7 @@ def _load(stock: Any, runner: Runner, *args: Any, **kwargs: Any) -> Any:
 for _name in ("load", "load_encoder"):
     _patch(TextLearner, _name, text_only=True)(_load)
 
-# %% ../../nbs/api/train/patches.ipynb #6f9ab8c5
+# %% ../../nbs/api/train/patches.ipynb #da84fc21
 def _one_at_a_time(path: Path) -> Any:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or not os.access(path.parent, os.W_OK):
         return nullcontext()
@@ -256,7 +256,7 @@ def _train_pieces(stock: Any, tok: Any, *args: Any, **kwargs: Any) -> Any:
 def _tokenize_in_order(stock: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
     return iter(sorted(stock(*args, **kwargs), key=lambda pair: pair[0]))
 
-
+# %% ../../nbs/api/train/patches.ipynb #ae09b04d
 @_patch(DataBlock, "datasets")
 def _datasets(stock: Any, block: Any, *args: Any, **kwargs: Any) -> Any:
     if "WORLD_SIZE" not in os.environ or not any(isinstance(t, Tokenizer) for some in block.type_tfms for t in some):
@@ -312,7 +312,7 @@ def _show_results(
 _show_results.__annotations__ = {"x": TensorText}  # The dispatcher chooses by these
 fastai.text.learner.show_results.register(_show_results)
 
-
+# %% ../../nbs/api/train/patches.ipynb #f5702c5a
 @_patch(LMLearner, "predict")
 def _predict(stock: Any, learn: Any, text: str, *args: Any, **kwargs: Any) -> str:
     if not isinstance(dataset := learn.dls.train_ds, TextDataset):

@@ -92,7 +92,7 @@ class TerminalProgress(Pace):
         ]
         say(f"Epoch {self.learn.epoch + 1}/{self.learn.n_epoch}: {', '.join(values)} ({self.status})")
 
-
+# %% ../../nbs/api/train/progress.ipynb #16238d13
 def to_terminal(learn: Any) -> Any:
     "Make `learn` report on standard error alone."
     learn.logger = _unlogged

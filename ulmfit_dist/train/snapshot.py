@@ -75,7 +75,7 @@ def restore_results(learn: Any, saved: dict[str, Any]) -> None:
         if "hps" in saved["callbacks"].get(key, {}):
             cb.hps = recorder.hps = {name: values.tolist() for name, values in cb.hps.items()}
 
-# %% ../../nbs/api/train/snapshot.ipynb #be04fb39
+# %% ../../nbs/api/train/snapshot.ipynb #8f454ffd
 def _running(metric: Any) -> dict[str, Any]:
     return {name: value for name, value in vars(metric).items() if name in ("total", "count", "preds", "targs")}
 
@@ -103,7 +103,7 @@ def take_momentum(runner: Runner, mid_epoch: bool) -> dict[str, Any]:
         csv=[(cb.path / cb.fname).read_text() for cb in _logs(runner)],
     )
 
-
+# %% ../../nbs/api/train/snapshot.ipynb #ed240678
 def _placed(value: Any, learn: Any) -> Any:
     "`value` with a copy of each tensor on the model's device."
     tensors: dict[str, Tensor] = {}

@@ -142,7 +142,7 @@ def _take_split(digests: list[list[bytes]], layout: Layout) -> list[list[int]]:
         places[digest].append(place)
     return [[places[digest].pop() for digest in split] for split in first]
 
-
+# %% ../../nbs/api/train/stock.ipynb #8bb978a7
 def _rearrange(dls: Any, splits: list[list[int]]) -> None:
     "Make the stock loaders hold `splits` too, so that `get_preds` and `show_batch` agree with training."
     for lists in zip(*(getattr(dl.dataset, "tls", [dl.dataset]) for dl in dls.loaders)):  # Texts, then targets
