@@ -44,7 +44,8 @@ def run() -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         path = str(zipf_corpus(Path(folder) / "corpus", 60000, 3 * 4608).path)
         found = {name: isolated(__file__, path, name) for name in CONTENDERS}
-        return found | {"lr_find at size small": isolated(__file__, path, "lr_find", "small")}
+        live = {"MALLOC_MMAP_THRESHOLD_": "65536"}  # Or else glibc's heap grows a little with each further step
+        return found | {"lr_find at size small": isolated(__file__, path, "lr_find", "small", env=live)}
 
 
 if __name__ == "__main__":
