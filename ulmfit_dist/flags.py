@@ -94,7 +94,7 @@ def _training(parser: Any) -> Any:
 _SOURCE = "a text file, table, folder or archive"
 _RUN = "the run's folder; the same command again continues it"
 _FAST = "train the language model on a sampled softmax"
-_MUON = "update the language model's LSTM by Muon, in place of Adam"
+_MUON = "update the language model's LSTM by Muon, which wants a high rate"
 
 
 def _command(commands: Any, name: str, purpose: str, **positionals: str) -> Any:
