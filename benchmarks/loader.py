@@ -15,10 +15,11 @@ import numpy as np
 from common import imdb, stock_lm_dls
 
 
-def speed(dl: Any, batches: int) -> float:
+def speed(dl: Any, batches: int, times: int = 1) -> float:
+    "Each contender is given over a second of work, so that no single pause decides its figure."
     assert batches < len(dl), "The last batch of an epoch is short."
     start = time.process_time()
-    return sum(dl.bs * dl.seq_len for _ in islice(dl, batches)) / (time.process_time() - start)
+    return sum(dl.bs * dl.seq_len for _ in range(times) for _ in islice(dl, batches)) / (time.process_time() - start)
 
 
 def huge_loader(folder: Path, tokens: int) -> Any:
@@ -51,7 +52,7 @@ def run() -> dict[str, Any]:
         stock = TextDataLoaders.from_folder(folder / "texts", is_lm=True, valid_pct=0.01, device="cpu")
         return {
             "stock, from a folder": speed(stock.train, 60),
-            "stock, ids in memory": speed(stock_lm_dls(corpus).train, 60),
-            "ours, IMDb": speed(lm_dls(corpus, device="cpu").train, 1500),
-            "ours, a billion tokens": speed(huge_loader(folder, 10**9), 3000),
+            "stock, ids in memory": speed(stock_lm_dls(corpus).train, 300),
+            "ours, IMDb": speed(lm_dls(corpus, device="cpu").train, 1500, times=20),
+            "ours, a billion tokens": speed(huge_loader(folder, 10**9), 30000),
         }

@@ -2,7 +2,7 @@ import os
 
 import pytest
 import torch
-from harness import SMALL, flat, gap, on_ranks, rank, small_classifier, steps
+from harness import SMALL, flat, gap, on_ranks, python, rank, small_classifier, steps
 
 from ulmfit_dist.all import UlmfitError, clas_dls, clas_learner, lm_dls, lm_learner
 from ulmfit_dist.doctor import precision_for
@@ -64,6 +64,15 @@ def test_a_budget_on_a_cpu_shrinks_the_cache_of_kernels(corpus):
         return os.environ.get("ONEDNN_PRIMITIVE_CACHE_CAPACITY")
 
     assert [on_ranks(1, work, budget)[0] for budget in (None, "20GB")] == [None, "16"]
+
+
+def test_the_peak_leaves_out_the_parents():
+    code = """if True:
+        import subprocess, sys
+        held = b"x" * 2 * 10**9
+        child = "import torch; from ulmfit_dist.train.memory import peak_memory as p; print(p(torch.device('cpu')))"
+        subprocess.run([sys.executable, "-c", child], timeout=200, check=True)"""
+    assert 10**7 < int(python("-c", code).stdout) < 2 * 10**9
 
 
 def test_no_graph_for_frozen_layers_or_outside_the_window(corpus, monkeypatch):

@@ -104,10 +104,11 @@ class LanguageModelTask:
             self.body(self.learn.model, step, self.runner.state),
             _decoder(self.runner, step, self.linear, y),
         )
-        if decoder.chunk and not step.on_gpu:  # A CPU would fault in fresh pages at every step
+        runs = micro_batches(step.layout.rows(bs), plan.micro_bs)
+        if decoder.chunk and not step.on_gpu and len(runs) == 1:  # Where memory is not short, spare a CPU fresh pages
             decoder.buffer = self.runner.remember(("logits", decoder.dtype), lambda: decoder.buffer)
         shares = token_shares(self.learn.loss_func, y, loss.dtype)
-        for run in micro_batches(step.layout.rows(bs), plan.micro_bs):
+        for run in runs:
             rows = slice(run.start, run.stop)
             raw, dropped = body(self.x[rows], rows)
             flat, tops = dropped.detach().flatten(0, 1), None if top is None else top[rows].flatten()
