@@ -105,7 +105,8 @@ class LanguageModelTask:
             _decoder(self.runner, step, self.linear, y),
         )
         runs = micro_batches(step.layout.rows(bs), plan.micro_bs)
-        if decoder.chunk and not step.on_gpu and len(runs) == 1:  # Where memory is not short, spare a CPU fresh pages
+        roomy = decoder.chunk and not step.on_gpu and len(runs) == 1  # Then a CPU is spared fresh pages at each step
+        if roomy:
             decoder.buffer = self.runner.remember(("logits", decoder.dtype), lambda: decoder.buffer)
         shares = token_shares(self.learn.loss_func, y, loss.dtype)
         for run in runs:
@@ -114,6 +115,8 @@ class LanguageModelTask:
             flat, tops = dropped.detach().flatten(0, 1), None if top is None else top[rows].flatten()
             part, grad = decoder(flat, y[rows].flatten(), shares[rows].flatten(), tops)
             loss += part
+            if not roomy:  # The peak is in the body's backward pass
+                decoder.buffer = decoder.buffer.new_empty(0)
             if features is not None:
                 features[rows] = dropped.detach()
             if step.training and dropped.requires_grad:
