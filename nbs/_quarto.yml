@@ -7,6 +7,9 @@ format:
   html:
     theme: cosmo
     toc: true
+    code-overflow: wrap
+    grid:
+      body-width: 950px
     html-math-method: plain
 
 website:

@@ -1,6 +1,7 @@
 "The built docs and a run's report, in headless Chromium."
 
 import os
+import re
 import shutil
 import subprocess
 import threading
@@ -74,6 +75,7 @@ def test_no_page_has_a_broken_link_or_a_traceback():
     assert len(pages) == len(list((ROOT / "nbs").rglob("*.ipynb"))), "Run make docs."
     for file, page in pages.items():
         assert "Traceback (most recent" not in page.text, file
+        assert not re.search(r"\]\([\w/.]+\.(html|ipynb)", page.text), f"{file} shows the Markdown of a link"
         for link in (link for link in map(urlparse, page.links) if not link.scheme and not link.netloc):
             target = (file.parent / unquote(link.path)).resolve() if link.path else file
             assert target.exists(), f"{file} links to {link.geturl()}"
