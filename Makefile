@@ -2,19 +2,28 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
-OLDEST := torch==2.4.1 torchvision==0.19.1
-CORE_TESTS := tests/data tests/train/test_parity.py tests/train/test_memory.py tests/train/test_layouts.py
+INSTALL ?= -c constraints.txt -e '.[dev]'
+FLOORS := $(shell grep -oE '[][a-z_-]+>=[0-9.]+' settings.ini | sed "s/>=/==/; s/.*/'&'/")
+CORE_TESTS := tests/data tests/train/test_parity.py tests/train/test_memory.py tests/train/test_layouts.py \
+  tests/train/test_causal.py tests/bundle tests/corpus/test_prepare.py tests/test_formats.py
 # Quarto from conda-forge must run activated. Without any Quarto, nbdev would try a download and sudo.
 QUARTO := $(if $(shell command -v quarto),,micromamba run -p $(abspath .quarto-env))
 
-.PHONY: setup demo export lint test test-slow test-cuda test-oldest docs test-docs readme benchmarks quarto
+.PHONY: setup constraints demo export lint test test-slow test-cuda test-oldest docs test-docs readme benchmarks quarto
 
 setup: $(VENV)/installed
 
-$(VENV)/installed: settings.ini setup.py pyproject.toml
+$(VENV)/installed: settings.ini setup.py pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -q $(PINS) -e '.[dev]'
+	$(BIN)/python -m pip install -q $(INSTALL)
 	touch $@
+
+# The newest versions that settings.ini allows. torch's own GPU libraries differ by platform, and it pins them itself.
+constraints:
+	$(PYTHON) -m venv --clear .venv-newest
+	.venv-newest/bin/python -m pip install -q --dry-run --ignore-installed --report .venv-newest/report.json '.[dev]'
+	.venv-newest/bin/python .ci/constraints.py .venv-newest/report.json > constraints.txt
+	rm -r .venv-newest
 
 demo: setup
 	$(BIN)/ulmfit-dist demo
@@ -43,8 +52,8 @@ test-cuda: setup
 	$(BIN)/pytest -m cuda
 
 test-oldest:
-	$(MAKE) setup VENV=.venv-oldest PINS='$(OLDEST)'
-	.venv-oldest/bin/pytest -q $(CORE_TESTS) -k 'not test_classifier_losses or 0-False'
+	$(MAKE) setup VENV=.venv-oldest INSTALL="$(FLOORS) -e '.[test]'"
+	.venv-oldest/bin/pytest -q $(CORE_TESTS) -m 'not slow and not realdata' -k 'not test_classifier_losses or 0-False'
 
 quarto:
 	@command -v quarto >/dev/null || test -x .quarto-env/bin/quarto || micromamba create -y -q -p $(abspath .quarto-env) -c conda-forge quarto \
