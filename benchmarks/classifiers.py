@@ -32,9 +32,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.svm import LinearSVC
 
 from ulmfit_dist.all import Corpus, fit_ulmfit, predict_texts, prepare_corpus
-from ulmfit_dist.bundle.models import SIZES
-from ulmfit_dist.schedule import classifier_stages, lm_stages
-from ulmfit_dist.stages import Settings, classifier_defaults, lm_defaults, lstm_weights, train_classifier
+from ulmfit_dist.models.awd_lstm import SIZES
+from ulmfit_dist.recipe.schedule import classifier_stages, lm_stages
+from ulmfit_dist.recipe.stages import Settings, classifier_defaults, lm_defaults, lstm_weights, train_classifier
 
 
 @dataclass

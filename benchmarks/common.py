@@ -85,7 +85,7 @@ def stock_lm_dls(corpus: Any, bs: int = 64, seq_len: int = 72) -> Any:
 def stock_lm(dls: Any, size: str, **kwargs: Any) -> Any:
     from fastai.text.all import AWD_LSTM, Perplexity, accuracy, awd_lstm_lm_config, language_model_learner
 
-    from ulmfit_dist.bundle.models import SIZES
+    from ulmfit_dist.models.awd_lstm import SIZES
 
     config, metrics = awd_lstm_lm_config | SIZES[size], [accuracy, Perplexity()]
     return language_model_learner(dls, AWD_LSTM, config, pretrained=False, metrics=metrics, **kwargs)
@@ -96,7 +96,7 @@ def zipf_corpus(folder: Path, vocab: int, tokens: int, valid_tokens: int = 4608)
     import numpy as np
 
     from ulmfit_dist.corpus.prepare import prepare_corpus
-    from ulmfit_dist.corpus.tokenizers import SPECIALS, from_fastai
+    from ulmfit_dist.corpus.tokenizers.kinds import SPECIALS, from_fastai
 
     words = [
         "w" + "".join("abcdefghij"[int(digit)] + "klmno"[i] for i, digit in enumerate(str(n))) for n in range(vocab - 9)

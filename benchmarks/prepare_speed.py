@@ -14,8 +14,8 @@ from pathlib import Path
 from common import DATA
 
 from ulmfit_dist.corpus.prepare import prepare_corpus
-from ulmfit_dist.corpus.rules import fastai_text
 from ulmfit_dist.corpus.store import Corpus
+from ulmfit_dist.corpus.tokenizers.rules import fastai_text
 
 
 def seconds(work: Callable[[], object]) -> float:

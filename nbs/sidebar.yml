@@ -13,16 +13,35 @@ website:
         contents:
           - api/all.ipynb
           - api/learner.ipynb
-          - api/recipe.ipynb
-          - section: Corpus
-            contents: api/corpus/*.ipynb
-          - section: Data
-            contents: api/data/*.ipynb
+          - api/options.ipynb
+          - api/launch.ipynb
+          - section: Commands
+            contents: api/cli/*.ipynb
+          - section: The recipe
+            contents: api/recipe/*.ipynb
+          - section: Reports
+            contents: api/report/*.ipynb
+          - section: Inside fastai
+            contents: api/compat/*.ipynb
+          - section: Resuming
+            contents: api/resume/*.ipynb
           - section: Training
             contents: api/train/*.ipynb
+          - section: Predicting
+            contents: api/predict/*.ipynb
           - section: Bundles
             contents: api/bundle/*.ipynb
-          - section: Commands
-            contents: [api/cli.ipynb, api/flags.ipynb, api/stages.ipynb, api/schedule.ipynb, api/launch.ipynb, api/doctor.ipynb, api/review.ipynb, api/report.ipynb, api/demo.ipynb, api/sample.ipynb]
+          - section: Models
+            contents: api/models/*.ipynb
+          - section: Processes
+            contents: api/parallel/*.ipynb
+          - section: Data
+            contents: api/data/*.ipynb
+          - section: Corpus
+            contents: api/corpus/*.ipynb
+          - section: Tokenizers
+            contents: api/corpus/tokenizers/*.ipynb
           - section: Foundations
-            contents: [api/storage.ipynb, api/errors.ipynb]
+            contents: [api/tensors.ipynb, api/sample.ipynb, api/devices.ipynb, api/storage.ipynb, api/environment.ipynb, api/errors.ipynb]
+          - section: Kept for exports
+            contents: api/moved/*.ipynb

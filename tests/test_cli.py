@@ -10,7 +10,7 @@ from harness import Job, python
 
 from ulmfit_dist.all import Corpus, UlmfitError, docstrings, fit_ulmfit, load_bundle, predict_texts, prepare_corpus
 from ulmfit_dist.cli import main
-from ulmfit_dist.train.history import read_metrics
+from ulmfit_dist.resume.history import read_metrics
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ import torch
 from fastai.text.all import Callback
 from harness import CPU, ROOT, Job, free_port, gap, python, rank, small_lm, steps, wait_until
 
-from ulmfit_dist.train import watchdog
+from ulmfit_dist.parallel import watchdog
 
 TRAIN = ROOT / "tests" / "scripts" / "train.py"
 LAUNCH = ["-m", "fastai.launch", "--procs", 2]

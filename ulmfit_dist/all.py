@@ -8,7 +8,7 @@ __all__ = ['prepare_corpus', 'Corpus', 'docstrings', 'lm_dls', 'clas_dls', 'Dist
            'Resumable', 'EncoderHandoff', 'bundle_from', 'load_bundle', 'push_bundle', 'import_fastai', 'export_fastai',
            'generate', 'predict_texts', 'LMBatches', 'BlockDataset', 'BucketBatchSampler', 'pad_collate', 'UlmfitError']
 
-# %% ../nbs/api/all.ipynb #c25ce7e3
+# %% ../nbs/api/all.ipynb #8d3c112b
 from .bundle.exports import export_fastai
 from .bundle.hub import load_bundle, push_bundle
 from .bundle.imports import import_fastai
@@ -18,13 +18,14 @@ from .data.loaders import DistributedLMDataLoader, clas_dls, lm_dls
 from .data.plain import BlockDataset, BucketBatchSampler, LMBatches, pad_collate
 from .errors import UlmfitError
 from .learner import clas_learner, fit_slanted, lm_learner
-from .recipe import fit_ulmfit
+from .recipe.fit import fit_ulmfit
 from .sample import docstrings
 from .train.callbacks import AccumulateGradients, ChunkedLoss, SampledSoftmax
-from .train.handoff import EncoderHandoff, bundle_from
-from .train.inference import generate, predict_texts
+from .resume.handoff import EncoderHandoff, bundle_from
+from .predict.generation import generate
+from .predict.classify import predict_texts
 from .train.muon import Muon
-from .train.resume import Resumable
+from .resume.resumable import Resumable
 
 _all_ = [
     prepare_corpus,

@@ -5,42 +5,59 @@
 # %% auto #0
 __all__ = ['lm_learner', 'clas_learner', 'fit_slanted']
 
-# %% ../nbs/api/learner.ipynb #326badec
+# %% ../nbs/api/learner.ipynb #1a826ef1
+from fastai.text.models.awdlstm import AWD_LSTM
+from .train.callbacks import AccumulateGradients
 from typing import Any
-
-import numpy as np
-import torch
-from fastai.callback.rnn import ModelResetter, RNNCallback
-from fastai.callback.schedule import ParamScheduler, SchedLin, combine_scheds
-from fastai.data.external import URLs, untar_data
-from fastai.losses import CrossEntropyLossFlat
-from fastai.metrics import Perplexity, accuracy, accuracy_multi, mse
-from fastai.text.learner import LMLearner, TextLearner, language_model_learner, text_classifier_learner
-from fastai.text.models.awdlstm import AWD_LSTM, awd_lstm_lm_config
-from fastcore.foundation import L
-
-import ulmfit_dist.train.patches  # noqa: F401
-from ulmfit_dist.bundle.causal import (
-    CausalLM,
-    causal_groups,
-    check_own_tokenizer,
-    fit_to_corpus,
-    load_transformer,
-    new_transformer,
-)
-from .bundle.hub import load_bundle
-from .bundle.imports import import_fastai
-from .bundle.models import SIZES, seeded
-from .bundle.store import Bundle
-from .bundle.transfer import check_same_text, transfer
-from .data.layout import seed_of
-from .data.loaders import DistributedLMDataLoader, KeyedLoader
 from .data.streams import Blocks
-from .errors import MismatchError, UlmfitError, check_choice
-from .storage import PathLike, fingerprint
-from .train.callbacks import AccumulateGradients, ChunkedLoss
+from .bundle.store import Bundle
+from .models.transformer import CausalLM
+from .train.callbacks import ChunkedLoss
+from fastai.losses import CrossEntropyLossFlat
+from .data.loaders import DistributedLMDataLoader
+from .data.loaders import KeyedLoader
+from fastcore.foundation import L
+from fastai.text.learner import LMLearner
+from .errors import MismatchError
+from fastai.callback.rnn import ModelResetter
 from .train.progress import Pace
-from .train.stock import counts_of, describe_text, labels_in, seed_of_loader
+from fastai.callback.schedule import ParamScheduler
+from .storage import PathLike
+from fastai.metrics import Perplexity
+from fastai.callback.rnn import RNNCallback
+from .models.awd_lstm import SIZES
+from fastai.callback.schedule import SchedLin
+from fastai.text.learner import TextLearner
+from fastai.data.external import URLs
+from .errors import UlmfitError
+from fastai.metrics import accuracy
+from fastai.metrics import accuracy_multi
+from fastai.text.models.awdlstm import awd_lstm_lm_config
+from .models.transformer import causal_groups
+from .errors import check_choice
+from .models.transformer import check_own_tokenizer
+from .bundle.transfer import check_same_text
+from fastai.callback.schedule import combine_scheds
+from .data.describe import counts_of
+from .data.describe import describe_text
+from .storage import fingerprint
+from .models.transformer import fit_to_corpus
+from .bundle.imports import import_fastai
+from .data.describe import labels_in
+from fastai.text.learner import language_model_learner
+from .bundle.hub import load_bundle
+from .models.transformer import load_transformer
+from fastai.metrics import mse
+from .models.transformer import new_transformer
+import numpy as np
+from .data.layout import seed_of
+from .data.describe import seed_of_loader
+from .tensors import seeded
+from fastai.text.learner import text_classifier_learner
+import torch
+from .bundle.transfer import transfer
+from fastai.data.external import untar_data
+import ulmfit_dist.compat.patches  # noqa: F401
 
 # %% ../nbs/api/learner.ipynb #771d6e9d
 def _starting_bundle(dls: Any, start_from: Any, pretrained: bool) -> Bundle | None:

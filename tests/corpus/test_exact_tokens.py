@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from fastai.text.core import SpacyTokenizer, defaults, maps
 
-from ulmfit_dist.corpus import words
 from ulmfit_dist.corpus.prepare import prepare_corpus
 from ulmfit_dist.corpus.readers import read_documents
-from ulmfit_dist.corpus.rules import LONGEST_WORD, apply_rules
-from ulmfit_dist.corpus.tokenizers import from_fastai
+from ulmfit_dist.corpus.tokenizers import words
+from ulmfit_dist.corpus.tokenizers.kinds import from_fastai
+from ulmfit_dist.corpus.tokenizers.rules import LONGEST_WORD, apply_rules
 
 SPACES = [
     *" " * 14,

@@ -11,11 +11,12 @@ import pytest
 from fastai.text.core import BaseTokenizer, SentencePieceTokenizer, SpacyTokenizer, TokenizeWithRules, defaults
 from fastai.text.data import Numericalize, make_vocab
 
-from ulmfit_dist.corpus import custom, stats, vocab
+from ulmfit_dist.corpus import custom, stats
 from ulmfit_dist.corpus.prepare import prepare_corpus
 from ulmfit_dist.corpus.store import Corpus
-from ulmfit_dist.corpus.subwords import sample_passages
-from ulmfit_dist.corpus.tokenizers import from_fastai, load_tokenizer
+from ulmfit_dist.corpus.tokenizers import vocab
+from ulmfit_dist.corpus.tokenizers.kinds import from_fastai, load_tokenizer
+from ulmfit_dist.corpus.tokenizers.subwords import sample_passages
 from ulmfit_dist.errors import DamagedError, UlmfitError
 
 

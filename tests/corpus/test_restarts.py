@@ -15,7 +15,7 @@ import pytest
 from ulmfit_dist.corpus import shards
 from ulmfit_dist.corpus.prepare import prepare_corpus
 from ulmfit_dist.corpus.store import Corpus
-from ulmfit_dist.corpus.tokenizers import WordTokenizer
+from ulmfit_dist.corpus.tokenizers.kinds import WordTokenizer
 from ulmfit_dist.errors import UlmfitError
 
 FORK = multiprocessing.get_context("fork")

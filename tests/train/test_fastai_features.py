@@ -25,7 +25,7 @@ from fastai.text.all import (
 from harness import SMALL, Job, flat, gap, on_ranks, python, rank, small_classifier, small_lm, steps
 
 from ulmfit_dist.all import ChunkedLoss, Corpus, UlmfitError
-from ulmfit_dist.train.encode import Step
+from ulmfit_dist.models.lstm_layers import Step
 
 kinds = pytest.mark.parametrize("kind", SMALL)
 

@@ -5,13 +5,14 @@ import torch
 from harness import SMALL, flat, gap, on_ranks, python, rank, small_classifier, steps
 
 from ulmfit_dist.all import UlmfitError, clas_dls, clas_learner, lm_dls, lm_learner
-from ulmfit_dist.doctor import precision_for
-from ulmfit_dist.train import encode, planner
+from ulmfit_dist.cli.doctor import precision_for
+from ulmfit_dist.models import lstm_layers
+from ulmfit_dist.train import planner
 
 
 def inject(where, calls):
     "Run out of memory in those calls of the LSTM, or in the backward pass of their results."
-    lstm, count, raised = encode._Layer.__call__, iter(range(10**9)), []
+    lstm, count, raised = lstm_layers._Layer.__call__, iter(range(10**9)), []
 
     def fail(*args):
         raised.append(where)
@@ -23,7 +24,7 @@ def inject(where, calls):
             fail() if where == "forward" else out.register_hook(fail)
         return out, h, c
 
-    encode._Layer.__call__ = fragile
+    lstm_layers._Layer.__call__ = fragile
     return raised
 
 
@@ -42,7 +43,7 @@ def test_running_out_of_memory_on_one_rank_changes_nothing(corpus, kind, where):
 
 @pytest.mark.parametrize("kind", SMALL)
 def test_when_one_row_does_not_fit_it_says_what_would_help(corpus, kind, monkeypatch):
-    monkeypatch.setattr(encode._Layer, "__call__", encode._Layer.__call__)
+    monkeypatch.setattr(lstm_layers._Layer, "__call__", lstm_layers._Layer.__call__)
     inject("forward", range(10**9))
     with pytest.raises(UlmfitError, match="single row.*Lower seq_len"):
         steps(SMALL[kind](corpus), 1)
@@ -51,8 +52,10 @@ def test_when_one_row_does_not_fit_it_says_what_would_help(corpus, kind, monkeyp
 
 
 def test_auto_takes_the_most_rows_that_fit(corpus, monkeypatch):
-    learn, sizes, lstm = SMALL["lm"](corpus, bs=12, micro_bs="auto"), set(), encode._Layer.__call__
-    monkeypatch.setattr(encode._Layer, "__call__", lambda self, x, state: (sizes.add(len(x)), lstm(self, x, state))[1])
+    learn, sizes, lstm = SMALL["lm"](corpus, bs=12, micro_bs="auto"), set(), lstm_layers._Layer.__call__
+    monkeypatch.setattr(
+        lstm_layers._Layer, "__call__", lambda self, x, state: (sizes.add(len(x)), lstm(self, x, state))[1]
+    )
     monkeypatch.setattr(planner, "room_on", lambda *args: planner.needs_of(learn.model, 20).total(5 * 20 - 1))
     assert gap(steps(learn, 3), [*steps(SMALL["lm"](corpus, bs=12, micro_bs=4), 3)]) == 0 and sizes == {4}
 
@@ -70,20 +73,20 @@ def test_the_peak_leaves_out_the_parents():
     code = """if True:
         import subprocess, sys
         held = b"x" * 2 * 10**9
-        child = "import torch; from ulmfit_dist.train.memory import peak_memory as p; print(p(torch.device('cpu')))"
+        child = "import torch; from ulmfit_dist.devices import peak_memory as p; print(p(torch.device('cpu')))"
         subprocess.run([sys.executable, "-c", child], timeout=200, check=True)"""
     assert 10**7 < int(python("-c", code).stdout) < 2 * 10**9
 
 
 def test_no_graph_for_frozen_layers_or_outside_the_window(corpus, monkeypatch):
-    graphs, lstm = [], encode._Layer.__call__
+    graphs, lstm = [], lstm_layers._Layer.__call__
 
     def watched(self, x, state):
         out = lstm(self, x, state)
         graphs.append(out[0].requires_grad)
         return out
 
-    monkeypatch.setattr(encode._Layer, "__call__", watched)
+    monkeypatch.setattr(lstm_layers._Layer, "__call__", watched)
     learn = small_classifier(corpus, seq_len=10, max_len=20)
     learn.dls.train.arrays = lambda start: [(torch.full((2, 50), 9).numpy(), torch.tensor([0, 1]).numpy())]
     learn.freeze_to(-2)
@@ -94,7 +97,7 @@ def test_no_graph_for_frozen_layers_or_outside_the_window(corpus, monkeypatch):
 @pytest.mark.parametrize("cudnn, dtype, advice", [(90100, torch.float32, "fp16"), (91300, torch.bfloat16, "bf16")])
 def test_bf16_never_takes_the_lstm_off_cudnn(monkeypatch, cudnn, dtype, advice):
     monkeypatch.setattr("torch.backends.cudnn.version", lambda: cudnn)
-    step = encode.Step((0,), 1, torch.device("cuda"), half=torch.bfloat16)
+    step = lstm_layers.Step((0,), 1, torch.device("cuda"), half=torch.bfloat16)
     assert step.lstm_dtype(torch.zeros(1)) == dtype and precision_for((8, 6)) == advice
 
 

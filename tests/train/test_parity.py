@@ -24,8 +24,8 @@ from fastai.text.all import (
 from harness import MICRO, flat, gap, quiet, small_classifier
 
 from ulmfit_dist.all import AccumulateGradients, ChunkedLoss, lm_dls
-from ulmfit_dist.train.encode import Step
-from ulmfit_dist.train.step import runner_of
+from ulmfit_dist.models.lstm_layers import Step
+from ulmfit_dist.train.runner import runner_of
 
 
 def both(model, batches, cbs, lr=1e-2, extra=list, train_metrics=False, **kwargs):

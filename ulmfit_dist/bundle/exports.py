@@ -5,27 +5,43 @@
 # %% auto #0
 __all__ = ['model_of', 'labels_of', 'export_fastai']
 
-# %% ../../nbs/api/bundle/exports.ipynb #53d3f4b5
-import pickle
-from pathlib import Path
+# %% ../../nbs/api/bundle/exports.ipynb #26531188
+from fastai.text.models.awdlstm import AWD_LSTM
 from typing import Any
-
-import cloudpickle
-import torch
-from fastai.data.core import DataLoaders, Datasets, TfmdLists
-from fastai.data.transforms import Categorize, EncodedMultiCategorize, RegressionSetup
-from fastai.text.core import Tokenizer
-from fastai.text.data import LMDataLoader, Numericalize, Pad_Chunk, SortedDL, reverse_text
-from fastai.text.learner import LMLearner, TextLearner
-from fastai.text.models.awdlstm import AWD_LSTM, awd_lstm_clas_split, awd_lstm_lm_config, awd_lstm_lm_split
-from fastai.text.models.core import get_language_model, get_text_classifier
-
-from .hub import load_bundle
-from .models import encoder_of, load_weights, seeded, weights_of
 from .store import Bundle
+from fastai.data.transforms import Categorize
+from fastai.data.core import DataLoaders
+from fastai.data.core import Datasets
+from fastai.data.transforms import EncodedMultiCategorize
+from fastai.text.data import LMDataLoader
+from fastai.text.learner import LMLearner
 from ..data.dataset import Labels
+from fastai.text.data import Numericalize
+from fastai.text.data import Pad_Chunk
+from pathlib import Path
+from ..storage import PathLike
+from fastai.data.transforms import RegressionSetup
+from fastai.text.data import SortedDL
+from fastai.text.learner import TextLearner
+from fastai.data.core import TfmdLists
+from fastai.text.core import Tokenizer
 from ..errors import UlmfitError
-from ..storage import PathLike, atomic, write_json
+from ..storage import atomic
+from fastai.text.models.awdlstm import awd_lstm_clas_split
+from fastai.text.models.awdlstm import awd_lstm_lm_config
+from fastai.text.models.awdlstm import awd_lstm_lm_split
+import cloudpickle
+from ..models.awd_lstm import encoder_of
+from fastai.text.models.core import get_language_model
+from fastai.text.models.core import get_text_classifier
+from .hub import load_bundle
+from ..tensors import load_weights
+import pickle
+from fastai.text.data import reverse_text
+from ..tensors import seeded
+import torch
+from ..tensors import weights_of
+from ..storage import write_json
 
 # %% ../../nbs/api/bundle/exports.ipynb #62c5a4a9
 def model_of(bundle: Bundle) -> Any:

@@ -5,23 +5,24 @@
 # %% auto #0
 __all__ = ['read_vocab', 'read_state', 'is_fastai_model', 'import_fastai']
 
-# %% ../../nbs/api/bundle/imports.ipynb #d82ced5f
+# %% ../../nbs/api/bundle/imports.ipynb #c1011272
+from typing import Any
+from .store import Bundle
+from fastcore.foundation import L
+from collections.abc import Mapping
+from ..errors import MismatchError
+from pathlib import Path
+from ..storage import PathLike
+from collections.abc import Sequence
+from torch import Tensor
+from ..errors import UlmfitError
+from ..models.awd_lstm import architecture
+from ..corpus.tokenizers.kinds import from_fastai
+import numpy as np
 import pickle
 import re
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
-
-import numpy as np
+from ..storage import read_json
 import torch
-from fastcore.foundation import L
-from torch import Tensor
-
-from .models import architecture
-from .store import Bundle
-from ..corpus.tokenizers import from_fastai
-from ..errors import MismatchError, UlmfitError
-from ..storage import PathLike, read_json
 
 # %% ../../nbs/api/bundle/imports.ipynb #ef7b547b
 class _VocabUnpickler(pickle.Unpickler):

@@ -5,34 +5,40 @@
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'STAGING', 'check_ours', 'Bundle', 'bundle_of', 'read_bundle']
 
-# %% ../../nbs/api/bundle/store.ipynb #cb8428eb
+# %% ../../nbs/api/bundle/store.ipynb #ab43f2fd
+from typing import Any
+from ..errors import DamagedError
+from collections.abc import Iterator
+from ..data.dataset import Labels
+from pathlib import Path
+from ..storage import PathLike
+from fastai.layers import SigmoidRange
+from torch import Tensor
+from ..corpus.tokenizers.kinds import TextTokenizer
+from ..errors import UlmfitError
+from ..models.awd_lstm import architecture
+from ..storage import atomic
+from contextlib import contextmanager
+from dataclasses import dataclass
+from ..models.awd_lstm import encoder_of
+from dataclasses import field
+from ..storage import fingerprint
+from ..storage import has_manifest
 import html
+from ..models.awd_lstm import kind_of
+from ..tensors import load_tensors
+from ..corpus.tokenizers.kinds import load_tokenizer
+from ..models.transformer import load_transformer
+from torch import nn
+from ..storage import read_json
+from ..storage import read_manifest
+from ..tensors import save_tensors
+from ..models.transformer import save_transformer
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
-
-from fastai.layers import SigmoidRange
-from torch import Tensor, nn
-
-from .causal import load_transformer, save_transformer
-from .models import architecture, encoder_of, kind_of, load_tensors, save_tensors, weights_of
-from ..corpus.tokenizers import TextTokenizer, load_tokenizer
-from ..data.dataset import Labels
-from ..errors import DamagedError, UlmfitError
-from ulmfit_dist.storage import (
-    PathLike,
-    atomic,
-    fingerprint,
-    has_manifest,
-    read_json,
-    read_manifest,
-    write_manifest,
-    writing,
-)
+from ..tensors import weights_of
+from ..storage import write_manifest
+from ..storage import writing
 
 # %% ../../nbs/api/bundle/store.ipynb #666c48e4
 FORMAT_VERSION = 1

@@ -5,17 +5,21 @@
 # %% auto #0
 __all__ = ['match_tokens', 'remap', 'check_same_text', 'transfer']
 
-# %% ../../nbs/api/bundle/transfer.ipynb #61fd33fb
+# %% ../../nbs/api/bundle/transfer.ipynb #81bc5039
 from typing import Any
-
-import numpy as np
-import torch
-from torch import Tensor
-
-from .models import architecture, encoder_of, kind_of, load_weights, weights_of
 from .store import Bundle
-from ..corpus.tokenizers import TextTokenizer
-from ..errors import MismatchError, differences, say
+from ..errors import MismatchError
+from torch import Tensor
+from ..corpus.tokenizers.kinds import TextTokenizer
+from ..models.awd_lstm import architecture
+from ..errors import differences
+from ..models.awd_lstm import encoder_of
+from ..models.awd_lstm import kind_of
+from ..tensors import load_weights
+import numpy as np
+from ..errors import say
+import torch
+from ..tensors import weights_of
 
 # %% ../../nbs/api/bundle/transfer.ipynb #a9e4aae4
 def match_tokens(old: list[str], new: list[str]) -> Tensor:

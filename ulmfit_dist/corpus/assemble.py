@@ -5,26 +5,30 @@
 # %% auto #0
 __all__ = ['draw', 'Ledger', 'count_vocab', 'write_corpus']
 
-# %% ../../nbs/api/corpus/assemble.ipynb #993851cb
-import hashlib
-import os
-import shutil
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from pathlib import Path
+# %% ../../nbs/api/corpus/assemble.ipynb #368a23b5
 from typing import Any
-
+from collections.abc import Callable
+from contextlib import ExitStack
+from .store import FORMAT_VERSION
+from collections.abc import Iterator
+from .labels import LabelBook
+from pathlib import Path
+from .shards import Shard
+from .tokenizers.kinds import TextTokenizer
+from .workshop import Workshop
+from ..storage import atomic
+from .tokenizers.vocab import build_vocab
+from .tokenizers.vocab import count_table
+from ..storage import file_digest
+from ..storage import fingerprint
+import hashlib
+from .shards import load_shard
 import numpy as np
+import os
 import pyarrow as pa
 import pyarrow.compute as pc
-
-from .labels import LabelBook
-from .shards import Shard, load_shard
-from .store import FORMAT_VERSION
-from .tokenizers import TextTokenizer
-from .vocab import build_vocab, count_table
-from .workshop import Workshop
-from ..storage import atomic, file_digest, fingerprint, write_manifest
+import shutil
+from ..storage import write_manifest
 
 # %% ../../nbs/api/corpus/assemble.ipynb #65f7877b
 def draw(hashes: Any, seed: int) -> np.ndarray:

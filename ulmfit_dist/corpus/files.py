@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['BLOCK', 'MAX_DOCUMENT', 'WORKSHOP', 'File', 'suffix_of', 'open_bytes', 'local_file', 'read_text', 'check_size',
-           'split_lines', 'walk', 'is_archive', 'unpack']
+           'split_lines', 'walk', 'is_archive', 'members_of']
 
 # %% ../../nbs/api/corpus/files.ipynb #0d9f34ed
 import bz2
@@ -199,8 +199,8 @@ def _members(archive: File, stack: ExitStack) -> dict[str, Callable[[], Any]]:
         tar = tarfile.open(fileobj=plain, mode="r:")
         return {info.name: partial(tar.extractfile, info) for info in tar if info.isfile() or info.islnk()}
 
-# %% ../../nbs/api/corpus/files.ipynb #e7636e7b
-def unpack(archive: File, stack: ExitStack) -> list[File]:
+# %% ../../nbs/api/corpus/files.ipynb #08096378
+def members_of(archive: File, stack: ExitStack) -> list[File]:
     "The files in `archive`, named without the one folder that holds them all."
     members = {name.removeprefix("./"): opener for name, opener in _members(archive, stack).items()}
     names = [name for name in members if not re.search(r"(^|/)(\.|__MACOSX/)", name)]

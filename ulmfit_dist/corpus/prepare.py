@@ -5,47 +5,68 @@
 # %% auto #0
 __all__ = ['prepare_corpus']
 
-# %% ../../nbs/api/corpus/prepare.ipynb #7e54aa69
+# %% ../../nbs/api/corpus/prepare.ipynb #7060b228
+from typing import Any
+from collections.abc import Callable
+from .tables import Columns
+from .store import Corpus
+from .tables import Document
+from concurrent.futures import Executor
+from .store import FORMAT_VERSION
+from collections.abc import Iterable
+from collections.abc import Iterator
+from .labels import LABEL_KINDS
+from .assemble import Ledger
+from ..errors import MismatchError
+from typing import NamedTuple
+from pathlib import Path
+from ..storage import PathLike
+from .tokenizers.kinds import PieceTokenizer
+from .readers import Reader
+from numbers import Real
+from .tokenizers.kinds import SPECIALS
+from collections.abc import Sequence
+from .tokenizers.kinds import TextTokenizer
+from ..errors import UlmfitError
+from .files import WORKSHOP
+from .tokenizers.kinds import WordTokenizer
+from .workshop import Workshop
+from functools import cache
+from ..errors import check_choice
+from ..errors import check_positive
+from .assemble import count_vocab
+from .assemble import draw
+from .readers import existing
+from ..storage import fingerprint
+from .tokenizers.kinds import from_fastai
+from .tokenizers.kinds import from_hf
+from ..errors import is_main
+from .readers import is_path
+from itertools import islice
+from .tokenizers.kinds import load_tokenizer
+from .custom import name_code
+import numpy as np
+from .readers import once
+from .workshop import open_workshop
 import os
 import pickle
+from ..storage import read_json
+from dataclasses import replace
+from .tokenizers.kinds import rules_spec
+from .tokenizers.subwords import sample_passages
+from ..errors import say
+from . import shards
+from .readers import sources_of
+from contextlib import suppress
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Executor
-from contextlib import suppress
-from dataclasses import replace
-from functools import cache
-from importlib.metadata import version
-from itertools import islice
-from numbers import Real
-from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
 from tqdm import tqdm
-
-from . import shards
-from .assemble import Ledger, count_vocab, draw, write_corpus
-from .custom import name_code
-from .files import WORKSHOP, walk
-from .labels import LABEL_KINDS
-from .readers import Reader, existing, is_path, once, sources_of
-from .store import FORMAT_VERSION, Corpus
-from .subwords import sample_passages, train_bpe, train_pieces
-from .tables import Columns, Document
-from ulmfit_dist.corpus.tokenizers import (
-    SPECIALS,
-    PieceTokenizer,
-    TextTokenizer,
-    WordTokenizer,
-    from_fastai,
-    from_hf,
-    load_tokenizer,
-    rules_spec,
-)
-from .workshop import Workshop, open_workshop
-from ..errors import MismatchError, UlmfitError, check_choice, check_positive, is_main, say
-from ..storage import PathLike, fingerprint, read_json, write_json
+from .tokenizers.subwords import train_bpe
+from .tokenizers.subwords import train_pieces
+from importlib.metadata import version
+from .files import walk
+from .assemble import write_corpus
+from ..storage import write_json
 
 # %% ../../nbs/api/corpus/prepare.ipynb #f69be410
 def _from_object(tok: Any, lang: str, rules: dict[str, Any]) -> TextTokenizer:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMATS', 'is_path', 'existing', 'sources_of', 'Reader', 'once', 'read_documents']
 
-# %% ../../nbs/api/corpus/readers.ipynb #8081c995
+# %% ../../nbs/api/corpus/readers.ipynb #f135906a
 import json
 import os
 import re
@@ -23,7 +23,7 @@ from ulmfit_dist.corpus.files import (
     read_text,
     split_lines,
     suffix_of,
-    unpack,
+    members_of,
     walk,
 )
 from .tables import Columns, Document, csv_rows, json_rows, parquet_rows, read_rows, tidy_label
@@ -92,7 +92,7 @@ def _detect(head: str, whole: bool) -> str:
             pass
     return "files" if whole else "paragraphs" if _is_wrapped(head[:50_000].rstrip()) else "lines"
 
-# %% ../../nbs/api/corpus/readers.ipynb #ad2de154
+# %% ../../nbs/api/corpus/readers.ipynb #0b50a63d
 _SPLITS = ["train", "valid", "validation", "val", "dev", "test"]
 _UNLABELLED = ["unsup", "unlabelled", "unlabeled"]
 _TEXT = re.compile(r"|\.(txt|text|md|rst|tokens|raw|train|valid|dev|test|\d+|[a-z]{2}(?<!py|js|sh|so|pt|db|7z))")
@@ -110,7 +110,7 @@ def _list(path: str, any_suffix: bool, stack: ExitStack, note: Callable[[str], N
 
     found = [local_file(full, name) for name, full in walk(path)] if os.path.isdir(path) else [local_file(path)]
     if not (files := list(filter(wanted, found))):
-        found = [member for file in found for member in (unpack(file, stack) if is_archive(file.name) else [file])]
+        found = [member for file in found for member in (members_of(file, stack) if is_archive(file.name) else [file])]
         files = list(filter(wanted, found))
     if not files:
         raise UlmfitError(

@@ -5,31 +5,37 @@
 # %% auto #0
 __all__ = ['SHARD_BYTES', 'Shard', 'hash_text', 'group', 'tokenize_shard', 'load_shard', 'default_workers', 'Job', 'run_jobs']
 
-# %% ../../nbs/api/corpus/shards.ipynb #f75e6ef5
+# %% ../../nbs/api/corpus/shards.ipynb #aa1b064b
+from typing import Any
+from ..errors import DamagedError
+from .tables import Document
+from concurrent.futures import Executor
+from contextlib import ExitStack
+from filelock import FileLock
+from concurrent.futures import Future
+from collections.abc import Iterable
+from collections.abc import Iterator
+from typing import NamedTuple
+from pathlib import Path
+from concurrent.futures import ProcessPoolExecutor
+from .tokenizers.kinds import TextTokenizer
+from filelock import Timeout
+from ..errors import UlmfitError
+from ..storage import atomic
+from itertools import chain
+from .files import check_size
+from collections import deque
 import gc
+from .tokenizers.vocab import hash_tokens
 import hashlib
+from itertools import islice
 import multiprocessing
+import numpy as np
 import os
+import pyarrow as pa
+from .tokenizers.kinds import repair
 import threading
 import zipfile
-from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Executor, Future, ProcessPoolExecutor
-from contextlib import ExitStack
-from itertools import chain, islice
-from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
-import pyarrow as pa
-from filelock import FileLock, Timeout
-
-from .files import check_size
-from .tables import Document
-from .tokenizers import TextTokenizer, repair
-from .vocab import hash_tokens
-from ..errors import DamagedError, UlmfitError
-from ..storage import atomic
 
 # %% ../../nbs/api/corpus/shards.ipynb #8287a0b7
 SHARD_BYTES = 3_000_000  # On average; a shard has between a third of this and twice this, plus one document

@@ -5,19 +5,20 @@
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'Split', 'Corpus']
 
-# %% ../../nbs/api/corpus/store.ipynb #c73c86d6
-import html
-import operator
-from collections.abc import Sequence
-from functools import cached_property
-from pathlib import Path
+# %% ../../nbs/api/corpus/store.ipynb #3657ea84
 from typing import Any
-
+from ..errors import DamagedError
+from ..errors import MismatchError
+from pathlib import Path
+from ..storage import PathLike
+from collections.abc import Sequence
+from .tokenizers.kinds import TextTokenizer
+from functools import cached_property
+import html
+from .tokenizers.kinds import load_tokenizer
 import numpy as np
-
-from .tokenizers import TextTokenizer, load_tokenizer
-from ..errors import DamagedError, MismatchError
-from ..storage import PathLike, read_manifest
+import operator
+from ..storage import read_manifest
 
 # %% ../../nbs/api/corpus/store.ipynb #2c4e8f30
 FORMAT_VERSION = 1

@@ -5,22 +5,32 @@
 # %% auto #0
 __all__ = ['Labels', 'Item', 'as_tensor', 'TextDataset']
 
-# %% ../../nbs/api/data/dataset.ipynb #cd637b86
+# %% ../../nbs/api/data/dataset.ipynb #d3e8f7e3
+from typing import Any
+from fastai.losses import BCEWithLogitsLossFlat
+from fastai.data.transforms import Category
+from fastai.data.transforms import CategoryMap
+from fastai.losses import CrossEntropyLossFlat
+from .texts import InMemory
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
-
-import numpy as np
-import torch
-from fastai.data.transforms import Category, CategoryMap, MultiCategory
-from fastai.losses import BCEWithLogitsLossFlat, CrossEntropyLossFlat, MSELossFlat
-from fastai.text.data import TensorText
-from fastai.torch_core import TensorCategory, TensorMultiCategory, TitledFloat, TitledStr, TitledTuple
 from fastcore.foundation import L
-
-from ..corpus.tokenizers import TextTokenizer
-from .texts import InMemory, Texts
+from fastai.losses import MSELossFlat
+from fastai.data.transforms import MultiCategory
+from typing import NamedTuple
+from fastai.torch_core import TensorCategory
+from fastai.torch_core import TensorMultiCategory
+from fastai.text.data import TensorText
+from ..corpus.tokenizers.kinds import TextTokenizer
+from .texts import Texts
+from fastai.torch_core import TitledFloat
+from fastai.torch_core import TitledStr
+from fastai.torch_core import TitledTuple
 from ..errors import UlmfitError
+from dataclasses import dataclass
+from dataclasses import field
+import numpy as np
+from dataclasses import replace
+import torch
 
 # %% ../../nbs/api/data/dataset.ipynb #08c9d5bc
 @dataclass

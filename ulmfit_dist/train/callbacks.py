@@ -5,15 +5,14 @@
 # %% auto #0
 __all__ = ['TextCallback', 'last_of', 'AccumulateGradients', 'ChunkedLoss', 'SampledSoftmax']
 
-# %% ../../nbs/api/train/callbacks.ipynb #6125af63
+# %% ../../nbs/api/train/callbacks.ipynb #5c454f35
 from typing import Any
-
 from fastai.callback.core import Callback
-
-from ..bundle.models import kind_of
-from ..errors import UlmfitError, check_positive
-from .loss import smoothing_of
+from ..errors import UlmfitError
+from ..errors import check_positive
+from ..models.awd_lstm import kind_of
 from .memory import parse_size
+from .loss import smoothing_of
 
 # %% ../../nbs/api/train/callbacks.ipynb #b5a54acd
 class TextCallback(Callback):

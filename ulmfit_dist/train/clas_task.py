@@ -5,21 +5,22 @@
 # %% auto #0
 __all__ = ['ClassifierTask']
 
-# %% ../../nbs/api/train/clas_task.ipynb #5a184d2f
-from collections.abc import Iterator
-from contextlib import contextmanager
+# %% ../../nbs/api/train/clas_task.ipynb #55a6c431
 from typing import Any
-
-import torch
-from torch import Tensor, nn
-
-from ..bundle.models import seeded
-from ..data.layout import seed_of
-from .distributed import copy_from_main, sum_over
-from .encode import Step
+from collections.abc import Iterator
 from .memory import Plan
+from ..models.pooling import Pooler
+from ..models.lstm_layers import Step
+from torch import Tensor
 from .planner import attempt
-from .pooling import Pooler, backpropagate
+from ..models.pooling import backpropagate
+from contextlib import contextmanager
+from ..parallel.group import copy_from_main
+from torch import nn
+from ..data.layout import seed_of
+from ..tensors import seeded
+from ..parallel.group import sum_over
+import torch
 
 # %% ../../nbs/api/train/clas_task.ipynb #7a65de38
 @contextmanager

@@ -5,24 +5,35 @@
 # %% auto #0
 __all__ = ['NARROW', 'FEATURES', 'LanguageModelTask']
 
-# %% ../../nbs/api/train/lm_task.ipynb #3d8a2ba4
-from contextlib import nullcontext
+# %% ../../nbs/api/train/lm_task.ipynb #81b94d27
 from typing import Any
-
-import torch
-from torch import Tensor, nn
-
-from ..bundle.models import kind_of, seeded
-from ..data.layout import micro_batches, seed_of
+from .callbacks import ChunkedLoss
+from .loss import Decoder
+from ..models.lstm_layers import Encoder
 from ..data.texts import IGNORE
-from .callbacks import ChunkedLoss, SampledSoftmax, last_of
-from .encode import Encoder, State, Step, activation_penalty, zero_state
-from .logits import LazyLogits, need_logits
-from .loss import Decoder, token_shares
-from .memory import LOGITS, Plan
+from .memory import LOGITS
+from .logits import LazyLogits
+from .memory import Plan
+from .sampled import SampledDecoder
+from .callbacks import SampledSoftmax
+from ..models.lstm_layers import State
+from ..models.lstm_layers import Step
+from torch import Tensor
+from ..models.lstm_layers import activation_penalty
 from .planner import attempt
-from .sampled import SampledDecoder, inclusion_chances
-from .stock import counts_of
+from ..data.describe import counts_of
+from .sampled import inclusion_chances
+from ..models.awd_lstm import kind_of
+from .callbacks import last_of
+from ..data.layout import micro_batches
+from .logits import need_logits
+from torch import nn
+from contextlib import nullcontext
+from ..data.layout import seed_of
+from ..tensors import seeded
+from .loss import token_shares
+import torch
+from ..models.lstm_layers import zero_state
 
 # %% ../../nbs/api/train/lm_task.ipynb #492314cc
 class _LSTMBody:

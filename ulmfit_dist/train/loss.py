@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['smoothing_of', 'token_shares', 'Decoder']
 
-# %% ../../nbs/api/train/loss.ipynb #a0856722
-from collections.abc import Callable
+# %% ../../nbs/api/train/loss.ipynb #c67c8e2a
 from typing import Any
-
-import torch
-from fastai.losses import CrossEntropyLossFlat, LabelSmoothingCrossEntropy, LabelSmoothingCrossEntropyFlat
-from torch import Tensor, nn
-
+from collections.abc import Callable
+from fastai.losses import CrossEntropyLossFlat
 from ..data.texts import IGNORE
-from .encode import Step
+from fastai.losses import LabelSmoothingCrossEntropy
+from fastai.losses import LabelSmoothingCrossEntropyFlat
+from ..models.lstm_layers import Step
+from torch import Tensor
+from torch import nn
+import torch
 
 # %% ../../nbs/api/train/loss.ipynb #c2c6d0fa
 def _inner(loss_func: Any) -> Any:

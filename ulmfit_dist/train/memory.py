@@ -6,19 +6,18 @@
 __all__ = ['LOGITS', 'GRAPHS', 'ADVICE', 'parse_size', 'show_size', 'Needs', 'needs_of', 'room_on', 'peak_memory', 'Plan',
            'plan_for', 'is_out_of_memory']
 
-# %% ../../nbs/api/train/memory.ipynb #20013e52
+# %% ../../nbs/api/train/memory.ipynb #981e9ce7
+from typing import Any
+from pathlib import Path
+from ..errors import UlmfitError
+from dataclasses import dataclass
+from ..models.awd_lstm import encoder_of
+from ..models.awd_lstm import kind_of
 import os
+import psutil
 import re
 import sys
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
-
-import psutil
 import torch
-
-from ..bundle.models import encoder_of, kind_of
-from ..errors import UlmfitError
 
 # %% ../../nbs/api/train/memory.ipynb #0e58310e
 def parse_size(size: int | float | str) -> int:

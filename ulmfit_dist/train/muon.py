@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = ['MOMENTUM', 'SIZE', 'orthogonalised', 'Muon']
 
-# %% ../../nbs/api/train/muon.ipynb #67606b05
-import torch
+# %% ../../nbs/api/train/muon.ipynb #30aae503
 from fastai.callback.training import GradientClip
 from torch import Tensor
-
-from ..bundle.models import kind_of
-from ..errors import UlmfitError
 from .callbacks import TextCallback
+from ..errors import UlmfitError
+from ..models.awd_lstm import kind_of
+import torch
 
 # %% ../../nbs/api/train/muon.ipynb #09823383
 def orthogonalised(matrix: Tensor) -> Tensor:

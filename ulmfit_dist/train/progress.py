@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = ['Pace', 'TerminalProgress', 'to_terminal']
 
-# %% ../../nbs/api/train/progress.ipynb #274cc131
-import sys
-import time
+# %% ../../nbs/api/train/progress.ipynb #f484ef19
 from typing import Any
-
 from fastai.callback.core import Callback
 from fastai.callback.progress import ProgressCallback
+from ..errors import is_main
+from .memory import peak_memory
+from .runner import runner_of
+from ..errors import say
+from .memory import show_size
+import sys
+import time
 from tqdm import tqdm
-
-from ..errors import is_main, say
-from .memory import peak_memory, show_size
-from .step import runner_of
 
 # %% ../../nbs/api/train/progress.ipynb #5b4044f7
 class Pace(Callback):

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['inclusion_chances', 'SampledDecoder']
 
-# %% ../../nbs/api/train/sampled.ipynb #c3343476
+# %% ../../nbs/api/train/sampled.ipynb #c57f94eb
 from typing import Any
-
-import torch
-from torch import Tensor, nn
-
-from .encode import Step, add_rows
 from .loss import Decoder
+from ..models.lstm_layers import Step
+from torch import Tensor
+from ..models.lstm_layers import add_rows
+from torch import nn
+import torch
 
 # %% ../../nbs/api/train/sampled.ipynb #ce2a1825
 def inclusion_chances(counts: Tensor, n_samples: int) -> Tensor:
