@@ -5,7 +5,7 @@ export PATH := $(BIN):$(PATH)
 INSTALL ?= -c constraints.txt -e '.[dev]'
 FLOORS := $(shell grep -oE '[][a-z_-]+>=[0-9.]+' settings.ini | sed "s/>=/==/; s/.*/'&'/")
 CORE_TESTS := tests/data tests/train/test_parity.py tests/train/test_memory.py tests/train/test_layouts.py \
-  tests/train/test_causal.py tests/bundle tests/corpus/test_prepare.py tests/test_formats.py
+  tests/models tests/bundle tests/corpus/test_prepare.py tests/test_formats.py
 # Quarto from conda-forge must run activated. Without any Quarto, nbdev would try a download and sudo.
 QUARTO := $(if $(shell command -v quarto),,micromamba run -p $(abspath .quarto-env))
 
@@ -31,6 +31,7 @@ demo: setup
 export: setup
 	$(BIN)/ruff format -q .
 	$(BIN)/nbdev-clean
+	rm -rf ulmfit_dist  # Or else the module of a notebook that has moved would stay
 	$(BIN)/nbdev-export
 
 lint: setup
@@ -53,7 +54,7 @@ test-cuda: setup
 
 test-oldest:
 	$(MAKE) setup VENV=.venv-oldest INSTALL="$(FLOORS) -e '.[test]'"
-	.venv-oldest/bin/pytest -q $(CORE_TESTS) -m 'not slow and not realdata' -k 'not test_classifier_losses or 0-False'
+	.venv-oldest/bin/pytest -q --disable-warnings $(CORE_TESTS) -m 'not slow and not realdata' -k 'not test_classifier_losses or 0-False'
 
 quarto:
 	@command -v quarto >/dev/null || test -x .quarto-env/bin/quarto || micromamba create -y -q -p $(abspath .quarto-env) -c conda-forge quarto \

@@ -18,6 +18,7 @@ from fastai.text.all import (
     AWD_LSTM,
     CategoryBlock,
     ColReader,
+    CrossEntropyLossFlat,
     DataBlock,
     RandomSplitter,
     TextBlock,
@@ -34,7 +35,7 @@ from sklearn.svm import LinearSVC
 from ulmfit_dist.all import Corpus, fit_ulmfit, predict_texts, prepare_corpus
 from ulmfit_dist.models.awd_lstm import SIZES
 from ulmfit_dist.recipe.schedule import classifier_stages, lm_stages
-from ulmfit_dist.recipe.stages import Settings, classifier_defaults, lm_defaults, lstm_weights, train_classifier
+from ulmfit_dist.recipe.stages import classifier_defaults, lm_defaults, lstm_weights, run_classifier
 
 
 @dataclass
@@ -73,7 +74,7 @@ def without_self_training(task: Task) -> list[str]:
 def scratch(task: Task) -> list[str]:
     run = task.folder("scratch")
     corpus = prepare_corpus(task.labelled, run / "corpus", min_freq=2, seed=task.seed)
-    return task.guesses(train_classifier(corpus, run, None, Settings("tiny", seed=task.seed))["bundle"])
+    return task.guesses(run_classifier(corpus, run, size="tiny", seed=task.seed)["bundle"])
 
 
 def _stock_dls(table: pd.DataFrame, blocks: tuple[Any, ...], valid_pct: float, bs: int) -> Any:
@@ -90,6 +91,7 @@ def stock_scratch(task: Task, lm: Any = None) -> list[str]:
     set_seed(task.seed)
     table, classes = task.labelled, sorted(set(task.labelled.label))
     options = classifier_defaults(len(table) * 9 // 10, len(classes), "single")
+    options["loss_func"] = CrossEntropyLossFlat(label_smoothing=options.pop("label_smoothing"))
     text = TextBlock.from_df("text", vocab=lm and lm.dls.vocab, min_freq=2, n_workers=1)
     dls = _stock_dls(table, (text, CategoryBlock(classes)), 0.1, options.pop("bs"))
     learn = silent(text_classifier_learner(dls, AWD_LSTM, config=SIZES["tiny"], pretrained=False, **options))

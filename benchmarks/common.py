@@ -60,8 +60,7 @@ def clock() -> float:
 
 def peak() -> int:
     "The most memory that this process has held: allocated on the GPU, or else resident."
-    from ulmfit_dist.data.loaders import local_device
-    from ulmfit_dist.train.memory import peak_memory
+    from ulmfit_dist.devices import local_device, peak_memory
 
     return peak_memory(local_device())
 

@@ -13,7 +13,7 @@ website:
         contents:
           - api/all.ipynb
           - api/learner.ipynb
-          - api/options.ipynb
+          - api/options/groups.ipynb
           - api/launch.ipynb
           - section: Commands
             contents: api/cli/*.ipynb
@@ -42,6 +42,6 @@ website:
           - section: Tokenizers
             contents: api/corpus/tokenizers/*.ipynb
           - section: Foundations
-            contents: [api/tensors.ipynb, api/sample.ipynb, api/devices.ipynb, api/storage.ipynb, api/environment.ipynb, api/errors.ipynb]
+            contents: [api/options/fields.ipynb, api/tensors.ipynb, api/sample.ipynb, api/devices.ipynb, api/storage.ipynb, api/environment.ipynb, api/errors.ipynb]
           - section: Kept for exports
             contents: api/moved/*.ipynb

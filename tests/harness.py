@@ -1,12 +1,16 @@
 "Real processes for the tests, and the small models that they train."
 
+import io
 import multiprocessing
 import os
+import random
+import shlex
 import socket
 import subprocess
 import sys
 import time
 import traceback
+from contextlib import redirect_stderr, redirect_stdout
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -16,13 +20,16 @@ from fastai.callback.core import Callback
 from fastcore.basics import defaults
 
 from ulmfit_dist.all import clas_dls, clas_learner, lm_dls, lm_learner
+from ulmfit_dist.cli import main
 
 ROOT = Path(__file__).resolve().parents[1]
 MICRO = dict(emb_sz=16, n_hid=24, n_layers=2)
 CPU = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
 _server = multiprocessing.get_context("forkserver")  # Imports once, and forks from a process that has done nothing else
-_server.set_forkserver_preload(["ulmfit_dist.all", "fastai.text.all", "spacy", "torch._dynamo", "pytest"])
+_server.set_forkserver_preload(
+    ["ulmfit_dist.all", "ulmfit_dist.cli", "fastai.text.all", "spacy", "torch._dynamo", "pytest"]
+)
 
 
 def free_port():
@@ -108,6 +115,29 @@ def python(*arguments, check=True, timeout=300, env=None):
     return done
 
 
+def cli(line, status=0):
+    "Run `ulmfit-dist` in this process, and give its output; or its errors, if it should fail."
+    with redirect_stdout(out := io.StringIO()), redirect_stderr(said := io.StringIO()):
+        found = main(shlex.split(line) if isinstance(line, str) else line)
+    assert found == status, said.getvalue()
+    return said.getvalue() if status else out.getvalue()
+
+
+def weather(n=200, seed=0, name="t.csv", flip=False):
+    "Write a table of made-up labelled texts."
+    rng, words = random.Random(seed), {"up": "sunny mild clear", "down": "foggy bleak damp"}
+    rows = [
+        (" ".join(rng.choices(f"{words[k]} the day was".split(), k=rng.randint(5, 12))), k) for k in [*words] * (n // 2)
+    ]
+    rows = [(text, "up" if (label == "up") != flip else "down") for text, label in rows]
+    Path(name).write_text("".join(f"{text},{label}\n" for text, label in [("text", "label"), *rows]))
+    return rows
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
+
+
 def wait_until(condition, timeout=120):
     deadline = time.monotonic() + timeout
     while not condition():
@@ -128,18 +158,18 @@ class StepLosses(Callback):
             self.seen.append(float(self.loss.detach()))
 
 
-def quiet(learn):
-    learn.logger = lambda line: None
-    return learn.remove_cb(learn.progress).add_cb(StepLosses())
+def recorded(learn):
+    "`learn` as users have it, progress bar and all, with each step's loss kept."
+    return learn.add_cb(StepLosses())
 
 
 def small_lm(corpus, bs=13, seq_len=20, backwards=False, **kwargs):
-    return quiet(lm_learner(lm_dls(corpus, bs, seq_len, backwards=backwards), **{"config": MICRO} | kwargs))
+    return recorded(lm_learner(lm_dls(corpus, bs, seq_len, backwards=backwards), **{"config": MICRO} | kwargs))
 
 
 def small_classifier(corpus, bs=13, backwards=False, **kwargs):
     options = {"config": MICRO, "seq_len": 16, "max_len": 40} | kwargs
-    return quiet(clas_learner(clas_dls(corpus, bs, backwards=backwards), **options))
+    return recorded(clas_learner(clas_dls(corpus, bs, backwards=backwards), **options))
 
 
 SMALL = {"lm": small_lm, "classifier": small_classifier}

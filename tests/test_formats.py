@@ -1,13 +1,27 @@
 "What earlier releases wrote still opens, whole. The samples in tests/formats are never regenerated."
 
 import json
+import runpy
 import shutil
+import sys
+from importlib.metadata import version
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from harness import ROOT, gap, quiet
+from harness import ROOT, cli, contents, gap, python, recorded
 
-from ulmfit_dist.all import Corpus, Resumable, UlmfitError, generate, lm_dls, lm_learner, load_bundle, predict_texts
+from ulmfit_dist.all import (
+    Corpus,
+    Resumable,
+    UlmfitError,
+    fit_ulmfit,
+    generate,
+    lm_dls,
+    lm_learner,
+    load_bundle,
+    predict_texts,
+)
 
 
 @pytest.fixture(params=sorted(path.name for path in (ROOT / "tests" / "formats").iterdir()))
@@ -18,7 +32,7 @@ def expected(request):
 
 def resume():
     config = dict(emb_sz=4, n_hid=6, n_layers=2)
-    learn = quiet(lm_learner(lm_dls("corpus", 4, 8), config=config, drop_mult=0, cbs=Resumable("run")))
+    learn = recorded(lm_learner(lm_dls("corpus", 4, 8), config=config, drop_mult=0, cbs=Resumable("run")))
     learn.fit_one_cycle(2, 1e-2)
     return learn.step_losses.seen
 
@@ -41,6 +55,55 @@ def test_bundles(expected):
 
 def test_a_checkpoint(expected):
     assert gap(resume(), expected["losses"]) < 1e-4
+
+
+@pytest.fixture
+def samples():
+    "The programs that left tests/formats/1/interrupted, in a copy of it."
+    shutil.copytree(ROOT / "tests/formats/1/interrupted", ".", dirs_exist_ok=True)
+    return SimpleNamespace(
+        **runpy.run_path(ROOT / "tests/scripts/samples.py"), **json.loads(Path("expected.json").read_text())
+    )
+
+
+@pytest.mark.parametrize("name", ["muon", "classifier", "transformer", "fit"])
+def test_an_interrupted_run_of_the_first_release_ends_as_it_would_have(samples, name, capsys):
+    assert samples.finish(name, name) == pytest.approx(samples.scores[name], rel=1e-4)
+    assert "at epoch 1, step" in capsys.readouterr().err
+    assert "gone" not in cli(f"inspect {name}") or name != "fit"
+
+
+def test_a_fit_of_the_first_release_keeps_its_corpora_when_refused(samples):
+    before = contents("fit/corpora")
+    with pytest.raises(UlmfitError, match="trained on other text"):
+        fit_ulmfit(samples.rows()[2:], "fit", start_from="start")
+    assert all(file.read_bytes() == data for file, data in before.items())
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="fastai's exports hold the bytecode of one Python")
+@pytest.mark.parametrize(
+    "name, loaders",
+    [
+        ("muon", "lm_dls('words', 8, 12)"),
+        ("classifier", "clas_dls('words', 8)"),
+        ("transformer", "lm_dls('bytes', 8, 32)"),
+    ],
+)
+def test_an_export_of_the_first_release_predicts_and_trains_on(samples, name, loaders):
+    if name == "transformer" and version("transformers") < "5":
+        pytest.skip("the sample pickles the classes of transformers 5")
+    script = f"""if True:
+        from fastai.text.all import *
+        learn = load_learner("{name}.pkl")
+        set_seed(0)
+        found = learn.predict({samples.TEXT!r})
+        Path("found.json").write_text(json.dumps(found if isinstance(found, str) else found[2].tolist()))
+        from ulmfit_dist.all import *
+        learn.dls = {loaders}
+        learn.fit(1, 1e-2)
+        assert len(learn.recorder.losses) == len(learn.dls.train) and not hasattr(learn, "resumable")"""
+    python("-c", script)
+    assert json.loads(Path("found.json").read_text()) == pytest.approx(samples.predictions[name], abs=1e-6)
 
 
 def test_newer_formats_are_refused(expected):

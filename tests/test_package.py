@@ -1,15 +1,17 @@
 "The shape of the package, and what installing it gives."
 
 import ast
+import csv
 import json
 import os
+import re
 import subprocess
 import sys
 from functools import cache, partial
 from pathlib import Path
 
 import pytest
-from harness import CPU, ROOT
+from harness import CPU, ROOT, wait_until, weather
 
 ORDER = "errors environment storage options devices corpus sample tensors data parallel models bundle predict".split()
 ORDER += "train resume compat learner report recipe launch cli all".split()
@@ -27,6 +29,13 @@ def test_imports_point_down():
                     else node.module.split(".")[1:]
                 )
                 assert ORDER.index(path[0]) <= ORDER.index(parts[0]), f"{file} imports {node.module}"
+
+
+STOCK = """
+from fastai.text.all import *
+dls = TextDataLoaders.from_df(pd.read_csv("reviews.csv"), text_col="text", label_col="label", bs=8)
+text_classifier_learner(dls, AWD_LSTM, config=dict(emb_sz=8, n_hid=8, n_layers=2), pretrained=False).fit(1)
+"""
 
 
 def run_in(folder, *command):
@@ -71,14 +80,40 @@ def test_a_tutorial_works_as_its_page_shows_it(installed, tutorial):
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("way", ["wheel", "git"])
-def test_a_fresh_environment_runs_the_demo_and_the_launcher(installed, way):
+def test_an_unconstrained_install_runs_the_readme_the_demo_and_a_stock_script(installed, way):
     run = partial(run_in, installed(way))
+    print(run("pip", "list", "--format", "freeze").split())
+    weather(40, name="reviews.csv")
+    command = re.search(r"^ulmfit-dist fit [^#]*", (ROOT / "README.md").read_text(encoding="utf-8"), re.MULTILINE)[0]
+    assert json.loads(run(*command.split()))["bundle"] == "runs/reviews/bundle"
+    assert "valid_loss" in run("python", "-c", STOCK)
     print(demo := run("ulmfit-dist", "demo"))
     accuracy, majority = (float(word.strip("%)")) for word in demo.splitlines()[-1].split() if "%" in word)
     assert accuracy > majority + 20
     Path("text.txt").write_text("".join(f"The cat number {i} sat on mat {i % 7}.\n" for i in range(500)))
     run("ulmfit-dist", "prepare", "text.txt", "corpus")
-    losses = json.loads(
-        run("python", "-m", "fastai.launch", "--procs", 2, ROOT / "tests/scripts/train.py", "corpus", "run")
-    )
+    out = run("python", "-m", "fastai.launch", "--procs", 2, ROOT / "tests/scripts/train.py", "corpus", "run")
+    losses = json.loads(out.splitlines()[-1])
     assert len(losses) > 2 and Path("pid1").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.realdata
+@pytest.mark.timeout(3000)
+def test_banking77_from_a_wheel_on_two_processes_with_a_kill(installed, data):
+    folder, (train, test) = (
+        installed("wheel"),
+        (next((data / "banking77").glob(f"{name}.csv*")) for name in ("train", "test")),
+    )
+    command = [folder / "bin/ulmfit-dist", "fit", train, "run", "--size", "tiny", "--procs", "2"]
+    with subprocess.Popen(command, env=os.environ | CPU, stderr=subprocess.DEVNULL) as first:
+        try:
+            wait_until(lambda: len(list(Path("run/finetune/checkpoints").glob("0*"))) > 1, 900)
+        finally:
+            first.kill()
+    print(run_in(folder, *command))
+    guesses = [json.loads(line)["label"] for line in run_in(folder, "ulmfit-dist", "predict", "run", test).splitlines()]
+    with open(test, newline="", encoding="utf-8") as file:
+        right = [guess == row["category"] for guess, row in zip(guesses, csv.DictReader(file), strict=True)]
+    print(f"Test accuracy: {sum(right) / len(right):.2%}")
+    assert sum(right) / len(right) >= 0.9 and json.loads(Path("run/finetune/curves.json").read_text())["restarts"]

@@ -8,9 +8,10 @@ __all__ = ['prepare_corpus', 'Corpus', 'docstrings', 'lm_dls', 'clas_dls', 'Dist
            'Resumable', 'EncoderHandoff', 'bundle_from', 'load_bundle', 'push_bundle', 'import_fastai', 'export_fastai',
            'generate', 'predict_texts', 'LMBatches', 'BlockDataset', 'BucketBatchSampler', 'pad_collate', 'UlmfitError']
 
-# %% ../nbs/api/all.ipynb #8d3c112b
+# %% ../nbs/api/all.ipynb #fec9461a
 from .bundle.exports import export_fastai
-from .bundle.hub import load_bundle, push_bundle
+from .bundle.hub import load_bundle
+from .bundle.pushing import push_bundle
 from .bundle.imports import import_fastai
 from .corpus.prepare import prepare_corpus
 from .corpus.store import Corpus

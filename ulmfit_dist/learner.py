@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['lm_learner', 'clas_learner', 'fit_slanted']
 
-# %% ../nbs/api/learner.ipynb #1a826ef1
+# %% ../nbs/api/learner.ipynb #e070dc49
 from fastai.text.models.awdlstm import AWD_LSTM
 from .train.callbacks import AccumulateGradients
 from typing import Any
@@ -14,6 +14,7 @@ from .bundle.store import Bundle
 from .models.transformer import CausalLM
 from .train.callbacks import ChunkedLoss
 from fastai.losses import CrossEntropyLossFlat
+from fastai.data.core import DataLoaders
 from .data.loaders import DistributedLMDataLoader
 from .data.loaders import KeyedLoader
 from fastcore.foundation import L
@@ -35,18 +36,22 @@ from fastai.metrics import accuracy_multi
 from fastai.text.models.awdlstm import awd_lstm_lm_config
 from .models.transformer import causal_groups
 from .errors import check_choice
+from .models.awd_lstm import check_config
 from .models.transformer import check_own_tokenizer
 from .bundle.transfer import check_same_text
+from .devices import checked
 from fastai.callback.schedule import combine_scheds
 from .data.describe import counts_of
 from .data.describe import describe_text
 from .storage import fingerprint
 from .models.transformer import fit_to_corpus
 from .bundle.imports import import_fastai
+from .environment import is_launched
 from .data.describe import labels_in
 from fastai.text.learner import language_model_learner
 from .bundle.hub import load_bundle
 from .models.transformer import load_transformer
+from .devices import local_device
 from fastai.metrics import mse
 from .models.transformer import new_transformer
 import numpy as np
@@ -57,9 +62,10 @@ from fastai.text.learner import text_classifier_learner
 import torch
 from .bundle.transfer import transfer
 from fastai.data.external import untar_data
+from .data.describe import vocabularies
 import ulmfit_dist.compat.patches  # noqa: F401
 
-# %% ../nbs/api/learner.ipynb #771d6e9d
+# %% ../nbs/api/learner.ipynb #ea00df22
 def _starting_bundle(dls: Any, start_from: Any, pretrained: bool) -> Bundle | None:
     if start_from is None and not pretrained:
         return None
@@ -83,6 +89,12 @@ def _config(dls: Any, bundle: Bundle | None, size: str | None, config: dict[str,
         raise MismatchError(f"The architecture differs: {bundle.name} is a transformer, and this model is an LSTM.")
     pad = {"pad_token": dls.train.texts.pad_id} if isinstance(dls.train, KeyedLoader) else {}
     return (bundle.config if bundle else {}) | (SIZES[size] if size else {}) | pad | (config or {})
+
+
+def _place(dls: DataLoaders) -> None:
+    "Point loaders that were built before the launch at this rank's GPU, and see that it works."
+    if torch.device(dls.device or "cpu").type == "cuda":
+        checked(torch.device(dls.to(local_device()).device if is_launched() else dls.device))
 
 
 def _finish(learn: Any, bundle: Bundle | None, freeze: bool, micro_bs: Any, max_memory: Any) -> Any:
@@ -133,7 +145,7 @@ def _transformer_learner(
     learn.started_from = None if from_scratch else name or getattr(source, "name", None)
     return learn.remove_cbs([ModelResetter, RNNCallback])
 
-# %% ../nbs/api/learner.ipynb #823c4d1c
+# %% ../nbs/api/learner.ipynb #133b3acf
 def lm_learner(
     dls: Any,  # From `lm_dls`, or fastai's own
     size: str | None = None,  # 'tiny', 'small' or 'base'; by default that of `start_from`, or 'base'
@@ -152,16 +164,18 @@ def lm_learner(
     "A language-model learner with `ChunkedLoss`."
     if not hasattr(dls.train, "seq_len"):
         raise UlmfitError("These are a classifier's loaders. Make a language model's with lm_dls(corpus).")
+    _place(dls)
     kwargs = {"metrics": [accuracy, Perplexity()]} | kwargs | {"cbs": [ChunkedLoss(), *L(kwargs.get("cbs"))]}
     loss_func, transformer = kwargs.pop("loss_func", None) or CrossEntropyLossFlat(), _is_transformer(start_from)
     bundle = None if transformer else _starting_bundle(dls, start_from, pretrained)
     with seeded(seed_of(seed_of_loader(dls.train), "weights")):
         if transformer or bundle and bundle.kind == "causal":
             if size is not None:
-                raise UlmfitError("size is for an LSTM. A transformer's shape comes from its name and config.")
+                raise UlmfitError("size (--size) is for an LSTM. A transformer's shape comes from its name and config.")
             options = config, from_scratch, gradient_checkpointing
             learn = _transformer_learner(dls, bundle or start_from, *options, loss_func=loss_func, **kwargs)
             return _finish(learn, None, bool(freeze), micro_bs, max_memory)
+        check_config(config or {}, drop_mult, len(vocabularies(dls)[0]))
         config = awd_lstm_lm_config | _config(dls, bundle, size, config)
         learn = language_model_learner(dls, AWD_LSTM, config, drop_mult, pretrained=False, **kwargs)
     learn.loss_func, bias = loss_func, learn.model[1].decoder.bias
@@ -170,7 +184,7 @@ def lm_learner(
         bias.data.copy_(torch.from_numpy(np.log(counts) - np.log(counts).mean()))
     return _finish(learn, bundle, bundle is not None if freeze is None else freeze, micro_bs, max_memory)
 
-# %% ../nbs/api/learner.ipynb #138393fe
+# %% ../nbs/api/learner.ipynb #c4d8199c
 def clas_learner(
     dls: Any,  # From `clas_dls`, or fastai's own
     start_from: Bundle | PathLike | None = None,  # A bundle, a run, a fastai model or a Hub id, for its encoder
@@ -189,6 +203,7 @@ def clas_learner(
         raise UlmfitError("These are a language model's loaders. Make a classifier's with clas_dls(corpus).")
     if _is_transformer(start_from):
         raise UlmfitError("A classifier starts from an LSTM's bundle, not from a transformer.")
+    _place(dls)
     bundle = _starting_bundle(dls, start_from, pretrained)
     config = {k: v for k, v in _config(dls, bundle, size, config).items() if k not in ("tie_weights", "out_bias")}
     metric = {"single": accuracy, "multi": accuracy_multi, "regression": mse}[labels_in(dls, 1).kind]

@@ -14,7 +14,7 @@ from fastai.text.all import (
     awd_lstm_lm_config,
     language_model_learner,
 )
-from harness import MICRO, flat, gap, on_ranks, python, quiet, small_classifier, small_lm, steps
+from harness import MICRO, flat, gap, on_ranks, python, recorded, small_classifier, small_lm, steps
 
 from ulmfit_dist.all import (
     EncoderHandoff,
@@ -67,7 +67,7 @@ def test_best_last_and_never_a_nan(corpus):
     lm.fit(2, 1e-2, cbs=Callback(before_train=spoil))
     first, second = (row[1] for row in lm.recorder.values)
     lm.model[0].encoder.weight.data.fill_(torch.nan)
-    with pytest.warns(UserWarning, match="not finite"):
+    with pytest.raises(UlmfitError, match="Training diverged"):
         lm.fit(1)
     found = [small_lm(corpus, 64, start_from=name).validate()[0] for name in ("best", "last")]
     assert first < second and found == pytest.approx([first, second])
@@ -137,7 +137,7 @@ def test_generating_carries_the_state_of_the_whole_prefix(corpus):
 
 def stock_lm(n_hid=24, **kwargs):
     dls = TextDataLoaders.from_df(FRAME, is_lm=True, bs=8, seed=0, **kwargs)
-    learn = quiet(
+    learn = recorded(
         language_model_learner(dls, AWD_LSTM, awd_lstm_lm_config | MICRO | {"n_hid": n_hid}, pretrained=False)
     )
     learn.fit_one_cycle(1, 1e-2) if n_hid < 100 else learn.create_opt()

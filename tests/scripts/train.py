@@ -23,10 +23,14 @@ def after_batch(cb: Callback) -> None:
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+if fault == "early":
+    Path(f"pid{rank_distrib()}").write_text(str(os.getpid()))
+    if rank_distrib() == 1:
+        raise RuntimeError("The second rank's own error")
 dls = lm_dls(corpus, bs=37, seq_len=30)
 cbs = [Resumable(run), EncoderHandoff(f"{run}/bundle"), Callback(after_batch=after_batch)]
 learn = lm_learner(dls, config=dict(emb_sz=16, n_hid=24, n_layers=2), cbs=cbs)
-with learn.distrib_ctx(), learn.no_bar(), learn.no_logging():
+with learn.distrib_ctx():
     learn.fit_one_cycle(1, 1e-2)
 if rank_distrib() == 0:
-    print(json.dumps(losses))
+    print("\n" + json.dumps(losses))

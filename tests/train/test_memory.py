@@ -1,11 +1,22 @@
 import os
+import sys
 
 import pytest
 import torch
 from harness import SMALL, flat, gap, on_ranks, python, rank, small_classifier, steps
 
-from ulmfit_dist.all import UlmfitError, clas_dls, clas_learner, lm_dls, lm_learner
-from ulmfit_dist.cli.doctor import precision_for
+from ulmfit_dist.all import (
+    Muon,
+    UlmfitError,
+    bundle_from,
+    clas_dls,
+    clas_learner,
+    docstrings,
+    lm_dls,
+    lm_learner,
+    predict_texts,
+)
+from ulmfit_dist.devices import precision_for
 from ulmfit_dist.models import lstm_layers
 from ulmfit_dist.train import planner
 
@@ -51,6 +62,40 @@ def test_when_one_row_does_not_fit_it_says_what_would_help(corpus, kind, monkeyp
         steps(SMALL[kind](corpus, max_memory="50MB"), 1)
 
 
+@pytest.mark.parametrize("where", ["ulmfit_dist.train.optimizer.adamw", "ulmfit_dist.train.muon.orthogonalised"])
+def test_the_optimizers_step_is_tried_again_and_then_explained(corpus, monkeypatch, where):
+    expected, (module, _, name) = steps(SMALL["lm"](corpus, cbs=Muon()), 6), where.rpartition(".")
+    stock, count, failing = getattr(sys.modules[module], name), iter(range(10**9)), [4, 9]
+
+    def fragile(*args, **kwargs):
+        if next(count) in failing:
+            raise RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED")
+        return stock(*args, **kwargs)
+
+    monkeypatch.setattr(where, fragile)
+    assert steps(SMALL["lm"](corpus, cbs=Muon()), 6) == expected and next(count) > 9
+    failing = range(10**9)
+    with pytest.raises(UlmfitError, match="optimizer's step.*--size"):
+        steps(SMALL["lm"](corpus, cbs=Muon()), 1)
+
+
+def test_prediction_takes_fewer_documents_when_memory_runs_out(corpus, monkeypatch):
+    bundle, texts = bundle_from(small_classifier(corpus)), list(docstrings().text[:40])
+    expected = [result["probability"] for result in predict_texts(bundle, texts)]
+    monkeypatch.setattr(lstm_layers._Layer, "__call__", lstm_layers._Layer.__call__)
+    raised = inject("forward", (1, 5))
+    assert gap([result["probability"] for result in predict_texts(bundle, texts)], expected) < 1e-5 and len(raised) == 2
+    inject("forward", range(10**9))
+    with pytest.raises(UlmfitError, match="one document at a time"):
+        list(predict_texts(bundle, texts))
+
+
+def test_auto_plans_for_a_slurm_jobs_memory(corpus, monkeypatch):
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "100")
+    with pytest.raises(UlmfitError, match="even for one row at a time"):
+        steps(SMALL["lm"](corpus, micro_bs="auto"), 1)
+
+
 def test_auto_takes_the_most_rows_that_fit(corpus, monkeypatch):
     learn, sizes, lstm = SMALL["lm"](corpus, bs=12, micro_bs="auto"), set(), lstm_layers._Layer.__call__
     monkeypatch.setattr(
@@ -94,11 +139,19 @@ def test_no_graph_for_frozen_layers_or_outside_the_window(corpus, monkeypatch):
     assert graphs == [False, False] * 3 + [False, True] * 2
 
 
-@pytest.mark.parametrize("cudnn, dtype, advice", [(90100, torch.float32, "fp16"), (91300, torch.bfloat16, "bf16")])
-def test_bf16_never_takes_the_lstm_off_cudnn(monkeypatch, cudnn, dtype, advice):
+@pytest.mark.parametrize(
+    "card, cudnn, dtype, advice",
+    [
+        ((8, 6), 90100, torch.float32, "fp16"),
+        ((8, 6), 91300, torch.bfloat16, "bf16"),
+        ((7, 5), 91300, torch.float32, "fp16"),
+    ],
+)
+def test_bf16_never_takes_the_lstm_off_cudnn(monkeypatch, card, cudnn, dtype, advice):
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda device: card)
     monkeypatch.setattr("torch.backends.cudnn.version", lambda: cudnn)
     step = lstm_layers.Step((0,), 1, torch.device("cuda"), half=torch.bfloat16)
-    assert step.lstm_dtype(torch.zeros(1)) == dtype and precision_for((8, 6)) == advice
+    assert step.lstm_dtype(torch.zeros(1)) == dtype and precision_for(card) == advice
 
 
 @pytest.mark.cuda
@@ -131,8 +184,5 @@ class TestOnCuda:
     def test_a_budget_holds(self, corpus, make, loaders):
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        try:
-            make(loaders(corpus, bs=128), size="base", max_memory="900MB").fit(1)
-        finally:
-            torch.cuda.set_per_process_memory_fraction(1.0)
+        make(loaders(corpus, bs=128), size="base", max_memory="900MB").fit(1)
         assert torch.cuda.max_memory_allocated() <= 900e6

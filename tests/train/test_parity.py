@@ -21,7 +21,7 @@ from fastai.text.all import (
     get_text_classifier,
     top_k_accuracy,
 )
-from harness import MICRO, flat, gap, quiet, small_classifier
+from harness import MICRO, flat, gap, recorded, small_classifier
 
 from ulmfit_dist.all import AccumulateGradients, ChunkedLoss, lm_dls
 from ulmfit_dist.models.lstm_layers import Step
@@ -36,7 +36,7 @@ def both(model, batches, cbs, lr=1e-2, extra=list, train_metrics=False, **kwargs
         dls = DataLoaders(DataLoader(batches), DataLoader(batches[:2]), device="cpu")
         with torch.no_grad():
             model.reset()  # Drops the graph that keeps fastai's model from being copied
-        learn = quiet(TextLearner(dls, copy.deepcopy(model), cbs=[*ours, *extra()], **options))
+        learn = recorded(TextLearner(dls, copy.deepcopy(model), cbs=[*ours, *extra()], **options))
         learn.recorder.train_metrics = train_metrics
         learn.fit_one_cycle(1, lr)
         learners.append(learn)

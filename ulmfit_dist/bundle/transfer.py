@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['match_tokens', 'remap', 'check_same_text', 'transfer']
 
-# %% ../../nbs/api/bundle/transfer.ipynb #81bc5039
+# %% ../../nbs/api/bundle/transfer.ipynb #f862a4e2
 from typing import Any
 from .store import Bundle
 from ..errors import MismatchError
@@ -17,7 +17,7 @@ from ..models.awd_lstm import encoder_of
 from ..models.awd_lstm import kind_of
 from ..tensors import load_weights
 import numpy as np
-from ..errors import say
+from ..environment import say
 import torch
 from ..tensors import weights_of
 
@@ -57,7 +57,7 @@ def _report(bundle: Bundle, matches: Tensor, counts: np.ndarray | None) -> None:
     share = "" if counts is None else f", which cover {counts[known].sum() / max(1, counts.sum()):.1%} of its text"
     say(f"Remapped the vocabulary: {bundle.name} knows {known.sum():,} of this corpus's {len(known):,} tokens{share}.")
 
-# %% ../../nbs/api/bundle/transfer.ipynb #17a706bd
+# %% ../../nbs/api/bundle/transfer.ipynb #1085c599
 @torch.no_grad()
 def transfer(
     bundle: Bundle,
@@ -71,7 +71,8 @@ def transfer(
     encoder, weights = encoder_of(model), bundle.encoder
     if changed := differences(architecture(weights), architecture(weights_of(encoder)), "there", "here"):
         raise MismatchError(
-            f"The architecture differs from that of {bundle.name}: {changed}. Leave out size and config."
+            f"The architecture differs from that of {bundle.name}: {changed}. Leave out size and config (--size, "
+            "--config)."
         )
     matches = match_tokens(bundle.vocab, tokenizer.vocab)
     if bundle.vocab != tokenizer.vocab:

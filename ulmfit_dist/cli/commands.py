@@ -5,101 +5,126 @@
 # %% auto #0
 __all__ = ['COMMANDS', 'main']
 
-# %% ../../nbs/api/cli/commands.ipynb #cc1f9622
+# %% ../../nbs/api/cli/commands.ipynb #b03b8b98
 from typing import Any
+from .flags import COMMAND_LINES
 from collections.abc import Callable
+from ..options.groups import Forecast
+from ..launch import MAX_PROCS
+from ..environment import NO_GPUS
 from pathlib import Path
+from ..options.groups import Predicting
+from ..options.groups import Reading
+from ..options.groups import Sampling
 from collections.abc import Sequence
 from ..errors import UlmfitError
-from ..errors import check_positive
+from ..environment import adopt_slurm
 from ..storage import has_manifest
 import io
-from ..errors import is_main
+from ..environment import is_launched
+from ..environment import is_main
 import json
+from ..options.fields import keywords
 from ..launch import launch
 from .flags import make_parser
+from ..errors import note_failure
+from ..environment import number_gpus_by_slot
 import os
-from ..errors import say
+from ..environment import possible_procs
+from dataclasses import replace
+from ..environment import say
 import sys
 import time
 import warnings
 
-# %% ../../nbs/api/cli/commands.ipynb #e14014ec
-def _result(value: Any) -> None:
+# %% ../../nbs/api/cli/commands.ipynb #19913a50
+def _result(value: object) -> None:
     if is_main():
         print(value if isinstance(value, str) else json.dumps(value, default=str))
 
 
-def _prepare(source: str, corpus: str, **options: Any) -> None:
+def _prepare(source: str, corpus: str, **options: object) -> None:
     from ulmfit_dist.corpus.prepare import prepare_corpus
 
     _result(repr(prepare_corpus(source, corpus, **options)))
 
 
-def _lm(corpus: str, run: str, start_from: str | None = None, **options: Any) -> None:
-    from ulmfit_dist.corpus.store import Corpus
-    from ulmfit_dist.recipe.stages import Settings, train_lm
+def _lm(**options: object) -> None:
+    from ulmfit_dist.recipe.stages import run_lm
 
-    model = {
-        name: options.pop(name) for name in ("config", "from_scratch", "gradient_checkpointing") if name in options
-    }
-    _result(train_lm(Corpus(corpus), run, start_from, Settings(**options), **model))
+    _result(run_lm(**options))
 
 
-def _classify(corpus: str, run: str, start_from: str | None = None, **options: Any) -> None:
-    from ulmfit_dist.corpus.store import Corpus
-    from ulmfit_dist.recipe.stages import Settings, train_classifier
+def _classify(**options: object) -> None:
+    from ulmfit_dist.recipe.stages import run_classifier
 
-    _result(train_classifier(Corpus(corpus), run, start_from, Settings(**options)))
+    _result(run_classifier(**options))
 
-# %% ../../nbs/api/cli/commands.ipynb #cfe1f1e5
-def _fit(source: str, run: str, **options: Any) -> None:
+# %% ../../nbs/api/cli/commands.ipynb #4d72110b
+def _fit(**options: object) -> None:
     from ulmfit_dist.recipe.fit import fit_ulmfit
 
-    _result(fit_ulmfit(source, run, **options))
+    _result(fit_ulmfit(**options))
 
 
-def _predict(bundle: str, source: str, bs: int = 64, **options: Any) -> None:
+@keywords("predict")
+def _predict(bundle: str, source: str, *, reading: Reading, predicting: Predicting) -> None:
     from ulmfit_dist.bundle.hub import load_bundle
-    from ulmfit_dist.corpus.readers import read_documents
+    from ulmfit_dist.corpus.readers import Reader, once
+    from ulmfit_dist.corpus.sources import Source
     from ulmfit_dist.predict.classify import predict_texts
 
     model = load_bundle(bundle)
-    documents = read_documents(source, label_col=False, mark_fields=model.tokenizer.eos_id is None, **options)
-    for result in predict_texts(model, (document.text for document in documents), bs):
+    documents = Reader.of(replace(reading, label_col=False), model.tokenizer.uses_rules, once()).read(Source.of(source))
+    for result in predict_texts(model, (document.text for document in documents), predicting.bs):
         _result(result)
 
 
-def _generate(bundle: str, **options: Any) -> None:
+@keywords()
+def _generate(bundle: str, prompt: str = "", *, sampling: Sampling) -> None:
     from ulmfit_dist.predict.generation import generate
 
-    _result(generate(bundle, **options))
+    _result(generate(bundle, prompt, sampling.n_tokens, sampling.temperature, sampling.seed))
 
-# %% ../../nbs/api/cli/commands.ipynb #d0b3702e
+# %% ../../nbs/api/cli/commands.ipynb #9584401c
 def _inspect(path: str, json: bool = False) -> None:
     if not Path(path).exists():
         raise UlmfitError(f"There is no corpus, bundle or run at {path}: the path does not exist.")
     if has_manifest(path, "corpus"):
         from ulmfit_dist.corpus.stats import corpus_stats, format_stats
+        from ulmfit_dist.corpus.store import Corpus
 
+        Corpus(path).verify(whole=True)
         return _result(corpus_stats(path) if json else format_stats(corpus_stats(path)))
     if has_manifest(path, "bundle"):
         from ulmfit_dist.bundle.store import read_bundle
 
         facts = read_bundle(path).summary()
         return _result(facts if json else "\n".join(f"{name:<12} {value}" for name, value in facts.items()))
-    from ulmfit_dist.report.page import write_report
+    from ulmfit_dist.report.page import check_report_path, write_report
     from ulmfit_dist.report.review import format_review, review_run
 
     review = review_run(path)
     _result(review if json else format_review(review))
-    say(f"Wrote {write_report(review, Path(path) / 'report.html')}")
+    try:
+        check_report_path(page := Path(path) / "report.html")
+        say(f"Wrote {write_report(review, page)}")
+    except UlmfitError as error:  # The review is the result, and it stands without its page
+        say(f"No report was written. {error}")
 
 
-def _doctor(json: bool = False, **case: Any) -> None:
+@keywords()
+def _doctor(json: bool = False, selftest: bool = False, *, forecast: Forecast) -> int:
+    number_gpus_by_slot()
     from ulmfit_dist.cli.doctor import examine, format_examination
+    from ulmfit_dist.cli.selftest import format_check, run_selftest
 
-    _result(examine(**case) if json else format_examination(examine(**case)))
+    if not selftest:
+        _result(examine(forecast) if json else format_examination(examine(forecast)))
+        return 0
+    record = run_selftest(lambda check: (say if json else _result)(format_check(check)))
+    _result(record if json else record["verdict"])
+    return 0 if record["passed"] else 1
 
 
 def _demo() -> None:
@@ -108,38 +133,49 @@ def _demo() -> None:
     from ulmfit_dist.cli.demo import demo
 
     if torch.cuda.device_count() == 1:  # Two processes cannot share a GPU
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    demo()
+        os.environ.update(NO_GPUS)
+    demo(possible_procs(2))
 
 
-COMMANDS: dict[str, Callable[..., None]] = {
+COMMANDS: dict[str, Callable[..., int | None]] = {
     function.__name__[1:]: function
     for function in (_prepare, _lm, _classify, _fit, _predict, _generate, _inspect, _doctor, _demo)
 }
 
-# %% ../../nbs/api/cli/commands.ipynb #cfa4af14
+# %% ../../nbs/api/cli/commands.ipynb #9e466171
+def _procs(asked: int | None) -> int:
+    "How many processes to start: one, if this is a rank already."
+    if asked is not None and not 1 <= asked <= MAX_PROCS:
+        raise UlmfitError(f"--procs must be a whole number from 1 to {MAX_PROCS}, not {asked}.")
+    adopt_slurm()
+    if is_launched():
+        return 1
+    import torch
+
+    n_gpus = torch.cuda.device_count()
+    if asked and 0 < n_gpus < asked:
+        raise UlmfitError(f"{asked} processes cannot share {n_gpus} GPU(s). Pass --procs {n_gpus}.")
+    return possible_procs(asked or max(1, n_gpus))
+
+
 def _run(command: str, options: dict[str, Any], argv: Sequence[str]) -> int:
     for name in ("text_col", "label_col", "unlabelled"):
         if len(options.get(name, ())) == 1:
             options[name] = options[name][0]
-    procs = options.pop("procs", None)
-    if command in ("lm", "classify", "fit") and "WORLD_SIZE" not in os.environ:
-        if procs is None:
-            import torch
-
-            procs = max(1, torch.cuda.device_count())
-        check_positive(procs=procs)
-        if procs > 1:
-            return launch(["-m", "ulmfit_dist.cli", *argv], procs)
-    COMMANDS[command](**options)
+    if "--procs" in COMMAND_LINES[command].extras and (procs := _procs(options.pop("procs", None))) > 1:
+        return launch(["-m", "ulmfit_dist.cli", *argv], procs)
+    status = COMMANDS[command](**options)
     sys.stdout.flush()
-    return 0
+    return status or 0
 
-
+# %% ../../nbs/api/cli/commands.ipynb #dd0391ad
 def main(argv: Sequence[str] | None = None) -> int:
     "Run one command, and give its exit status: 2 for a mistake that the user can put right."
     argv = sys.argv[1:] if argv is None else argv
-    options = vars(make_parser().parse_args(argv))
+    try:
+        options = vars(make_parser().parse_args(argv))
+    except SystemExit as done:  # argparse has printed the help, or what is wrong
+        return int(done.code or 0)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Users' text, on an output that may have no code for it
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
@@ -148,6 +184,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             return _run(options.pop("command"), options, argv)
         except UlmfitError as error:
+            note_failure(error)
             if not is_main():
                 time.sleep(10)
             print(error, file=sys.stderr)

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['keyed_loaders', 'synchronise', 'distributed', 'run_fit', 'Rollback']
 
-# %% ../../nbs/api/compat/context.ipynb #f2ba0270
+# %% ../../nbs/api/compat/context.ipynb #2881ce95
+from ..train.callbacks import AccumulateGradients
 from typing import Any
 from collections.abc import Callable
 from fastai.callback.core import CancelEpochException
@@ -13,29 +14,31 @@ from contextlib import ExitStack
 from fastai.callback.training import GradientAccumulation
 from collections.abc import Iterator
 from ..data.loaders import KeyedLoader
-from ..data.layout import Layout
 from pathlib import Path
 from ..resume.resumable import Resumable
 from ..train.runner import Runner
 from .adoption import adopt
+from ..train.memory import capped
 from ..parallel.group import check_agreement
+from ..devices import checked
 from contextlib import contextmanager
 from ..parallel.group import copy_from_main
 from ..parallel.watchdog import follow_launcher
-from ..parallel.watchdog import heartbeat
 from ..resume.snapshot import identity_of
 from ..parallel.group import join_group
 from ..train.callbacks import last_of
 from ..resume.snapshot import load_optimizer
 from ..tensors import load_tensors
 from ..tensors import load_weights
-from ..data.loaders import local_device
+from ..devices import local_device
+from contextlib import nullcontext
 from ..tensors import pack
 from ..tensors import save_tensors
 import tempfile
 import torch
 from ..tensors import unpack
 from ..parallel.group import wait_for_all
+from ..parallel.watchdog import watching
 from ..tensors import weights_of
 
 # %% ../../nbs/api/compat/context.ipynb #10b3687e
@@ -63,7 +66,7 @@ def synchronise(runner: Runner, **facts: Any) -> None:
         check_agreement(runner.group, identity_of(learn) | {"the number of frozen tensors": frozen} | facts)
         copy_from_main(runner.group, weights_of(learn.model.to(learn.dls.device)).values())
 
-# %% ../../nbs/api/compat/context.ipynb #dda96383
+# %% ../../nbs/api/compat/context.ipynb #560bbc78
 @contextmanager
 def distributed(runner: Runner, watch: bool = True) -> Iterator[None]:
     "Share the learner's fits with the job's other processes, which with `watch` must all live until the block ends."
@@ -73,20 +76,20 @@ def distributed(runner: Runner, watch: bool = True) -> Iterator[None]:
     if group.shared:
         on_gpu = torch.distributed.get_backend() == "nccl" or "cuda" in str(learn.dls.device)
         device = local_device() if on_gpu else torch.device("cpu")
-        if device.type == "cuda":
+        if checked(device).type == "cuda":
             torch.cuda.set_device(device)  # Whoever made an adopted group may not have
         learn.model.to(learn.dls.to(device).device)
         wait_for_all(group)  # The heartbeat starts only when everyone is here
     with ExitStack() as stack:
         runner.group = group
         stack.callback(setattr, runner, "group", outer)
-        stack.enter_context(heartbeat(group if watch and not outer.shared else Layout()))
+        stack.enter_context(watching() if watch else nullcontext())
         stack.enter_context(keyed_loaders(runner))
         synchronise(runner)
         yield
         wait_for_all(group)  # So that after the block, what rank 0 wrote inside it is there
 
-# %% ../../nbs/api/compat/context.ipynb #e4234e7a
+# %% ../../nbs/api/compat/context.ipynb #366243a7
 def run_fit(runner: Runner, with_events: Callable[[Callable[[], None]], None]) -> None:
     "One call of `fit`; `with_events` fires `before_fit` and `after_fit` around what it is given."
     learn = runner.learn
@@ -105,7 +108,8 @@ def run_fit(runner: Runner, with_events: Callable[[Callable[[], None]], None]) -
             stack.enter_context(keyed_loaders(runner))
         stack.enter_context(runner.fit())
         synchronise(runner, fit=runner.fits, epochs=learn.n_epoch)
-        learn.model.to(learn.dls.device)
+        learn.model.to(device := checked(torch.device(learn.dls.device or "cpu")))
+        stack.enter_context(capped(device, getattr(last_of(learn, AccumulateGradients), "max_memory", None)))
         if resumable is None or stack.enter_context(resumable.guarding(runner)):
             with_events(epochs)
 

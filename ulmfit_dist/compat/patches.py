@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/compat/patches.ipynb #4a5ef283
+# %% ../../nbs/api/compat/patches.ipynb #9301d961
 from fastai.callback.fp16 import AMPMode
 from typing import Any
 from fastai.callback.progress import CSVLogger
-from collections.abc import Callable
 from fastai.callback.core import Callback
 from contextvars import ContextVar
 from fastai.data.block import DataBlock
@@ -34,12 +33,15 @@ from .context import Rollback
 from ..train.runner import Runner
 from fastai.text.core import SentencePieceTokenizer
 from fastai.callback.progress import ShowGraphCallback
+from .replacing import Stock
 from fastai.text.data import TensorText
 from ..data.dataset import TextDataset
 from fastai.text.learner import TextLearner
 from fastai.text.core import Tokenizer
 from fastai.callback.tracker import TrackerCallback
 from ..errors import UlmfitError
+from ..environment import adopt_slurm
+from ..parallel.leaving import arrange_leaving
 from contextlib import contextmanager
 from ..predict.generation import continue_text
 from .context import distributed
@@ -51,11 +53,12 @@ from ..parallel.watchdog import follow_launcher
 from fastai.torch_core import get_empty_df
 import inspect
 import io
+from ..environment import is_launched
 from ..data.describe import is_seeded
 from ..parallel.group import join_group
 from ..resume.snapshot import load_optimizer
 from ..tensors import load_weights
-from ..data.loaders import local_device
+from ..devices import local_device
 import numpy as np
 from contextlib import nullcontext
 from ..parallel.group import on_main
@@ -64,75 +67,54 @@ import pandas as pd
 import random
 import re
 from contextlib import redirect_stdout
+from .replacing import replaces
 from .context import run_fit
 from ..train.runner import runner_of
 from .context import synchronise
 import sys
 import torch
+import warnings
 from ..tensors import weights_of
-from functools import wraps
+from ..environment import world_size
+import ulmfit_dist.compat.saving  # noqa: F401
 import fastai.distributed  # Defines what is patched below, and would undo it if it were imported later
 
-# %% ../../nbs/api/compat/patches.ipynb #fbd6c1ee
-def _patch(owner: Any, name: str, text_only: bool = False) -> Callable[[Callable[..., Any]], None]:
-    "Replace `owner.name`. With `text_only`, only for learners that have a runner, which is passed in place of `self`."
-
-    def apply(new: Callable[..., Any]) -> None:
-        stock = getattr(getattr(owner, name), "stock", getattr(owner, name))
-
-        @wraps(stock)
-        def patched(*args: Any, **kwargs: Any) -> Any:
-            if not text_only:
-                return new(stock, *args, **kwargs)
-            runner = runner_of(args[0])
-            return stock(*args, **kwargs) if runner is None else new(stock, runner, *args[1:], **kwargs)
-
-        patched.stock = stock  # type: ignore[attr-defined]
-        setattr(owner, name, patched)
-
-    return apply
-
-# %% ../../nbs/api/compat/patches.ipynb #f89aa30b
-@_patch(Learner, "_do_one_batch", text_only=True)
-def _one_batch(stock: Any, runner: Runner) -> None:
+# %% ../../nbs/api/compat/patches.ipynb #2d95aa89
+@replaces(Learner, "_do_one_batch", text_only=True)
+def _one_batch(stock: Stock, runner: Runner) -> None:
     runner.one_batch()
 
 
-@_patch(Learner, "all_batches", text_only=True)
-def _all_batches(stock: Any, runner: Runner) -> None:
+@replaces(Learner, "all_batches", text_only=True)
+def _all_batches(stock: Stock, runner: Runner) -> None:
     runner.all_batches()
 
 
-@_patch(Learner, "_with_events")
-def _with_events(stock: Any, learn: Any, f: Any, event_type: str, *args: Any, **kwargs: Any) -> None:
+@replaces(Learner, "_with_events")
+def _with_events(stock: Stock, learn: Any, f: Any, event_type: str, *args: Any, **kwargs: Any) -> None:
     if event_type != "fit" or (runner := runner_of(learn)) is None:
         return stock(learn, f, event_type, *args, **kwargs)
     run_fit(runner, lambda epochs: stock(learn, epochs, event_type, *args, **kwargs))
 
 
-@_patch(Learner, "validate", text_only=True)
-def _validate(stock: Any, runner: Runner, *args: Any, **kwargs: Any) -> Any:
+@replaces(Learner, "validate", text_only=True)
+def _validate(stock: Stock, runner: Runner, *args: Any, **kwargs: Any) -> Any:
     synchronise(runner, calling="validate")
     return stock(runner.learn, *args, **kwargs)
 
-
-@_patch(Learner, "__getstate__")
-def _getstate(stock: Any, learn: Any) -> dict[str, Any]:
-    return {name: None if name == "_runner" else value for name, value in stock(learn).items()}
-
-# %% ../../nbs/api/compat/patches.ipynb #20b10b80
+# %% ../../nbs/api/compat/patches.ipynb #cff35dbe
 _REPLACED = (RNNCallback, RNNRegularizer, GradientAccumulation)
 _WRITERS = (ProgressCallback, CSVLogger, ShowGraphCallback)
 _whole_batch = ContextVar("whole_batch", default=False)
 
 
-@_patch(fastai.torch_core, "maybe_gather")
-def _maybe_gather(stock: Any, x: Any, axis: int = 0) -> Any:
+@replaces(fastai.torch_core, "maybe_gather")
+def _maybe_gather(stock: Stock, x: Any, axis: int = 0) -> Any:
     return x if _whole_batch.get() else stock(x, axis)
 
 
-@_patch(Learner, "_call_one", text_only=True)
-def _call_one(stock: Any, runner: Runner, event: str) -> None:
+@replaces(Learner, "_call_one", text_only=True)
+def _call_one(stock: Stock, runner: Runner, event: str) -> None:
     quiet, token = runner.group.rank > 0, _whole_batch.set(True)
     skipped = (*_REPLACED, *(_WRITERS if quiet else ()), *([MixedPrecision] if event == "after_pred" else ()))
     try:
@@ -151,38 +133,47 @@ def _call_one(stock: Any, runner: Runner, event: str) -> None:
     finally:
         _whole_batch.reset(token)
 
-# %% ../../nbs/api/compat/patches.ipynb #316541fd
-@_patch(MixedPrecision, "before_fit")
-def _start_mixed_precision(stock: Any, cb: Any) -> None:
+# %% ../../nbs/api/compat/patches.ipynb #96bd270d
+@replaces(MixedPrecision, "before_fit")
+def _start_mixed_precision(stock: Stock, cb: Any) -> None:
     if runner_of(cb.learn) is None:
         return stock(cb)
     if (device := next(cb.learn.model.parameters()).device.type) == "cuda":
+        if cb.amp_mode == AMPMode.BF16 and (capability := torch.cuda.get_device_capability(cb.learn.dls.device)) < (
+            8,
+            0,
+        ):
+            warnings.warn(
+                f"This GPU (capability {capability[0]}.{capability[1]}) only emulates bf16, which is slow, so an LSTM "
+                "stays in fp32. Use fp16: --precision fp16, or learn.to_fp16().",
+                stacklevel=2,
+            )
         stock(cb)
     else:
         cb.learn.scaler = torch.amp.GradScaler(device, **cb.kwargs | {"enabled": cb.amp_mode == AMPMode.FP16})
     cb.autocast, cb.scales = nullcontext(), L()
 
 
-@_patch(LRFinder, "before_fit")
-def _start_search(stock: Any, cb: Any) -> None:
+@replaces(LRFinder, "before_fit")
+def _start_search(stock: Stock, cb: Any) -> None:
     if runner_of(cb.learn) is None:
         return stock(cb)
     ParamScheduler.before_fit(cb)
     cb.rollback, cb.best_loss = Rollback(cb.learn), float("inf")
 
 
-@_patch(LRFinder, "after_fit")
-def _end_search(stock: Any, cb: Any) -> None:
+@replaces(LRFinder, "after_fit")
+def _end_search(stock: Stock, cb: Any) -> None:
     runner = runner_of(cb.learn)
     return stock(cb) if runner is None else cb.rollback.restore(runner)
 
-# %% ../../nbs/api/compat/patches.ipynb #9d81ba91
+# %% ../../nbs/api/compat/patches.ipynb #05649fd4
 _taking_turns = ContextVar("taking_turns", default=False)
 
 
-@_patch(Learner, "distrib_ctx")
+@replaces(Learner, "distrib_ctx")
 @contextmanager
-def _distrib_ctx(stock: Any, learn: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
+def _distrib_ctx(stock: Stock, learn: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
     loaders = getattr(learn.dls, "loaders", None)
     with ExitStack() as stack:
         if runner := runner_of(learn, wanted=True):
@@ -190,7 +181,7 @@ def _distrib_ctx(stock: Any, learn: Any, *args: Any, **kwargs: Any) -> Iterator[
         elif loaders == []:
             join_group()
             stack.callback(_taking_turns.reset, _taking_turns.set(True))
-        elif loaders and isinstance(loaders[0], KeyedLoader) and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        elif loaders and isinstance(loaders[0], KeyedLoader) and world_size() > 1:
             raise UlmfitError(
                 "These loaders are shared for fastai's AWD_LSTM and causal models. For another, see LMBatches."
             )
@@ -199,27 +190,27 @@ def _distrib_ctx(stock: Any, learn: Any, *args: Any, **kwargs: Any) -> Iterator[
         yield learn
 
 
-@_patch(Learner, "to_distributed")
-def _to_distributed(stock: Any, learn: Any, *args: Any, **kwargs: Any) -> Any:
+@replaces(Learner, "to_distributed")
+def _to_distributed(stock: Stock, learn: Any, *args: Any, **kwargs: Any) -> Any:
     if (runner := runner_of(learn, wanted=True)) is None:
         return stock(learn, *args, **kwargs)
     runner.attached.enter_context(distributed(runner, watch=False))  # Scripts often never detach, and just end
     return learn
 
 
-@_patch(Learner, "detach_distributed", text_only=True)
-def _detach_distributed(stock: Any, runner: Runner) -> Any:
+@replaces(Learner, "detach_distributed", text_only=True)
+def _detach_distributed(stock: Stock, runner: Runner) -> Any:
     runner.attached.close()
     return runner.learn
 
-# %% ../../nbs/api/compat/patches.ipynb #e60ba06e
-@_patch(fastai.text.learner, "distrib_barrier")
-def _barrier(stock: Any) -> None:
+# %% ../../nbs/api/compat/patches.ipynb #ef5bb828
+@replaces(fastai.text.learner, "distrib_barrier")
+def _barrier(stock: Stock) -> None:
     if not _taking_turns.get():
         stock()
 
 
-def _load(stock: Any, runner: Runner, *args: Any, **kwargs: Any) -> Any:
+def _load(stock: Stock, runner: Runner, *args: Any, **kwargs: Any) -> Any:
     learn, layout = runner.learn, Layout.current()
     if not layout.shared or _taking_turns.get():
         return stock(learn, *args, **kwargs)
@@ -246,37 +237,37 @@ def _load(stock: Any, runner: Runner, *args: Any, **kwargs: Any) -> Any:
 
 
 for _name in ("load", "load_encoder"):
-    _patch(TextLearner, _name, text_only=True)(_load)
+    replaces(TextLearner, _name, text_only=True)(_load)
 
-# %% ../../nbs/api/compat/patches.ipynb #da84fc21
+# %% ../../nbs/api/compat/patches.ipynb #d44123ae
 def _one_at_a_time(path: Path) -> Any:
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or not os.access(path.parent, os.W_OK):
+    if world_size() == 1 or not os.access(path.parent, os.W_OK):
         return nullcontext()
     return FileLock(path.with_name(f".{path.name}.lock"))
 
 
-@_patch(fastai.text.core, "_tokenize_files")
+@replaces(fastai.text.core, "_tokenize_files")
 def _tokenize_files(
-    stock: Any, func: Any, files: Any, path: Path, output_dir: Any = None, *args: Any, **kwargs: Any
+    stock: Stock, func: Any, files: Any, path: Path, output_dir: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
     with _one_at_a_time(Path(output_dir or path.parent / f"{path.name}_tok").absolute()):
         return stock(func, files, path, output_dir, *args, **kwargs)
 
 
-@_patch(SentencePieceTokenizer, "setup")
-def _train_pieces(stock: Any, tok: Any, *args: Any, **kwargs: Any) -> Any:
+@replaces(SentencePieceTokenizer, "setup")
+def _train_pieces(stock: Stock, tok: Any, *args: Any, **kwargs: Any) -> Any:
     with nullcontext() if tok.tok else _one_at_a_time(tok.cache_dir.absolute() / "spm"):
         return stock(tok, *args, **kwargs)
 
 
-@_patch(fastai.text.core, "parallel_tokenize")
-def _tokenize_in_order(stock: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
+@replaces(fastai.text.core, "parallel_tokenize")
+def _tokenize_in_order(stock: Stock, *args: Any, **kwargs: Any) -> Iterator[Any]:
     return iter(sorted(stock(*args, **kwargs), key=lambda pair: pair[0]))
 
-# %% ../../nbs/api/compat/patches.ipynb #ae09b04d
-@_patch(DataBlock, "datasets")
-def _datasets(stock: Any, block: Any, *args: Any, **kwargs: Any) -> Any:
-    if "WORLD_SIZE" not in os.environ or not any(isinstance(t, Tokenizer) for some in block.type_tfms for t in some):
+# %% ../../nbs/api/compat/patches.ipynb #fce1d9b9
+@replaces(DataBlock, "datasets")
+def _datasets(stock: Stock, block: Any, *args: Any, **kwargs: Any) -> Any:
+    if not is_launched() or not any(isinstance(t, Tokenizer) for some in block.type_tfms for t in some):
         return stock(block, *args, **kwargs)
     if (device := local_device()).type == "cuda":
         torch.cuda.set_device(device)  # Or else each process's first batch would open a context on GPU 0
@@ -293,10 +284,12 @@ def _datasets(stock: Any, block: Any, *args: Any, **kwargs: Any) -> Any:
             torch.set_rng_state(states[2])
 
 
+adopt_slurm()
 follow_launcher()
+arrange_leaving()
 
-# %% ../../nbs/api/compat/patches.ipynb #16a6bbc1
-def _show_table(stock: Any, frame: Any) -> None:
+# %% ../../nbs/api/compat/patches.ipynb #18b10b2a
+def _show_table(stock: Stock, frame: Any) -> None:
     if "ipykernel" in sys.modules or getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():
         return stock(frame)
     for i, row in frame.iterrows():
@@ -304,7 +297,7 @@ def _show_table(stock: Any, frame: Any) -> None:
 
 
 for _module in (fastai.text.data, fastai.text.learner):
-    _patch(_module, "display_df")(_show_table)
+    replaces(_module, "display_df")(_show_table)
 
 
 def _show_results(
@@ -329,9 +322,9 @@ def _show_results(
 _show_results.__annotations__ = {"x": TensorText}  # The dispatcher chooses by these
 fastai.text.learner.show_results.register(_show_results)
 
-# %% ../../nbs/api/compat/patches.ipynb #f5702c5a
-@_patch(LMLearner, "predict")
-def _predict(stock: Any, learn: Any, text: str, *args: Any, **kwargs: Any) -> str:
+# %% ../../nbs/api/compat/patches.ipynb #f1804d8e
+@replaces(LMLearner, "predict")
+def _predict(stock: Stock, learn: Any, text: str, *args: Any, **kwargs: Any) -> str:
     if not isinstance(dataset := learn.dls.train_ds, TextDataset):
         return stock(learn, text, *args, **kwargs)
     call = inspect.signature(stock).bind(learn, text, *args, **kwargs)

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['draw', 'Ledger', 'count_vocab', 'write_corpus']
 
-# %% ../../nbs/api/corpus/assemble.ipynb #368a23b5
+# %% ../../nbs/api/corpus/assemble.ipynb #50ca2486
 from typing import Any
 from collections.abc import Callable
 from contextlib import ExitStack
 from .store import FORMAT_VERSION
 from collections.abc import Iterator
 from .labels import LabelBook
+from ..errors import MismatchError
 from pathlib import Path
 from .shards import Shard
 from .tokenizers.kinds import TextTokenizer
@@ -27,7 +28,8 @@ import numpy as np
 import os
 import pyarrow as pa
 import pyarrow.compute as pc
-import shutil
+from ..storage import quick_digest
+from .tokenizers.kinds import remove_tokenizer
 from ..storage import write_manifest
 
 # %% ../../nbs/api/corpus/assemble.ipynb #65f7877b
@@ -145,20 +147,29 @@ def _write_arrays(shop: Workshop, ledger: Ledger, vocab: list[str], target: Path
     np.save(target / "counts.npy", counts)
     return {name: {"documents": files["hashes"].rows, "tokens": files["ids"].rows} for name, files in splits.items()}
 
-# %% ../../nbs/api/corpus/assemble.ipynb #fffdda86
-def write_corpus(shop: Workshop, ledger: Ledger, tokenizer: TextTokenizer, facts: dict[str, Any]) -> None:
-    "Make the corpus in `shop`, with `facts` in its manifest."
+# %% ../../nbs/api/corpus/assemble.ipynb #100ce0d1
+def write_corpus(
+    shop: Workshop, ledger: Ledger, tokenizer: TextTokenizer, facts: dict[str, Any], trained_on: str | None
+) -> None:
+    "Make the corpus in `shop`, with `facts` in its manifest. With `trained_on`, only if that is its fingerprint."
     (new := shop.scratch / "corpus").mkdir()
     content = _write_arrays(shop, ledger, tokenizer.vocab, new)
     content |= {"label_kind": ledger.book.kind, "classes": ledger.book.classes}
-    digests = {file.name: file_digest(file) for file in new.iterdir() if ".hashes." not in file.name}
-    content["fingerprint"] = fingerprint([content, digests, tokenizer.spec, tokenizer.vocab])
+    whole = {file.name: file_digest(file) for file in new.iterdir()}
+    contents = {name: digest for name, digest in whole.items() if ".hashes." not in name}
+    content["fingerprint"] = fingerprint([content, contents, tokenizer.spec, tokenizer.vocab])
+    if trained_on not in (None, content["fingerprint"]):
+        raise MismatchError(
+            f"This run was trained on other text or labels than it is given now, so {shop.path} is left as it is. "
+            "Go back to the same source, --valid, --unlabelled, --pretrain and --from, or choose another folder."
+        )
     tokenizer.save(new)
+    whole |= {f"tokenizer/{file.name}": file_digest(file) for file in (new / "tokenizer").iterdir()}
+    content["digests"] = {name: {"whole": digest, "quick": quick_digest(new / name)} for name, digest in whole.items()}
     write_manifest(new, "corpus", FORMAT_VERSION, content | facts)
     for name in ["corpus.json", *(f"{s}.{k}.npy" for s in ("train", "valid") for k in ("targets", "labelled"))]:
         (shop.path / name).unlink(missing_ok=True)
-    shutil.rmtree(shop.path / "tokenizer", ignore_errors=True)
-    os.replace(new / "tokenizer", shop.path / "tokenizer")
-    for file in [*new.glob("*.npy"), new / "corpus.json"]:
-        with atomic(shop.path / file.name) as partial:
+    remove_tokenizer(shop.path)
+    for file in [*new.glob("tokenizer/*"), *new.glob("*.npy"), new / "corpus.json"]:
+        with atomic(shop.path / file.relative_to(new)) as partial:
             os.replace(file, partial)

@@ -6,27 +6,31 @@
 __all__ = ['BLOCK', 'MAX_DOCUMENT', 'WORKSHOP', 'File', 'suffix_of', 'open_bytes', 'local_file', 'read_text', 'check_size',
            'split_lines', 'walk', 'is_archive', 'members_of']
 
-# %% ../../nbs/api/corpus/files.ipynb #0d9f34ed
+# %% ../../nbs/api/corpus/files.ipynb #274da5d8
+from typing import Any
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import IO
+from collections.abc import Iterator
+from typing import NamedTuple
+from ..errors import UlmfitError
 import bz2
 import codecs
+from contextlib import contextmanager
 import gzip
 import io
+from ..storage import is_json_with
+from ..storage import is_run
 import lzma
 import os
+from functools import partial
 import re
 import shutil
 import tarfile
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import IO, Any, NamedTuple
-
 import zstandard
-
-from ..errors import UlmfitError
 
 # %% ../../nbs/api/corpus/files.ipynb #e7205530
 BLOCK = 1 << 20  # Bytes read at a time
@@ -160,11 +164,22 @@ def split_lines(blocks: Iterator[str], where: str) -> Iterator[str]:
     if last := "".join(pending).removesuffix("\x1a"):  # DOS programs end a file with Ctrl-Z
         yield last
 
-# %% ../../nbs/api/corpus/files.ipynb #7039986c
+# %% ../../nbs/api/corpus/files.ipynb #48525060
+def _is_output(folder: str) -> bool:
+    "Whether `folder` is a run, a bundle, or a corpus without its shards."
+    manifests = (os.path.join(folder, name) for name in ("bundle.json", "corpus.json"))
+    first_stage = os.path.join(folder, "corpora", "text", WORKSHOP)
+    return (
+        is_run(folder)
+        or os.path.isdir(first_stage)
+        or any(is_json_with(m, "format_version", "fingerprint") for m in manifests)
+    )
+
+
 def walk(root: str, prefix: str = "", above: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
     "The name and path of each file under `root`, in no particular order."
     real = os.path.realpath(root)
-    if real in above or os.path.isdir(os.path.join(root, WORKSHOP)):
+    if real in above or os.path.isdir(os.path.join(root, WORKSHOP)) or above and _is_output(root):
         return
     try:
         with os.scandir(root) as found:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SHARD_BYTES', 'Shard', 'hash_text', 'group', 'tokenize_shard', 'load_shard', 'default_workers', 'Job', 'run_jobs']
 
-# %% ../../nbs/api/corpus/shards.ipynb #aa1b064b
+# %% ../../nbs/api/corpus/shards.ipynb #abc283cb
 from typing import Any
 from ..errors import DamagedError
 from .tables import Document
@@ -21,7 +21,9 @@ from concurrent.futures import ProcessPoolExecutor
 from .tokenizers.kinds import TextTokenizer
 from filelock import Timeout
 from ..errors import UlmfitError
+from ..environment import allowed_cpus
 from ..storage import atomic
+from ..environment import can_fork
 from itertools import chain
 from .files import check_size
 from collections import deque
@@ -29,6 +31,7 @@ import gc
 from .tokenizers.vocab import hash_tokens
 import hashlib
 from itertools import islice
+from ..environment import local_world_size
 import multiprocessing
 import numpy as np
 import os
@@ -118,11 +121,10 @@ def load_shard(path: Path) -> dict[str, Any]:
         arrays["tokens"] = pa.Array.from_buffers(pa.large_string(), len(arrays["sizes"]), buffers)
     return arrays
 
-# %% ../../nbs/api/corpus/shards.ipynb #6ad6fb47
+# %% ../../nbs/api/corpus/shards.ipynb #62b5ddaa
 def default_workers() -> int:
     "This process's share of the machine's cores, up to the number that one reader can keep busy."
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(8, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
+    return max(1, min(8, allowed_cpus() // local_world_size()))
 
 
 def _follow_parent() -> None:
@@ -146,15 +148,18 @@ class _Here(Executor):
         return future
 
 
+def _forks() -> bool:
+    return can_fork() and multiprocessing.get_start_method(True) != "spawn"
+
+
 def _pool(tokenizer: TextTokenizer, workers: int) -> Executor:
     "An executor with so many `workers`."
     tokenizer.cut(["Loaded once, before the fork"])
     if workers <= 1 or multiprocessing.current_process().daemon:
         return _Here()
-    fork = "fork" in multiprocessing.get_all_start_methods() and multiprocessing.get_start_method(True) != "spawn"
-    return ProcessPoolExecutor(workers, multiprocessing.get_context("fork" if fork else "spawn"), _follow_parent)
+    return ProcessPoolExecutor(workers, multiprocessing.get_context("fork" if _forks() else "spawn"), _follow_parent)
 
-# %% ../../nbs/api/corpus/shards.ipynb #dc2750ea
+# %% ../../nbs/api/corpus/shards.ipynb #a555b96d
 class Job(NamedTuple):
     "A shard that has yet to be tokenized."
 
@@ -167,8 +172,11 @@ def _failure(job: Job, error: Exception) -> Exception:
     "What to tell the user when `job` ended in `error`."
     if type(error).__name__ not in ("BrokenProcessPool", "KilledWorker", "MemoryError", "ArrowMemoryError"):
         return error
+    cause = "perhaps for lack of memory"
+    if not _forks() and type(error).__name__ == "BrokenProcessPool":
+        cause = 'perhaps because spawned workers run the script again unless it is under `if __name__ == "__main__":`'
     return UlmfitError(
-        f"A worker died, perhaps for lack of memory, before shard {job.path.name} (documents {job.first:,} to "
+        f"A worker died, {cause}, before shard {job.path.name} (documents {job.first:,} to "
         f"{job.first + len(job.texts) - 1:,}) was finished. Finished shards are kept: run the same command again, "
         "with fewer --workers if memory is short."
     )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'Split', 'Corpus']
 
-# %% ../../nbs/api/corpus/store.ipynb #3657ea84
+# %% ../../nbs/api/corpus/store.ipynb #0e24b10b
 from typing import Any
 from ..errors import DamagedError
 from ..errors import MismatchError
@@ -14,10 +14,12 @@ from ..storage import PathLike
 from collections.abc import Sequence
 from .tokenizers.kinds import TextTokenizer
 from functools import cached_property
+from ..storage import file_digest
 import html
 from .tokenizers.kinds import load_tokenizer
 import numpy as np
 import operator
+from ..storage import quick_digest
 from ..storage import read_manifest
 
 # %% ../../nbs/api/corpus/store.ipynb #2c4e8f30
@@ -97,7 +99,7 @@ class Split(Sequence):
     def __repr__(self) -> str:
         return f"{len(self):,} documents, {self.n_tokens:,} tokens"
 
-# %% ../../nbs/api/corpus/store.ipynb #4e2822fb
+# %% ../../nbs/api/corpus/store.ipynb #2415fb99
 class Corpus:
     "A prepared corpus: `train` and `valid`, their vocabulary and their tokenizer."
 
@@ -114,6 +116,19 @@ class Corpus:
         except KeyError as error:
             raise DamagedError(f"{self.path / 'corpus.json'} lacks {error}. Prepare the corpus again.") from None
         self.counts = np.array(_map(self.path / "counts.npy", len(self.vocab)))  # Of each id, in `train`
+        self.verify()
+
+    def verify(self, whole: bool = False) -> None:
+        "Refuse files that are not as they were written. Of a large one only a sample is read, unless `whole`."
+        for name, digests in self.manifest.get("digests", {}).items():
+            file = self.path / name
+            if (
+                not file.is_file()
+                or (file_digest if whole else quick_digest)(file) != digests["whole" if whole else "quick"]
+            ):
+                raise DamagedError(
+                    f"{file} is missing or damaged. Restore it, or delete it and prepare the corpus again."
+                )
 
     def __getstate__(self) -> tuple[str, str]:
         return str(self.path), self.fingerprint

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Labels', 'Item', 'as_tensor', 'TextDataset']
 
-# %% ../../nbs/api/data/dataset.ipynb #d3e8f7e3
+# %% ../../nbs/api/data/dataset.ipynb #74ad943f
 from typing import Any
 from fastai.losses import BCEWithLogitsLossFlat
 from fastai.data.transforms import Category
@@ -28,6 +28,7 @@ from fastai.torch_core import TitledTuple
 from ..errors import UlmfitError
 from dataclasses import dataclass
 from dataclasses import field
+from importlib import import_module
 import numpy as np
 from dataclasses import replace
 import torch
@@ -70,7 +71,7 @@ def as_tensor(array: Any) -> torch.Tensor:
     array = np.asarray(array)
     return torch.from_numpy(array.astype(np.int64 if array.dtype.kind in "iu" else np.float32))
 
-# %% ../../nbs/api/data/dataset.ipynb #0929ccda
+# %% ../../nbs/api/data/dataset.ipynb #4bfc5892
 @dataclass(eq=False)
 class TextDataset:
     "Documents with what it takes to encode more of them and to show them."
@@ -85,6 +86,10 @@ class TextDataset:
         self.loss_func = self.labels.loss() if self.labels else CrossEntropyLossFlat()
         if self.labels:
             self.vocab, self.c = L([self.vocab, CategoryMap(self.labels.classes, sort=False)]), len(self.labels.classes)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        import_module("ulmfit_dist.compat.patches")  # An export may be read where nothing has imported this package
+        self.__dict__ = state
 
     def __len__(self) -> int:
         return len(self.texts)

@@ -6,22 +6,32 @@
 __all__ = ['CausalLM', 'causal_groups', 'load_transformer', 'new_transformer', 'save_transformer', 'check_own_tokenizer',
            'fit_to_corpus']
 
-# %% ../../nbs/api/models/transformer.ipynb #5ae5e42d
+# %% ../../nbs/api/models/transformer.ipynb #f6c0378c
 from typing import Any
 from collections.abc import Iterator
 from ..errors import MismatchError
+from types import ModuleType
 from pathlib import Path
+from typing import TYPE_CHECKING
 from torch import Tensor
 from ..corpus.tokenizers.kinds import TextTokenizer
 from ..errors import UlmfitError
 from contextlib import contextmanager
 from ..corpus.tokenizers.kinds import from_hf
+from ..errors import hub_trouble
+from ..tensors import loads_pickles_safely
+from ..errors import nearest
 from torch import nn
+from functools import partial
 from ..errors import require
-from ..errors import say
+from ..environment import say
 import torch
 
-# %% ../../nbs/api/models/transformer.ipynb #ded6656b
+# %% ../../nbs/api/models/transformer.ipynb #b325038b
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig, PreTrainedModel
+
+
 class CausalLM(nn.Module):
     "Wraps the `transformers` model `hf`."
 
@@ -53,7 +63,7 @@ def causal_groups(model: CausalLM) -> list[list[nn.Parameter]]:
     inside = {id(p) for p in blocks.parameters()}
     return [list(block.parameters()) for block in blocks] + [[p for p in model.parameters() if id(p) not in inside]]
 
-# %% ../../nbs/api/models/transformer.ipynb #8872d003
+# %% ../../nbs/api/models/transformer.ipynb #ea147fbb
 @contextmanager
 def _quietly() -> Iterator[Any]:
     transformers = require("transformers", "transformers")
@@ -67,31 +77,56 @@ def _quietly() -> Iterator[Any]:
             logging.enable_progress_bar()
 
 
-def load_transformer(name: str, pretrained: bool = True, config: dict[str, Any] | None = None) -> Any:
+def _configuration(
+    transformers: ModuleType, name: str, pretrained: bool, changes: dict[str, Any]
+) -> "PretrainedConfig":
+    if not pretrained and name in transformers.CONFIG_MAPPING:
+        read = partial(transformers.AutoConfig.for_model, name)
+    else:
+        read = partial(transformers.AutoConfig.from_pretrained, name, trust_remote_code=False)
+    plain = read()
+    for key in changes:
+        if not hasattr(plain, key) and not key.endswith("_token_id") and key != "attn_implementation":
+            raise UlmfitError(f"config (--config) has no key {key!r} for {name}.{nearest(key, plain.to_dict())}")
+    return read(**changes)
+
+
+def load_transformer(name: str, pretrained: bool = True, config: dict[str, Any] | None = None) -> "PreTrainedModel":
     "The causal model `name`, from a folder or the Hub; or with new weights, for which a type like 'gpt2' will do."
     with _quietly() as transformers:
         try:
-            if not pretrained and name in transformers.CONFIG_MAPPING:
-                return new_transformer(transformers.AutoConfig.for_model(name, **(config or {})))
-            settings = transformers.AutoConfig.from_pretrained(name, **(config or {}))
+            settings = _configuration(transformers, name, pretrained, config or {})
             if not pretrained:
                 return new_transformer(settings)
-            return transformers.AutoModelForCausalLM.from_pretrained(name, config=settings).float()
-        except (OSError, ValueError) as error:
-            reason = str(error).splitlines()[0]
-            raise UlmfitError(f"Could not load {name!r} as a causal language model: {reason}") from error
+            safe = {} if loads_pickles_safely() or Path(name).is_dir() else {"use_safetensors": True}
+            return transformers.AutoModelForCausalLM.from_pretrained(
+                name, config=settings, trust_remote_code=False, **safe
+            ).float()
+        except UlmfitError:
+            raise
+        except Exception as error:  # Each architecture refuses a configuration in its own way
+            flags = "--from and --config" if config else "--from"
+            reason = (
+                "it needs its author's code, which is never run"
+                if "trust_remote_code" in str(error)
+                else hub_trouble(error)
+            )
+            raise UlmfitError(
+                f"Could not load {name!r} as a causal language model: {reason}. Check {flags}."
+            ) from error
 
 
-def new_transformer(config: Any) -> Any:
+def new_transformer(config: "PretrainedConfig") -> "PreTrainedModel":
     "A causal model with new weights, from a `transformers` configuration."
-    return require("transformers", "transformers").AutoModelForCausalLM.from_config(config).float()
+    auto = require("transformers", "transformers").AutoModelForCausalLM
+    return auto.from_config(config, trust_remote_code=False).float()
 
 
 def save_transformer(hf: Any, tokenizer: TextTokenizer, folder: Path) -> None:
     "Write what `from_pretrained` reads."
     with _quietly():
         hf.save_pretrained(folder)
-        if tokenizer.eos_id is not None and tokenizer.spec["kind"] not in ("spacy", "sentencepiece"):
+        if not tokenizer.uses_rules:
             tokenizer.to_hf().save_pretrained(folder)
 
 # %% ../../nbs/api/models/transformer.ipynb #a62e25fc

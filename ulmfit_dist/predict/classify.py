@@ -5,32 +5,31 @@
 # %% auto #0
 __all__ = ['Classifier', 'predict_texts']
 
-# %% ../../nbs/api/predict/classify.ipynb #a2b6f754
+# %% ../../nbs/api/predict/classify.ipynb #0dc77e8f
 from typing import Any
 from ..bundle.store import Bundle
 from collections.abc import Iterable
 from collections.abc import Iterator
 from ..data.dataset import Labels
 from ..errors import MismatchError
-from pathlib import Path
 from ..storage import PathLike
 from ..models.pooling import Pooler
+from ..options.groups import Predicting
 from ..models.lstm_layers import Step
 from torch import Tensor
 from ..errors import UlmfitError
-from ..errors import check_positive
-from ..storage import has_manifest
+from ..devices import checked
 from ..bundle.exports import labels_of
 from ..bundle.hub import load_bundle
-from ..data.loaders import local_device
+from ..devices import local_device
 from ..data.layout import micro_batches
 from ..bundle.exports import model_of
 import numpy as np
 from torch.nn.utils.rnn import pad_sequence
-from ..bundle.store import read_bundle
+from ..devices import retried
 import torch
 
-# %% ../../nbs/api/predict/classify.ipynb #264a34bd
+# %% ../../nbs/api/predict/classify.ipynb #3e056bef
 class Classifier:
     "A saved classifier. One trained in both directions averages their outputs."
 
@@ -39,24 +38,43 @@ class Classifier:
         if (labels := labels_of(bundle)) is None:
             raise UlmfitError(f"{bundle.name} is a language model, which has no labels. Run classify --from it first.")
         self.labels: Labels = labels
-        self.bundles, self.device = [bundle], local_device()
-        if bundle.path and has_manifest(twin := Path(bundle.path) / "backward", "bundle"):
-            self.bundles.append(read_bundle(twin))
-            if labels_of(self.bundles[1]) != labels or self.bundles[1].vocab != bundle.vocab:
-                raise MismatchError(f"{twin} has other labels or another vocabulary than {bundle.name}. Remove it.")
+        self.bundles, self.device = [bundle], checked(local_device())
+        if twin := bundle.twin:
+            self.bundles.append(twin)
+            if labels_of(twin) != labels or twin.vocab != bundle.vocab:
+                raise MismatchError(
+                    f"{twin.name} has other labels or another vocabulary than {bundle.name}. Remove it."
+                )
         self.models = [model_of(bundle).to(self.device) for bundle in self.bundles]
 
     @torch.no_grad()
+    def _batch(self, documents: list[np.ndarray], at_once: int) -> Tensor:
+        outputs = []
+        for model, bundle in zip(self.models, self.bundles):
+            ids = [torch.from_numpy(ids[:: -1 if bundle.backwards else 1].astype(np.int64)) for ids in documents]
+            x = pad_sequence(ids, batch_first=True, padding_value=model[0].pad_idx).to(self.device)
+            vectors = Pooler(model[0], Step((0,), len(x), self.device), x).forward(at_once, 0)
+            outputs.append(self.labels.loss().activation(model[1].layers(vectors)).cpu())
+        return sum(outputs[1:], outputs[0]) / len(outputs)
+
     def outputs(self, documents: list[np.ndarray], bs: int = 64) -> Tensor:
-        "Probabilities, or regression values, for documents of token ids."
-        total, activation = torch.zeros(len(documents), len(self.labels.classes)), self.labels.loss().activation
-        for rows in micro_batches(sorted(range(len(documents)), key=lambda i: len(documents[i])), bs):
-            for model, bundle in zip(self.models, self.bundles):
-                ids = [torch.from_numpy(documents[i][:: -1 if bundle.backwards else 1].astype(np.int64)) for i in rows]
-                x = pad_sequence(ids, batch_first=True, padding_value=model[0].pad_idx).to(self.device)
-                vectors = Pooler(model[0], Step((0,), len(x), self.device), x).forward(bs, 0)
-                total[rows] += activation(model[1].layers(vectors)).cpu()
-        return total / len(self.models)
+        "Probabilities, or regression values, for documents of token ids: `bs` at a time, or as many as fit."
+        outputs = torch.zeros(len(documents), len(self.labels.classes))
+        order = sorted(range(len(documents)), key=lambda i: len(documents[i]))
+
+        def run() -> None:
+            for rows in micro_batches(order, bs):
+                outputs[rows] = self._batch([documents[i] for i in rows], bs)
+
+        def make_room() -> None:
+            nonlocal bs
+            if not (bs := min(bs, len(documents)) // 2):
+                raise UlmfitError(
+                    "Out of memory with one document at a time. For the CPU, set CUDA_VISIBLE_DEVICES= (empty)."
+                )
+
+        retried(run, make_room)
+        return outputs
 
     def result(self, output: Tensor) -> dict[str, Any]:
         "One document's `label` and its `probability`: lists for several labels, and no probability for a number."
@@ -68,7 +86,7 @@ class Classifier:
             return {"label": [classes[i] for i in chosen], "probability": [values[i] for i in chosen]}
         return {"label": values[0] if len(values) == 1 else values, "probability": None}
 
-# %% ../../nbs/api/predict/classify.ipynb #295f34a2
+# %% ../../nbs/api/predict/classify.ipynb #7d9aa1cc
 def _groups(texts: Iterable[str | None], n_texts: int = 4096, n_chars: int = 1 << 22) -> Iterator[list[str | None]]:
     group: list[str | None] = []
     size = 0
@@ -87,10 +105,10 @@ def _groups(texts: Iterable[str | None], n_texts: int = 4096, n_chars: int = 1 <
 def predict_texts(
     bundle: Bundle | PathLike,  # A classifier
     texts: Iterable[str | None],  # None, for a missing text, gets a label of None
-    bs: int = 64,  # Documents at a time, which does not change the results
+    bs: int = Predicting.bs,  # Documents at a time, which does not change the results
 ) -> Iterator[dict[str, Any]]:
     "A `label` and a `probability` for each of `texts`, in order."
-    check_positive(bs=bs)
+    Predicting(bs=bs)
     classifier = Classifier(bundle)
     for group in _groups([texts] if isinstance(texts, str) else texts):
         documents = classifier.bundles[0].tokenizer.encode([text for text in group if text is not None])

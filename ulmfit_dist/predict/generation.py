@@ -5,22 +5,23 @@
 # %% auto #0
 __all__ = ['continue_text', 'generate']
 
-# %% ../../nbs/api/predict/generation.ipynb #35cee7eb
+# %% ../../nbs/api/predict/generation.ipynb #9aad2ed5
 from typing import Any
 from ..bundle.store import Bundle
 from ..models.transformer import CausalLM
 from ..models.lstm_layers import Encoder
 from collections.abc import Generator
 from ..storage import PathLike
+from ..options.groups import Sampling
 from ..models.lstm_layers import Step
 from torch import Tensor
 from ..corpus.tokenizers.kinds import TextTokenizer
 from ..errors import UlmfitError
-from ..errors import check_positive
+from ..devices import checked
 from ..models.awd_lstm import kind_of
 from ..bundle.hub import load_bundle
 from ..models.transformer import load_transformer
-from ..data.loaders import local_device
+from ..devices import local_device
 from ..bundle.exports import model_of
 import torch
 from ..models.lstm_layers import zero_state
@@ -44,7 +45,7 @@ def _reader(model: Any) -> Generator[Tensor, list[int], None]:
         cache = out.past_key_values
         ids = yield out.logits[0, -1]
 
-# %% ../../nbs/api/predict/generation.ipynb #3ebefa03
+# %% ../../nbs/api/predict/generation.ipynb #155f25fb
 @torch.no_grad()
 def continue_text(
     model: Any,
@@ -71,31 +72,29 @@ def continue_text(
         logits[banned] = -torch.inf
         if min_p:
             logits[(logits.softmax(0) < min_p) & (logits < logits.max())] = -torch.inf
-        token = (
-            torch.multinomial((logits / temperature).softmax(0), 1, generator=generator)
-            if temperature
-            else logits.argmax()
-        )
-        ids += (unread := [int(token)])
+        if temperature > 1e-6:
+            chances = (logits / min(temperature, 1e6)).softmax(0)
+            unread = [int(torch.multinomial(chances, 1, generator=generator))]
+        else:
+            unread = [int(logits.argmax())]
+        ids += unread
     return tokenizer.decode(ids[::-1] if backwards else ids)
 
-# %% ../../nbs/api/predict/generation.ipynb #5a0f5846
+# %% ../../nbs/api/predict/generation.ipynb #b29195b1
 def generate(
     bundle: Bundle | PathLike,  # A language model
     prompt: str = "",
-    n_tokens: int = 50,
-    temperature: float = 0.8,  # 0 always takes the likeliest token
+    n_tokens: int = Sampling.n_tokens,
+    temperature: float = Sampling.temperature,  # 0 always takes the likeliest token
     seed: int | None = None,
 ) -> str:
     "Continue `prompt` with a saved language model."
+    Sampling(n_tokens=n_tokens, temperature=temperature, seed=seed)
     bundle = load_bundle(bundle)
-    check_positive(n_tokens=n_tokens)
     if bundle.kind == "classifier":
         raise UlmfitError(f"{bundle.name} is a classifier, which cannot write. Use predict, or a language model.")
-    if temperature < 0:
-        raise UlmfitError(f"temperature cannot be negative, and is {temperature}.")
     causal = bundle.kind == "causal"
     model = CausalLM(bundle.transformer or load_transformer(bundle.name)) if causal else model_of(bundle)
     generator = None if seed is None else torch.Generator().manual_seed(seed)
-    model.to(local_device())
+    model.to(checked(local_device()))
     return continue_text(model, bundle.tokenizer, bundle.backwards, prompt, n_tokens, temperature, generator=generator)

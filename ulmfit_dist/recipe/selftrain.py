@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['SAMPLE', 'KEPT', 'surest', 'unlabelled_in', 'default_rounds', 'guess_labels', 'with_guesses']
 
-# %% ../../nbs/api/recipe/selftrain.ipynb #ca8a6eb9
-from typing import Any
+# %% ../../nbs/api/recipe/selftrain.ipynb #a19e7482
 from ..predict.classify import Classifier
 from ..corpus.store import Corpus
 from ..data.texts import InMemory
@@ -14,6 +13,7 @@ from pathlib import Path
 from ..data.texts import Texts
 from ..storage import file_digest
 from ..storage import fingerprint
+from ..storage import is_json_with
 from ..parallel.group import join_group
 import numpy as np
 from ..parallel.group import on_main
@@ -36,7 +36,7 @@ def surest(probabilities: np.ndarray, shares: np.ndarray) -> dict[int, int]:
     ]
     return {row: label for _, row, label in sorted(picks)}  # A row that two classes want goes to the likelier
 
-# %% ../../nbs/api/recipe/selftrain.ipynb #f3f53c1b
+# %% ../../nbs/api/recipe/selftrain.ipynb #a5da8329
 def unlabelled_in(text: Corpus, labelled: Corpus) -> np.ndarray:
     "The training documents of `text` that have no label and do not validate in `labelled`."
     known = np.concatenate([labelled.train.hashes[labelled.train.labelled], labelled.valid.hashes])
@@ -51,17 +51,19 @@ def default_rounds(text: Corpus, labelled: Corpus) -> int:
     )
 
 
-def guess_labels(teacher: Path, text: Corpus, labelled: Any, file: Path, *key: int) -> list[list[int]]:
+def guess_labels(teacher: Path, text: Corpus, labelled: Corpus, file: Path, *key: int) -> list[list[int]]:
     "Pairs of a document of `text` and its class by the bundle `teacher`. They are kept in `file`, for a restart."
 
     def guess() -> list[list[int]]:
         made_from = fingerprint(
             [file_digest(teacher / "model.safetensors"), text.fingerprint, labelled.fingerprint, key]
         )
-        if not file.is_file() or read_json(file)["made_from"] != made_from:
+        if not is_json_with(file, "made_from", "pairs") or read_json(file)["made_from"] != made_from:
             rows = rng_of(*key, "unlabelled").permutation(unlabelled_in(text, labelled))[:SAMPLE]
             probabilities = Classifier(teacher).outputs([text.train[int(row)] for row in rows]).numpy()
-            counts = np.bincount(labelled.train.targets[labelled.train.labelled], minlength=len(labelled.classes))
+            counts = np.bincount(
+                np.asarray(labelled.train.targets)[labelled.train.labelled], minlength=len(labelled.classes)
+            )
             pairs = sorted([int(rows[i]), label] for i, label in surest(probabilities, counts / counts.sum()).items())
             write_json(file, {"made_from": made_from, "pairs": pairs})
         return read_json(file)["pairs"]

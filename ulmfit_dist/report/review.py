@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_DOCUMENTS', 'review_run', 'headline', 'warnings_of', 'format_review']
 
-# %% ../../nbs/api/report/review.ipynb #aac0d074
+# %% ../../nbs/api/report/review.ipynb #9a98b2e4
 from typing import Any
 from ..bundle.store import Bundle
 from ..predict.classify import Classifier
@@ -14,8 +14,10 @@ from pathlib import Path
 from ..storage import PathLike
 from ..errors import UlmfitError
 from sklearn.metrics import confusion_matrix
+from ..resume.history import corpus_of
 from ..corpus.stats import corpus_stats
 from ..predict.generation import generate
+from ..storage import has_curves
 from ..storage import has_manifest
 import numpy as np
 from sklearn.metrics import precision_recall_fscore_support
@@ -23,17 +25,16 @@ from ..bundle.store import read_bundle
 from ..storage import read_json
 from ..resume.history import read_metrics
 from ..data.layout import rng_of
-from contextlib import suppress
 
-# %% ../../nbs/api/report/review.ipynb #0510f0e2
+# %% ../../nbs/api/report/review.ipynb #1f9efa34
 MAX_DOCUMENTS = 5000
 
 
-def _score(bundle: Bundle, corpus: Any) -> dict[str, Any]:
+def _score(bundle: Bundle, corpus: Corpus) -> dict[str, Any]:
     classifier, rows = Classifier(bundle), corpus.valid.labelled
     rows = np.sort(rng_of("review").permutation(rows)[:MAX_DOCUMENTS])
     outputs = classifier.outputs([corpus.valid[int(row)] for row in rows])
-    targets, guesses, classes = corpus.valid.targets[rows], outputs.numpy(), classifier.labels.classes
+    targets, guesses, classes = np.asarray(corpus.valid.targets)[rows], outputs.numpy(), classifier.labels.classes
     found: dict[str, Any] = {"documents": len(rows)}
     if corpus.label_kind == "single":
         errors, guesses = 1 - guesses[np.arange(len(rows)), targets], guesses.argmax(1)
@@ -50,21 +51,20 @@ def _score(bundle: Bundle, corpus: Any) -> dict[str, Any]:
     if corpus.label_kind != "regression":
         scores = precision_recall_fscore_support(targets, guesses, labels=range(len(classes)), zero_division=0)
         found["classes"] = [[name, *map(float, row[:3]), int(row[3])] for name, *row in zip(classes, *scores)]
+    labels = corpus.valid.labels or []
     found["mistakes"] = [
-        {"text": bundle.tokenizer.decode(corpus.valid[int(rows[i])][:150]), "actual": corpus.valid.labels[int(rows[i])]}
+        {"text": bundle.tokenizer.decode(corpus.valid[int(rows[i])][:150]), "actual": labels[int(rows[i])]}
         | classifier.result(outputs[i])
         for i in np.argsort(-errors, kind="stable")[:10]
         if errors[i] > 0
     ]
     return found
 
-# %% ../../nbs/api/report/review.ipynb #6c5fdbd9
+# %% ../../nbs/api/report/review.ipynb #a1335b14
 def _stage(name: str, folder: Path) -> dict[str, Any]:
     stage = {"name": name, "epochs": read_metrics(folder), **read_json(folder / "curves.json")}
-    bundle, corpus = read_bundle(folder) if has_manifest(folder / "bundle", "bundle") else None, None
-    with suppress(UlmfitError):
-        corpus = Corpus(stage["corpus"]) if stage["corpus"] else None
-    if corpus and corpus.fingerprint == stage["fingerprint"]:
+    bundle = read_bundle(folder) if has_manifest(folder / "bundle", "bundle") else None
+    if corpus := corpus_of(folder):
         stage["stats"] = corpus_stats(corpus)
         if bundle and bundle.head and len(corpus.valid.labelled):
             stage["scores"] = _score(bundle, corpus)
@@ -79,7 +79,7 @@ def review_run(run: PathLike) -> dict[str, Any]:
     "Each stage of `run` with its epochs, curves and model, and what its corpus and its bundle add to those."
     order = ["pretrain", "finetune", *sorted((p.name for p in Path(run).glob("round*")), key=lambda n: (len(n), n)), ""]
     names = [str(Path(way, stage)) for way in ("", "backward") for stage in order]
-    stages = [_stage(name, Path(run) / name) for name in names if (Path(run) / name / "curves.json").is_file()]
+    stages = [_stage(name, Path(run) / name) for name in names if has_curves(Path(run) / name)]
     if not stages:
         raise UlmfitError(f"{run} is not a corpus, a bundle or a run that has saved anything yet.")
     for stage in stages:

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['bundle_from', 'EncoderHandoff']
 
-# %% ../../nbs/api/resume/handoff.ipynb #866c5430
+# %% ../../nbs/api/resume/handoff.ipynb #0d898de1
 from typing import Any
 from ..bundle.store import Bundle
+from ..errors import DamagedError
 from pathlib import Path
 from ..storage import PathLike
 from ..train.runner import Runner
@@ -16,20 +17,21 @@ from ..train.callbacks import TextCallback
 from fastai.callback.tracker import TrackerCallback
 from ..errors import UlmfitError
 from ..bundle.store import bundle_of
+from ..bundle.publishing import check_bundle_folder
 from ..errors import check_choice
-from ..bundle.store import check_ours
+from .divergence import check_loss
+from .divergence import check_weights
 from ..data.describe import describe_text
 from ..storage import file_digest
-from ..storage import has_manifest
+from ..bundle.store import is_whole
 from ..models.awd_lstm import kind_of
 from ..data.describe import labels_in
-import math
+from ..environment import local_rank
 from torch import nn
 import numpy as np
 from ..parallel.group import on_main
-import os
+from ..environment import on_one_machine
 from ..train.runner import runner_of
-import warnings
 
 # %% ../../nbs/api/resume/handoff.ipynb #f4dae425
 def bundle_from(learn: Any) -> Bundle:
@@ -42,11 +44,12 @@ def bundle_from(learn: Any) -> Bundle:
         labels = labels_in(learn.dls, last.out_features)
     return bundle_of(learn.model, *describe_text(learn.dls), labels)
 
-# %% ../../nbs/api/resume/handoff.ipynb #c355f94f
+# %% ../../nbs/api/resume/handoff.ipynb #c8178ba6
 class EncoderHandoff(TextCallback, TrackerCallback):
     "Write the model to the bundle `path` after each epoch, or whenever `monitor` is the best so far."
 
     order = SaveModelCallback.order + 0.5  # So that a fit's end sees what `SaveModelCallback` restores
+    written = False  # By this callback
 
     def __init__(
         self,
@@ -68,7 +71,8 @@ class EncoderHandoff(TextCallback, TrackerCallback):
         self.run = self.runner.fitting and not hasattr(self.learn, "lr_finder")
         if self.run:
             bundle_from(self.learn)  # Whatever would stop the writing stops the fit before it starts
-            on_main(self.runner.group, lambda: check_ours(self.folder))
+            on_main(self.runner.group, lambda: check_bundle_folder(self.folder))
+            self.runner.check_loss = check_loss
             if self.keeps_best:
                 check_choice("monitor", self.monitor, self.learn.recorder.metric_names[1:])
                 if self.monitor != "train_loss" and not len(self.learn.dls.valid):
@@ -79,14 +83,20 @@ class EncoderHandoff(TextCallback, TrackerCallback):
         return file_digest(file) if (file := self.folder / "model.safetensors").is_file() else None
 
     def _write(self) -> None:
-        if not all(math.isfinite(p.detach().sum()) for p in self.learn.model.parameters()):
-            return warnings.warn(f"The weights are not finite, so {self.folder} is left as it was.", stacklevel=2)
-        group, bundle = self.runner.group, bundle_from(self.learn)
-        on_main(group, lambda: str(bundle.save(self.folder)))
-        if group.shared and os.environ.get("LOCAL_WORLD_SIZE") != os.environ.get("WORLD_SIZE"):
+        group = self.runner.group
+        bundle = bundle_from(self.learn)
+        replacing = not self.written and not self.runner.restored
+
+        def write() -> None:
+            check_weights(self.learn.model)
+            bundle.save(self.folder) if replacing else bundle.write(self.folder)
+
+        on_main(group, write)
+        self.written = True
+        if group.shared and not on_one_machine():
             mark = on_main(group, self._mark)
-            if os.environ.get("LOCAL_RANK") == "0" and self._mark() != mark:
-                bundle.save(self.folder)
+            if local_rank() == 0 and self._mark() != mark:
+                write()
 
     def after_epoch(self) -> None:
         if self.keeps_best:
@@ -97,8 +107,16 @@ class EncoderHandoff(TextCallback, TrackerCallback):
     def after_fit(self) -> None:
         if not self.keeps_best:
             self._write()
+        elif self.runner.restored:
+            self.after_skipped_fit()
 
     def after_skipped_fit(self) -> None:
-        "A finished run that is run again writes its bundle only if that has gone missing."
-        if not on_main(self.runner.group, lambda: has_manifest(self.folder, "bundle")):
-            self._write()
+        "A finished run that is run again writes its bundle only if that is missing or damaged."
+        if on_main(self.runner.group, lambda: is_whole(self.folder)):
+            return
+        if self.keeps_best and not vars(self).get("new_best"):
+            raise DamagedError(
+                f"{self.folder} is missing or damaged, and no checkpoint holds the best epoch, which it had. "
+                "Restore it, or delete the run's checkpoints to train again."
+            )
+        self._write()

@@ -5,20 +5,25 @@
 # %% auto #0
 __all__ = ['TextCallback', 'last_of', 'AccumulateGradients', 'ChunkedLoss', 'SampledSoftmax']
 
-# %% ../../nbs/api/train/callbacks.ipynb #5c454f35
+# %% ../../nbs/api/train/callbacks.ipynb #38e2301c
 from typing import Any
 from fastai.callback.core import Callback
 from ..errors import UlmfitError
 from ..errors import check_positive
+from importlib import import_module
 from ..models.awd_lstm import kind_of
-from .memory import parse_size
+from ..options.fields import parse_size
 from .loss import smoothing_of
 
-# %% ../../nbs/api/train/callbacks.ipynb #b5a54acd
+# %% ../../nbs/api/train/callbacks.ipynb #21b97e1d
 class TextCallback(Callback):
     "A callback that has its learner's steps run by this package."
 
     kinds: tuple[str, ...] = ("lm", "classifier", "causal")  # The models that it applies to
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        import_module("ulmfit_dist.compat.patches")  # An export may be read where nothing has imported this package
+        self.__dict__ = state
 
     def before_fit(self) -> None:
         if kind_of(self.learn.model) not in self.kinds:

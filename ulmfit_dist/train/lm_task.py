@@ -87,7 +87,7 @@ def _decoder(runner: Any, step: Step, linear: nn.Linear, y: Tensor) -> Decoder:
         linear, learn.loss_func, step, chunk, y, runner.remember(("chances", fast.n_samples), chances)
     )
 
-# %% ../../nbs/api/train/lm_task.ipynb #f5dc88fd
+# %% ../../nbs/api/train/lm_task.ipynb #1cb80693
 NARROW = 256  # A narrower decoder is so quick that a CPU would notice getting fresh pages for its logits each step
 FEATURES = 1 << 24  # The most features of a batch that are kept just in case something asks for logits
 
@@ -119,7 +119,7 @@ class LanguageModelTask:
         runs = micro_batches(step.layout.rows(bs), plan.micro_bs)
         lasting = decoder.chunk and not step.on_gpu and len(runs) == 1 and self.linear.in_features < NARROW
         if lasting:
-            decoder.buffer = self.runner.remember(("logits", decoder.dtype), lambda: decoder.buffer)
+            decoder.buffer = self.runner.memo.pop(("logits", decoder.dtype), decoder.buffer)
         shares = token_shares(self.learn.loss_func, y, loss.dtype)
         for run in runs:
             rows = slice(run.start, run.stop)
@@ -135,6 +135,8 @@ class LanguageModelTask:
                 penalty = activation_penalty(step, dropped, raw, y[rows] != IGNORE, counts) * step.scale
                 ((dropped.to(loss.dtype) * grad.view_as(dropped)).sum() + penalty).backward()
             del raw, dropped
+        if lasting:
+            self.runner.memo["logits", decoder.dtype] = decoder.buffer
         if step.training:
             body.finish()
             decoder.finish()

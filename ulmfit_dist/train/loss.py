@@ -45,7 +45,7 @@ def _top(logits: Tensor) -> Tensor:
         return torch.from_numpy(logits.detach().numpy().argmax(1))  # Several times faster than torch's
     return logits.argmax(1)
 
-# %% ../../nbs/api/train/loss.ipynb #c40d63b4
+# %% ../../nbs/api/train/loss.ipynb #b03c1b49
 class Decoder:
     "The decoder and the loss for one step. In training, the decoder's gradients must exist."
 
@@ -55,7 +55,7 @@ class Decoder:
         self.weight = linear.weight.detach().to(self.dtype)
         self.bias = None if linear.bias is None else linear.bias.detach()
         self.grads = [None if p is None else p.grad for p in (linear.weight, linear.bias)]
-        self.buffer = self.weight.new_empty(0)  # For a chunk's logits; it grows in place, and may be an earlier step's
+        self.buffer = self.weight.new_empty(0)  # For a chunk's logits; it grows, and may be an earlier step's
 
     def __call__(
         self,
@@ -74,7 +74,10 @@ class Decoder:
 
     def _cross_entropy(self, features: Tensor, y: Tensor, shares: Tensor, grad: Tensor, top: Tensor | None) -> Tensor:
         h, y, eps = features.to(self.dtype), y.clamp(min=0)[:, None], self.smoothing or 0.0
-        logits = torch.mm(h, self.weight.T, out=self.buffer.resize_(len(h), len(self.weight))).to(shares.dtype)
+        if len(self.buffer) < (size := len(h) * len(self.weight)):
+            self.buffer = self.weight.new_empty(0)  # First, so that two are never held
+            self.buffer = self.weight.new_empty(size)
+        logits = torch.mm(h, self.weight.T, out=self.buffer[:size].view(len(h), -1)).to(shares.dtype)
         if self.bias is not None:
             logits += self.bias
         # Any word's logit less its log probability is the log of the denominator. The likeliest word's cannot

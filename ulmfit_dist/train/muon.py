@@ -5,12 +5,16 @@
 # %% auto #0
 __all__ = ['MOMENTUM', 'SIZE', 'orthogonalised', 'Muon']
 
-# %% ../../nbs/api/train/muon.ipynb #30aae503
+# %% ../../nbs/api/train/muon.ipynb #b5913417
 from fastai.callback.training import GradientClip
+from .optimizer import NO_ROOM
 from torch import Tensor
 from .callbacks import TextCallback
 from ..errors import UlmfitError
+from ..devices import give_up
 from ..models.awd_lstm import kind_of
+from functools import partial
+from ..devices import retried
 import torch
 
 # %% ../../nbs/api/train/muon.ipynb #09823383
@@ -24,9 +28,15 @@ def orthogonalised(matrix: Tensor) -> Tensor:
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
     return x
 
-# %% ../../nbs/api/train/muon.ipynb #ba17c9b8
+# %% ../../nbs/api/train/muon.ipynb #6e01a1be
 MOMENTUM = 0.95
 SIZE = 0.1  # The root mean square of an update, in learning rates
+
+
+def _direction(grad: Tensor, momentum: Tensor | float) -> tuple[Tensor, Tensor]:
+    "The new momentum, and the update that it gives."
+    momentum = grad + MOMENTUM * momentum
+    return momentum, orthogonalised(grad + MOMENTUM * momentum)
 
 
 class Muon(TextCallback):
@@ -44,7 +54,6 @@ class Muon(TextCallback):
         for group, hyper in zip(opt.param_lists, opt.hypers):
             for p in (p for p in group if p in matrices and p.grad is not None):
                 state, lr = opt.state[p], float(hyper["lr"])
-                state["muon"] = p.grad + MOMENTUM * state.get("muon", 0.0)
-                update = orthogonalised(p.grad + MOMENTUM * state["muon"])
+                state["muon"], update = retried(partial(_direction, p.grad, state.get("muon", 0.0)), give_up(NO_ROOM))
                 p.mul_(1 - lr * hyper.get("wd", 0.0)).sub_(update, alpha=lr * SIZE * max(p.shape) ** 0.5)
                 p.grad = None  # So that the optimizer passes it over

@@ -5,20 +5,21 @@
 # %% auto #0
 __all__ = ['attempt']
 
-# %% ../../nbs/api/train/planner.ipynb #03246b75
-import gc
-import os
-import sys
-from collections.abc import Callable
+# %% ../../nbs/api/train/planner.ipynb #64a21847
+from .callbacks import AccumulateGradients
 from typing import Any
-
-import torch
-from fastcore.imports import noop
+from collections.abc import Callable
+from .callbacks import ChunkedLoss
+from .memory import Plan
 from torch import Tensor
-
-from ..errors import say
-from .callbacks import AccumulateGradients, ChunkedLoss, last_of
-from .memory import Plan, is_out_of_memory, needs_of, plan_for, room_on
+from .callbacks import last_of
+from .memory import needs_of
+from fastcore.imports import noop
+from .memory import plan_for
+from ..devices import retried
+from .memory import room_on
+from ..environment import say
+import sys
 
 # %% ../../nbs/api/train/planner.ipynb #8b4c17ba
 def _announce(task: Any, plan: Plan) -> None:
@@ -32,7 +33,7 @@ def _announce(task: Any, plan: Plan) -> None:
             f"process(es) on {step.device.type}, {at_once} rows at a time, in {precision}."
         )
 
-# %% ../../nbs/api/train/planner.ipynb #bb98080c
+# %% ../../nbs/api/train/planner.ipynb #fb2903cd
 def _plan(task: Any) -> Plan:
     runner, learn, step, settings = task.runner, task.learn, task.step, last_of(task.learn, AccumulateGradients)
     needs = needs_of(learn.model, task.seq_len, chunked=last_of(learn, ChunkedLoss) is not None)
@@ -40,29 +41,27 @@ def _plan(task: Any) -> Plan:
     if settings and (micro_bs == "auto" or settings.max_memory) and runner.in_loop:
         states = [t for state in getattr(learn.opt, "state", {}).values() for t in state.values()]
         held = needs.weights + sum(t.nbytes for t in (*states, runner.gradients.storage) if isinstance(t, Tensor))
-        sharers = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        room = runner.remember("room", lambda: room_on(step.device, settings.max_memory, held, sharers))
+        room = runner.remember("room", lambda: room_on(step.device, settings.max_memory, held))
     rows = step.bs if task.recomputes else step.layout.most_rows(step.bs)
     plan = plan_for(needs, max(rows, 1), task.seq_len, None if micro_bs == "auto" else micro_bs, room)
     if step.training and runner.fitting:
         runner.remember("announced", lambda: _announce(task, plan))
     return plan
 
-# %% ../../nbs/api/train/planner.ipynb #0daf54d8
+# %% ../../nbs/api/train/planner.ipynb #812d092a
 def attempt(task: Any, work: Callable[[Plan], Any]) -> Any:
     "`work(plan)`, which involves no other process, with smaller plans for as long as memory runs out."
     runner, layout = task.runner, task.step.layout
     key = ("plan", tuple(p.requires_grad for p in task.learn.model.parameters()), layout.most_rows(task.step.bs))
-    while True:
-        plan, limit = runner.remember(key, lambda: _plan(task)), runner.memo.get("limit")
-        if limit:
-            plan = Plan(min(plan.micro_bs, limit.micro_bs), min(plan.graph_tokens, limit.graph_tokens))
-        try:
-            return work(plan)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-        gc.collect()  # Outside `except`, whose traceback holds the failed attempt's tensors
-        torch.cuda.empty_cache()
-        runner.memo["limit"] = plan = plan.shrunk(task.seq_len, task.recomputes)
-        print(f"Rank {layout.rank} ran out of memory; going on with {plan.micro_bs} rows at a time.", file=sys.stderr)
+
+    def plan() -> Plan:
+        best, limit = runner.remember(key, lambda: _plan(task)), runner.memo.get("limit")
+        return Plan(min(best.micro_bs, limit.micro_bs), min(best.graph_tokens, limit.graph_tokens)) if limit else best
+
+    def make_room() -> None:
+        runner.memo["limit"] = smaller = plan().shrunk(task.seq_len, task.recomputes)
+        print(
+            f"Rank {layout.rank} ran out of memory; going on with {smaller.micro_bs} rows at a time.", file=sys.stderr
+        )
+
+    return retried(lambda: work(plan()), make_room)

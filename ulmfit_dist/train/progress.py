@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['Pace', 'TerminalProgress', 'to_terminal']
 
-# %% ../../nbs/api/train/progress.ipynb #f484ef19
+# %% ../../nbs/api/train/progress.ipynb #53acf3e4
 from typing import Any
 from fastai.callback.core import Callback
 from fastai.callback.progress import ProgressCallback
-from ..errors import is_main
-from .memory import peak_memory
+from ..environment import is_main
+from ..devices import peak_memory
 from .runner import runner_of
-from ..errors import say
-from .memory import show_size
+from ..environment import say
+from ..options.fields import show_size
 import sys
 import time
 from tqdm import tqdm

@@ -6,17 +6,19 @@
 __all__ = ['RULES', 'LONGEST_WORD', 'fastai_text', 'Words', 'split_words', 'break_long_words', 'lower_word', 'spell_out',
            'apply_rules']
 
-# %% ../../../nbs/api/corpus/tokenizers/rules.ipynb #b49e50da
-import re
-from collections.abc import Callable, Sequence
-from functools import cache
+# %% ../../../nbs/api/corpus/tokenizers/rules.ipynb #6f704800
+from typing import Any
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NamedTuple
-
+from typing import NamedTuple
+from collections.abc import Sequence
+from functools import cache
+from ...environment import cuda_left_alone
 import numpy as np
 import pyarrow as pa
+import re
 
-# %% ../../../nbs/api/corpus/tokenizers/rules.ipynb #ebb6d9b8
+# %% ../../../nbs/api/corpus/tokenizers/rules.ipynb #48e75608
 RULES = (
     "fix_html replace_rep replace_wrep spec_add_spaces rm_useless_spaces replace_all_caps replace_maj lowercase".split()
 )
@@ -25,7 +27,8 @@ RULES = (
 @cache
 def fastai_text() -> ModuleType:
     "`fastai.text.core`, which takes seconds to import and so waits until there is text to cut."
-    import fastai.text.core
+    with cuda_left_alone():
+        import fastai.text.core
 
     return fastai.text.core
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CACHE_BYTES', 'Tokens', 'number_tokens', 'stock_spacy', 'WordMemory', 'WordCutter']
 
-# %% ../../../nbs/api/corpus/tokenizers/words.ipynb #c477e25d
+# %% ../../../nbs/api/corpus/tokenizers/words.ipynb #e719cfe7
 from typing import Any
 from collections.abc import Callable
 from collections.abc import Iterable
@@ -16,6 +16,7 @@ from ...errors import UlmfitError
 from .rules import Words
 from itertools import compress
 from itertools import count
+from ...environment import cuda_left_alone
 from collections import defaultdict
 from .rules import fastai_text
 from itertools import filterfalse
@@ -49,7 +50,7 @@ def number_tokens(documents: Iterable[Iterable[str]]) -> Tokens:
     ids = np.fromiter((index[token] for tokens in lists for token in tokens), np.int32)
     return Tokens(ids, np.array([len(tokens) for tokens in lists], np.int64), list(index))
 
-# %% ../../../nbs/api/corpus/tokenizers/words.ipynb #b3e81f40
+# %% ../../../nbs/api/corpus/tokenizers/words.ipynb #a9861401
 _IDEOGRAPH = "[\u3001-\u30ff\u3400-\u9fff\uf900-\ufaff\uff01-\uff0f\uff1a-\uff1f\U00020000-\U0003ffff]"
 
 
@@ -57,7 +58,8 @@ def stock_spacy(lang: str) -> Any:
     "fastai's `SpacyTokenizer` for `lang`, without spaCy's limit on a text's length."
     core = fastai_text()
     try:
-        tokenizer = core.SpacyTokenizer("xx" if lang in ("zh", "ja", "ko") else lang)
+        with cuda_left_alone():  # Importing spaCy asks for CUDA
+            tokenizer = core.SpacyTokenizer("xx" if lang in ("zh", "ja", "ko") else lang)
     except (ImportError, AttributeError) as error:
         raise UlmfitError(
             f"spaCy cannot cut the language {lang!r} here: {str(error).splitlines()[0]}\n"

@@ -1,0 +1,38 @@
+"`doctor --selftest` passes here, and does not pass a package with a fault in it."
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from harness import ROOT, python
+
+
+def test_it_holds_on_a_cpu_and_names_what_it_skipped():
+    done = python("-m", "ulmfit_dist.cli", "doctor", "--selftest", "--json", timeout=580)
+    record = json.loads(done.stdout)
+    print(done.stderr, record["seconds"])
+    assert [check["name"] for check in record["checks"] if not check["passed"]] == ["Several GPUs over NCCL"]
+    assert len(record["checks"]) == 9 and "Skipped: Several GPUs" in record["verdict"] and record["torch"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "file, sound, faulty, failure",
+    [
+        (
+            "parallel/group.py",
+            "dist.all_reduce(tensor)",
+            "dist.all_reduce(tensor, dist.ReduceOp.MAX)",
+            "One process against 2",
+        ),
+        ("resume/snapshot.py", 'load_optimizer(learn, saved["opt"])', "pass", "Kill and resume"),
+    ],
+)
+def test_a_planted_fault_fails_it(file, sound, faulty, failure):
+    source = Path(shutil.copytree(ROOT / "ulmfit_dist", "planted/ulmfit_dist"), file)
+    assert source.read_text().count(sound) == 1
+    source.write_text(source.read_text().replace(sound, faulty))
+    env = {"PYTHONPATH": str(Path("planted").absolute())}
+    done = python("-m", "ulmfit_dist.cli", "doctor", "--selftest", env=env, check=False, timeout=580)
+    assert done.returncode == 1 and done.stdout.splitlines()[-1].startswith(f"Failed: {failure}")

@@ -1,0 +1,75 @@
+"Hugging Face causal models in the learner."
+
+import pytest
+import torch
+from fastai.text.all import Callback
+from harness import flat, gap, on_ranks, python, recorded, steps
+
+from ulmfit_dist.all import EncoderHandoff, Resumable, SampledSoftmax, UlmfitError, generate, lm_dls, lm_learner
+
+NO_DROPOUT = dict(attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
+
+
+def learner(corpus, model, seq_len=32, **kwargs):
+    return recorded(lm_learner(lm_dls(corpus, 7, seq_len), start_from=f"hf:{model}", **kwargs))
+
+
+def test_layouts_agree_without_dropout_or_a_row_at_a_time(bpe_corpus, tiny_gpt2):
+    def work(micro_bs, checkpointing):
+        plain = learner(bpe_corpus, tiny_gpt2, config=NO_DROPOUT, micro_bs=micro_bs)
+        by_row = learner(bpe_corpus, tiny_gpt2, micro_bs=1, gradient_checkpointing=checkpointing)
+        return steps(plain, 8) + steps(by_row, 8)
+
+    expected = work(None, False)
+    assert gap(expected[:8], expected[8:]) > 1e-4 and gap(on_ranks(2, work, 2, True)[0], expected) < 1e-5
+
+
+def test_gradients_are_those_of_transformers(bpe_corpus, tiny_gpt2):
+    class Compare(Callback):
+        def before_batch(self):
+            self.ids = torch.cat([self.xb[0][:, :1], self.yb[0]], 1)
+
+        def before_step(self):
+            parameters = list(self.model.parameters())
+            expected = torch.autograd.grad(self.model.hf(self.ids.clamp(min=0), labels=self.ids).loss, parameters)
+            self.worst = max(gap(p.grad, grad) for p, grad in zip(parameters, expected))
+
+    learn = learner(bpe_corpus, tiny_gpt2, config=NO_DROPOUT, micro_bs=3, cbs=Compare())
+    steps(learn, 3)
+    assert learn.compare.worst < 1e-6
+
+
+def test_unfreezing_sampling_resuming_and_generating(bpe_corpus, tiny_gpt2):
+    def train(*cbs):
+        learn = learner(bpe_corpus, tiny_gpt2, 128, freeze=True, micro_bs="auto", cbs=[SampledSoftmax(50), *cbs])
+        first = learn.model.hf.transformer.h[0].mlp.c_fc.weight
+        before = first.clone()
+        learn.freeze_to(-2)
+        learn.fit(1, 1e-2)
+        assert torch.equal(first, before)
+        return flat(learn)
+
+    with pytest.raises(ZeroDivisionError):
+        train(Resumable("run", every_steps=2), Callback(before_batch=lambda cb: 1 / (cb.train_iter - 5)))
+    assert torch.equal(train(Resumable("run"), EncoderHandoff("run/bundle")), train())
+    assert generate("run", "Return the", n_tokens=150, seed=0).startswith("Return the")
+    again = lm_learner(lm_dls(bpe_corpus, 7, 32), start_from="run")
+    assert again.validate()[0] < learner(bpe_corpus, tiny_gpt2).validate()[0]
+
+
+def test_what_does_not_fit_is_refused_or_resized(corpus, bpe_corpus, tiny_gpt2):
+    from transformers import GPT2Config
+
+    with pytest.raises(UlmfitError, match="the model has 128 positions"):
+        learner(bpe_corpus, tiny_gpt2, seq_len=129)
+    with pytest.raises(UlmfitError, match="another tokenizer than"):
+        learner(corpus, tiny_gpt2)
+    config = GPT2Config(vocab_size=300, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
+    learn = recorded(lm_learner(lm_dls(bpe_corpus, 7, 32), start_from=config))
+    assert learn.model.decoder.out_features == len(bpe_corpus.vocab) and steps(learn, 2)[0] < 7
+
+
+def test_without_transformers_the_install_line_is_given(corpus):
+    script = "import sys; sys.modules['transformers'] = None; from ulmfit_dist.cli import main; sys.exit(main())"
+    done = python("-c", script, "lm", corpus.path, "run", "--from", "hf:gpt2", check=False)
+    assert done.returncode == 2 and "pip install transformers" in done.stderr and "Traceback" not in done.stderr

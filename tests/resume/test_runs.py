@@ -1,0 +1,387 @@
+"A run's folder can be trusted."
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from fastai.text.all import Callback, CrossEntropyLossFlat, EarlyStoppingCallback, TerminateOnNaNCallback, load_learner
+from harness import (
+    CPU,
+    SMALL,
+    Job,
+    cli,
+    contents,
+    flat,
+    python,
+    rank,
+    small_classifier,
+    small_lm,
+    steps,
+    wait_until,
+    weather,
+)
+
+from ulmfit_dist.all import (
+    Corpus,
+    EncoderHandoff,
+    Resumable,
+    UlmfitError,
+    bundle_from,
+    clas_dls,
+    export_fastai,
+    fit_ulmfit,
+    load_bundle,
+    predict_texts,
+    prepare_corpus,
+)
+from ulmfit_dist.options.groups import Training
+
+FIT = "--size tiny --lm-epochs 1 --epochs 3 --workers 1"
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    weather(name=folder / "t.csv")
+    cli(f"fit {folder}/t.csv {folder}/r {FIT}")
+    return folder
+
+
+@pytest.fixture
+def run(finished):
+    "A copy of a finished fit in r, and its table."
+    shutil.copytree(finished, ".", dirs_exist_ok=True)
+    return cli("predict r t.csv")
+
+
+def put(name, text="mine"):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text(text)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "metrics.jsonl",
+        "curves.json",
+        "run.json",
+        "checkpoints",
+        "guesses.json",
+        "finetune/metrics.jsonl",
+        "bundle/bundle.json",
+        "finetune/bundle/notes.txt",
+        "corpora/labelled/a.txt",
+    ],
+)
+def test_a_users_file_in_the_way_stops_fit_before_it_writes(name):
+    weather()
+    put(f"r/{name}", '{"mine": 1}')
+    assert "left alone" in cli(f"fit t.csv r {FIT}", 2)
+    assert contents("r") == {Path("r", name): b'{"mine": 1}'}
+
+
+def test_a_users_files_beside_ours_survive(corpus):
+    names = [
+        "checkpoints/20240101/weights.pt",
+        "checkpoints/00000001/model.safetensors",
+        "checkpoints/00000003/checkpoint.json",
+        "report.html",
+    ]
+    for name in names:
+        put(f"r/{name}")
+
+    def meddle(cb):
+        if cb.train_iter == 3:
+            shutil.copytree("r/checkpoints/00000002", "r/checkpoints/20250101")
+            put("r/checkpoints/00000002/notes.txt")
+
+    small_lm(corpus, 32, cbs=[Resumable("r", 2), EncoderHandoff("r/bundle"), Callback(before_step=meddle)]).fit(1)
+    put("r/bundle/tokenizer/notes.txt")
+    bundle_from(small_classifier(corpus)).save("r/bundle")
+    cli("inspect r")
+    names += ["checkpoints/00000002/notes.txt", "bundle/tokenizer/notes.txt"]
+    assert all(Path("r", name).read_text() == "mine" for name in names) and len(contents("r/checkpoints/20250101")) == 3
+    put("other/metrics.jsonl")
+    with pytest.raises(UlmfitError, match="metrics.jsonl is in the way"):
+        small_lm(corpus, cbs=Resumable("other")).fit(1)
+
+
+def test_export_fastai_replaces_only_its_own_files(corpus):
+    bundle = bundle_from(small_lm(corpus))
+    put("theirs/config.json")
+    with pytest.raises(UlmfitError, match="config.json is in the way"):
+        export_fastai(bundle, "theirs")
+    assert len(contents("theirs")) == 1
+    export_fastai(bundle, "ours")
+    export_fastai(bundle_from(small_classifier(corpus)), "ours")
+    put("ours/model.pth")
+    with pytest.raises(UlmfitError, match="model.pth is in the way"):
+        export_fastai(bundle, "ours")
+
+
+CHANGES = "--drop-mult 0.1,--wd 0.5,--muon,--no-fast,--lr 0.1,--lm-lr 0.1,--bs 8,--seed 1"
+CHANGES += ",--seq-len 9,--patience 1,--schedule slanted"
+CHANGES += ",--precision fp16,--backwards,--bidirectional,--epochs 4,--size small"
+CHANGES += ",--tok bpe,--max-vocab 12,--valid-pct 0.3,--unlabelled t.csv"
+
+
+def test_other_settings_or_text_are_named_and_touch_nothing(run):
+    before = contents("r")
+    for change in CHANGES.split(","):
+        assert change.split()[0].replace("no-", "") in cli(f"fit t.csv r {FIT} {change}", 2)
+    weather(name="other.csv", seed=1)
+    weather(name="flipped.csv", flip=True)
+    for source in "other.csv", "flipped.csv":
+        assert "other text or labels" in cli(f"fit {source} r {FIT}", 2)
+    assert "run of `fit`" in cli("classify r/corpora/labelled r", 2)
+    cli(f"fit t.csv r {FIT} --micro-bs 3 --save-every 2 --seq-len 72 --workers 2 --fast")
+    assert contents("r") == before
+
+
+def test_a_run_keeps_the_defaults_that_it_began_with(corpus, monkeypatch):
+    line = f"lm {corpus.path} r --size tiny"
+    monkeypatch.setattr("ulmfit_dist.recipe.schedule._epochs_for", lambda *args: 1)
+    result = cli(line)
+    monkeypatch.setattr("ulmfit_dist.recipe.schedule._epochs_for", lambda *args: 2)
+    monkeypatch.setattr("ulmfit_dist.recipe.stages.lm_defaults", lambda *args: dict(bs=5, drop_mult=0.2, wd=0.3))
+    monkeypatch.setattr(
+        Training.__init__, "__defaults__", tuple(30 if one == 72 else one for one in Training.__init__.__defaults__)
+    )
+    assert Training().seq_len == 30 and cli(line) == cli(f"{line} --wd 0.01") == result
+
+
+def test_settings_may_change_until_something_is_saved():
+    weather()
+    cli(f"fit t.csv r {FIT} --text-col Review", 2)
+    assert json.loads(cli(f"fit t.csv r {FIT}"))["accuracy"] > 0.5
+
+
+def test_resumable_notices_the_loss_and_other_settings(corpus):
+    def fit(weight=2.0, **changes):
+        loss = CrossEntropyLossFlat(weight=torch.tensor([1, 1, weight]))
+        small_classifier(corpus, 64, **{"loss_func": loss, "cbs": Resumable("r")} | changes).fit(1)
+
+    fit()
+    fit()
+    smooth = CrossEntropyLossFlat(label_smoothing=0.1)
+    for change, name in (
+        (dict(weight=3.0), "loss"),
+        (dict(loss_func=smooth), "loss"),
+        (dict(wd=0.3), "wd"),
+        (dict(drop_mult=0.1), "drop_mult"),
+    ):
+        with pytest.raises(UlmfitError, match=f"holds another run.*{name}"):
+            fit(**change)
+
+
+def test_one_writer_and_a_killed_one_blocks_nobody(corpus):
+    line = f"lm {corpus.path} r --size tiny --epochs 2"
+
+    def hold():
+        from fastai.learner import Learner
+
+        Learner.one_batch = lambda *args: (Path("training").touch(), wait_until(lambda: False))
+        cli(line)
+
+    holder = Job(1, hold)
+    try:
+        wait_until(Path("training").exists)
+        assert f"in use by process {holder.processes[0].pid}" in cli(line, 2)
+        with pytest.raises(UlmfitError, match="in use by"):
+            small_lm(corpus, cbs=Resumable("r")).fit(1)
+    finally:
+        holder.kill()
+    assert json.loads(cli(line))["epoch"] == 1
+
+
+def test_a_copy_holds_no_path_to_itself_and_keeps_its_scores(run, finished):
+    assert not [file for file, data in contents("r").items() if str(finished).encode() in data]
+    assert (
+        "gone" not in cli("inspect r") and json.loads(cli("inspect r --json"))["stages"][1]["scores"]["accuracy"] > 0.5
+    )
+
+
+def test_an_unfinished_run_inside_its_source_moves_with_it(run):
+    put("data/t.csv", Path("t.csv").read_text())
+
+    def die():
+        from fastai.learner import Learner
+
+        stock = Learner.one_batch
+        Learner.one_batch = lambda learn, i, batch: (
+            os._exit(9) if i == 2 and Path("data/r/curves.json").exists() else stock(learn, i, batch)
+        )
+        cli(f"fit data data/r {FIT}")
+
+    assert Job(1, die).outcomes() == [None]
+    os.rename("data", "moved")
+    cli(f"fit moved moved/r {FIT}")
+    assert cli("predict moved/r moved") == run
+    assert "is the source itself" in cli(f"fit moved moved {FIT}", 2)
+
+
+@pytest.mark.parametrize("by_callback", [False, True])
+def test_a_backward_model_does_not_outlive_its_forward_one(corpus, by_callback):
+    bundle_from(small_classifier(corpus, backwards=True)).save("b/backward")
+    small_classifier(corpus, 64, cbs=EncoderHandoff("b")).fit(2)
+    assert load_bundle("b").twin
+    learn = small_classifier(corpus, 64, cbs=[EncoderHandoff("b")] * by_callback)
+    learn.fit(1) if by_callback else bundle_from(learn).save("b")
+    assert list(predict_texts("b", ["Close it."])) == list(predict_texts(bundle_from(learn), ["Close it."]))
+    assert load_bundle("b/backward.unused1").backwards
+
+
+@pytest.mark.parametrize("kind", SMALL)
+@pytest.mark.parametrize("value", [torch.nan, 3e4])
+def test_divergence_stops_every_rank_and_keeps_what_was_good(corpus, kind, value):
+    def work(spoil):
+        def ruin(cb):
+            if spoil and (cb.epoch, cb.iter) == (1, 1) and (rank() or value == value):
+                for p in cb.model[1].parameters():
+                    p.data.add_(value * torch.linspace(-1, 1, p.numel()).view_as(p))
+
+        cbs = [Resumable("r", 1), EncoderHandoff("r/bundle"), TerminateOnNaNCallback(), Callback(after_step=ruin)]
+        learn = SMALL[kind](corpus, 64, cbs=cbs)
+        with learn.distrib_ctx():
+            learn.fit(3, 1e-2 if spoil else 1e-3, cbs=EarlyStoppingCallback(patience=9))
+        return float(flat(learn).abs().max()), learn.opt.hypers[-1]["lr"]
+
+    assert all(isinstance(error, UlmfitError) and "diverged" in str(error) for error in Job(2, work, True).outcomes())
+    assert all(tensor.abs().max() < 100 for tensor in load_bundle("r").weights.values())
+    with pytest.warns(UserWarning, match="another learning rate"):
+        largest, lr = work(False)
+    assert largest < 100 and lr == 1e-3
+
+
+@pytest.mark.parametrize("flags", ["--lm-lr 1e9", "--lm-lr 300 --save-every 1", "--lr 1e4 --patience 1"])
+def test_a_command_that_diverges_goes_on_at_a_lower_rate(flags):
+    weather()
+    flag, _, *others = flags.split()
+    assert f"lower {flag}" in cli(f"fit t.csv r {FIT} --lm-epochs 4 {flags}", 2)
+    line = f"fit t.csv r {FIT} --lm-epochs 4 {' '.join(others)} {flag}"
+    assert json.loads(cli(f"{line} 0.01"))["valid_loss"] < 50
+    assert flag in cli(f"{line} 0.001", 2)
+
+
+def test_large_regression_targets_and_skipped_steps_are_not_divergence(corpus):
+    prices = prepare_corpus([(text, 1e5 * len(text) ** 2) for text, _ in weather()], "prices", label_kind="regression")
+    small_classifier(prices, cbs=Resumable("prices-run")).fit(1)
+    learn = small_lm(corpus, cbs=Resumable("r")).to_fp16(init_scale=2.0**60)
+    before = flat(learn)
+    steps(learn, 5)
+    assert torch.equal(flat(learn), before)
+
+
+@pytest.mark.parametrize(
+    "name, noticed_by",
+    [
+        ("bundle/model.safetensors", "predict r t.csv"),
+        ("bundle/bundle.json", "predict r t.csv"),
+        ("bundle/tokenizer/vocab.json", "predict r t.csv"),
+        ("finetune/bundle/model.safetensors", "generate r/finetune"),
+        ("corpora/text/train.ids.npy", "inspect r/corpora/text"),
+        ("corpora/labelled/train.targets.npy", "classify r/corpora/labelled other"),
+    ],
+)
+def test_damage_is_noticed_and_mended(run, name, noticed_by):
+    data = (file := Path("r", name)).read_bytes()
+    file.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
+    assert "damaged" in cli(noticed_by, 2)
+    cli(f"fit t.csv r {FIT}")
+    assert file.read_bytes() == data and cli("predict r t.csv") == run
+
+
+def test_a_large_corpus_is_sampled_on_opening_and_read_whole_by_inspect(monkeypatch):
+    monkeypatch.setattr("ulmfit_dist.storage.QUICK", 1 << 12)
+    file = prepare_corpus(weather(3000), "c", workers=1).path / "train.ids.npy"
+    data = file.read_bytes()
+    file.write_bytes(data[:5000] + bytes(1000) + data[6000:])
+    with pytest.raises(UlmfitError, match="train.ids.npy is missing or damaged"):
+        Corpus("c")
+    file.write_bytes(data[:140] + b"\5\0" + data[142:])
+    assert len(Corpus("c").train) and "damaged" in cli("inspect c", 2)
+
+
+@pytest.mark.parametrize("how, file", [("save", "models/a.pth"), ("save_encoder", "models/a.pth"), ("export", "a")])
+def test_a_death_while_saving_a_learner_leaves_the_earlier_file(corpus, how, file):
+    def die():
+        import resource
+        import signal
+
+        learn = small_classifier(corpus)
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+        getattr(learn, how)("a")
+        return "saved"
+
+    getattr(small_classifier(corpus), how)("a")
+    before = Path(file).read_bytes()
+    assert Job(1, die).outcomes() == [None] and Path(file).read_bytes() == before
+
+
+@pytest.mark.filterwarnings("ignore:load_learner")
+def test_an_export_stands_alone_and_trains_on(corpus):
+    for kind, make in SMALL.items():
+        learn = make(corpus, 64, cbs=[Resumable(kind), EncoderHandoff(f"{kind}/bundle")])
+        learn.fit(1)
+        learn.remove_cb(learn.step_losses).export(f"{kind}.pkl")
+        assert learn.resumable in learn.cbs and len(learn.dls.train) and learn.opt.state
+    python("-c", "from fastai.text.all import *; assert load_learner('lm.pkl').predict('Close', 5).startswith('Close')")
+    before, again = contents("classifier"), load_learner("classifier.pkl")
+    again.dls = clas_dls(corpus)
+    again.fit(1)
+    assert not torch.equal(flat(again), flat(learn)) and contents("classifier") == before
+
+
+def test_fast_with_a_validation_set_smaller_than_one_batch():
+    words = [f"w{a}{b}" for a in "abcdefghijklmnopqrstuvwxyz" for b in "abcdefghijklmnopqrstuvwxyz"]
+    texts = [" ".join(words[(i * 7 + j * j) % len(words)] for j in range(90)) for i in range(150)]
+    prepare_corpus(texts[1:], "c", valid=texts[:1], workers=1)
+    assert json.loads(cli("lm c r --size tiny --epochs 3 --fast"))["epoch"] == 2
+
+
+RESUMED = """
+from fastai.text.all import *
+from ulmfit_dist.all import *
+def fit(stop):
+    def interrupt(cb):
+        if (cb.epoch, cb.iter) == stop: raise ConnectionAbortedError
+    cbs = [Resumable("run", 2), Callback(before_step=interrupt)]
+    learn = lm_learner(lm_dls({corpus!r}, 64), config=dict(emb_sz=8, n_hid=8, n_layers=2), cbs=cbs)
+    try: learn.fit_one_cycle(4, 1e-2)
+    except ConnectionAbortedError: pass
+    return learn
+Path("epochs").write_text(str(len([fit(stop) for stop in ((1, 0), (2, 3), None)][-1].recorder.values)))
+"""
+
+
+@pytest.mark.parametrize("where", ["pipe", "terminal", "notebook"])
+def test_resuming_with_the_progress_bar(corpus, where):
+    Path("resumed.py").write_text(script := RESUMED.format(corpus=str(corpus.path)))
+    if where == "notebook":
+        import nbformat
+        from nbclient import NotebookClient
+
+        notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(script)])
+        shown = str(NotebookClient(notebook, timeout=200, kernel_name="python3").execute())
+    elif where == "terminal":
+        command = [sys.executable, "-c", "import pty, sys; pty.spawn([sys.executable, 'resumed.py'])"]
+        shown = subprocess.run(
+            command, env=os.environ | CPU, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=200
+        ).stdout
+    else:
+        shown = python("resumed.py").stdout
+    assert Path("epochs").read_text() == "4" and "valid_loss" in shown
+
+
+def test_a_misspelt_keyword_names_the_nearest():
+    with pytest.raises(UlmfitError, match="no option 'lm_epoch'. Did you mean 'lm_epochs'"):
+        fit_ulmfit(weather(), "r", lm_epoch=1)
+    with pytest.raises(TypeError, match="Did you mean 'text_col'"):
+        prepare_corpus(weather(), "c", text_cols="text")

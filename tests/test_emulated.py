@@ -1,0 +1,122 @@
+"The CUDA paths, on a device that is emulated."
+
+import json
+import warnings
+
+import emulated
+import pytest
+import torch
+from fastai.text.all import Callback, GradientClip, top_k_accuracy
+from harness import SMALL, cli, flat, gap, on_ranks, recorded, small_lm, steps, weather
+
+from ulmfit_dist.all import EncoderHandoff, Muon, Resumable, SampledSoftmax, generate, lm_dls, lm_learner, predict_texts
+
+
+def on_the_device(work):
+    def emulating():
+        import transformers.models.gpt2.modeling_gpt2  # noqa: F401  # Importing asks the real CUDA
+
+        emulated.emulate()
+        return work()
+
+    return on_ranks(1, emulating)[0]
+
+
+def test_it_refuses_what_cuda_would_and_counts_waits():
+    def work():
+        there, here = torch.ones(3, device="cuda", requires_grad=True), torch.ones(3)
+        (there * torch.tensor(2.0)).sum().backward()
+        assert there.grad.is_cuda and there[torch.tensor([0])].is_cuda and not there.cpu().is_cuda
+        for mistake in (
+            lambda: there + here,
+            lambda: torch.cat([there, here]),
+            lambda: here[there.long()],
+            there.grad.numpy,
+        ):
+            with pytest.raises((RuntimeError, TypeError), match="cuda:0"):
+                mistake()
+        emulated.syncs.clear()
+        float(there.grad[0]), there.grad.tolist(), there[there > 0], there.cpu(), float(here[0])
+        return emulated.syncs.total()
+
+    assert on_the_device(work) == 4
+
+
+@pytest.mark.parametrize("kind", ["lm", "fast", "classifier", "transformer"])
+def test_training_and_resuming_give_the_cpus_losses(corpus, bpe_corpus, tiny_gpt2, kind):
+    def make(*cbs):
+        options = dict(micro_bs=5, max_memory="4GB", cbs=[*cbs, GradientClip()])
+        if kind == "transformer":
+            return recorded(lm_learner(lm_dls(bpe_corpus, 7, 32), start_from=f"hf:{tiny_gpt2}", **options))
+        if kind == "fast":
+            return small_lm(corpus, metrics=top_k_accuracy, **options).add_cbs([SampledSoftmax(50), Muon()])
+        return SMALL[kind](corpus, **options)
+
+    def work():
+        with pytest.raises(ZeroDivisionError):
+            steps(make(Resumable("run", 2), Callback(before_batch=lambda cb: 1 / (cb.train_iter - 3))), 6, 1e-3)
+        learn = make(Resumable("run"), EncoderHandoff("run/bundle"))
+        losses = steps(learn, 6, 1e-3)
+        assert all(p.is_cuda for p in learn.model.parameters()) and len(learn.get_preds()[0])
+        assert 0.4 < emulated.gpu.fractions[0] < 0.5 and emulated.gpu.fraction == 1, "The budget ends with the fit."
+        learn.predict("Close the")
+        used = (
+            list(predict_texts("run", ["Close it."]))[0]["label"]
+            if kind == "classifier"
+            else generate("run", "Close", 5, 0)
+        )
+        return losses, learn.validate()[0], used
+
+    losses, valid_loss, used = on_the_device(work)
+    assert gap([*losses, valid_loss], [*steps(learn := make(), 6, 1e-3)[2:], learn.validate()[0]]) < 1e-4
+    assert used == (
+        list(predict_texts("run", ["Close it."]))[0]["label"]
+        if kind == "classifier"
+        else generate("run", "Close", 5, 0)
+    )
+
+
+@pytest.mark.parametrize("kind, most", [("lm", 8), ("classifier", 8)])
+def test_waits_for_the_device_do_not_grow_with_micro_batches(corpus, kind, most):
+    def work():
+        counts = []
+        for micro_bs in None, 1:
+            seen = []
+            steps(
+                SMALL[kind](
+                    corpus,
+                    micro_bs=micro_bs,
+                    cbs=Callback(before_batch=lambda cb, seen=seen: seen.append(emulated.syncs.total())),
+                ),
+                4,
+            )
+            counts.append(seen[-1] - seen[-2])
+        return counts
+
+    print(counts := on_the_device(work))
+    assert 0 < counts[0] == counts[1] <= most
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_the_commands(precision):
+    def work():
+        weather(100)
+        result = json.loads(
+            cli(f"fit t.csv r --size tiny --lm-epochs 1 --epochs 3 --bidirectional --workers 1 --precision {precision}")
+        )
+        return result["accuracy"], len(cli("predict r t.csv").splitlines()), cli("inspect r")
+
+    accuracy, n_lines, review = on_the_device(work)
+    assert accuracy >= 0.5 and n_lines == 100 and "unigram" in review
+
+
+def test_bf16_before_ampere_names_fp16(corpus):
+    def work():
+        emulated.gpu.capability = (7, 5)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            steps(learn := small_lm(corpus).to_bf16(), 2)
+        return [str(warning.message) for warning in caught], bool(flat(learn).isfinite().all())
+
+    said, finite = on_the_device(work)
+    assert finite and any("only emulates bf16" in line and "--precision fp16" in line for line in said)
