@@ -125,7 +125,9 @@ def test_macos_spawns_names_the_main_guard_and_mentions_mps(corpus):
     def work():
         import io
 
-        sys.stderr, torch.backends.mps.is_available = io.StringIO(), lambda: True
+        from torch.backends import mps
+
+        sys.stderr, mps.is_available = io.StringIO(), lambda: True
         devices._mention_mps.cache_clear()
         return lm_dls(corpus).device.type, lm_dls(corpus) and sys.stderr.getvalue().count("(MPS) is not used")
 

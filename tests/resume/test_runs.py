@@ -139,8 +139,9 @@ def test_other_settings_or_text_are_named_and_touch_nothing(run):
     for source in "other.csv", "flipped.csv":
         assert "other text or labels" in cli(f"fit {source} r {FIT}", 2)
     assert "run of `fit`" in cli("classify r/corpora/labelled r", 2)
-    cli(f"fit t.csv r {FIT} --micro-bs 3 --save-every 2 --seq-len 72 --workers 2 --fast")
     assert contents("r") == before
+    cli(f"fit t.csv r {FIT} --micro-bs 3 --save-every 2 --seq-len 72 --workers 2 --fast")
+    assert cli("predict r t.csv") == run
 
 
 def test_a_run_keeps_the_defaults_that_it_began_with(corpus, monkeypatch):
@@ -351,7 +352,7 @@ from fastai.text.all import *
 from ulmfit_dist.all import *
 def fit(stop):
     def interrupt(cb):
-        if (cb.epoch, cb.iter) == stop: raise ConnectionAbortedError
+        if (cb.epoch, cb.iter) == stop: raise ConnectionAbortedError("stop")
     cbs = [Resumable("run", 2), Callback(before_step=interrupt)]
     learn = lm_learner(lm_dls({corpus!r}, 64), config=dict(emb_sz=8, n_hid=8, n_layers=2), cbs=cbs)
     try: learn.fit_one_cycle(4, 1e-2)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SHAPE', 'one_process', 'several_processes', 'resumable', 'memory', 'perform']
 
-# %% ../../nbs/api/cli/trials.ipynb #862c028d
+# %% ../../nbs/api/cli/trials.ipynb #cd56a224
 from fastai.text.models.awdlstm import AWD_LSTM
 from collections.abc import Callable
 from fastai.callback.core import Callback
@@ -26,6 +26,7 @@ from ..data.loaders import clas_dls
 from ..learner import clas_learner
 from ..corpus.tokenizers.kinds import from_fastai
 from fastai.text.models.core import get_language_model
+from ..environment import is_launched
 from ..environment import is_main
 import json
 from ..data.loaders import lm_dls
@@ -38,12 +39,11 @@ from contextlib import nullcontext
 from ..devices import peak_memory
 from ..corpus.prepare import prepare_corpus
 import psutil
-from ..train.runner import runner_of
 from ..tensors import seeded
 import torch
 from ..storage import write_json
 
-# %% ../../nbs/api/cli/trials.ipynb #db5c379f
+# %% ../../nbs/api/cli/trials.ipynb #765fe875
 SHAPE = dict(emb_sz=32, n_hid=48, n_layers=2)
 
 
@@ -65,7 +65,7 @@ def _learner(task: str, micro_bs: int | None = None, cbs: Sequence[Callback] = (
 
 def _trained(learn: Learner, epochs: int = 1) -> list[float]:
     "The losses of a short fit."
-    with learn.no_bar(), learn.no_logging(), learn.distrib_ctx() if runner_of(learn) else nullcontext():
+    with learn.no_bar(), learn.no_logging(), learn.distrib_ctx() if is_launched() else nullcontext():
         learn.fit_one_cycle(epochs, 2e-3)
     return [float(loss) for loss in (*learn.recorder.losses, learn.final_record[1])]
 

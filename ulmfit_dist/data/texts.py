@@ -73,7 +73,7 @@ class Texts:
         assert self.targets is not None
         return self.targets[items if self.index is None else self.index[items]]
 
-# %% ../../nbs/api/data/texts.ipynb #d7cbe6bb
+# %% ../../nbs/api/data/texts.ipynb #b2670567
 def as_corpus(corpus: Corpus | PathLike) -> Corpus:
     "`corpus`, opened if it is a path."
     return corpus if isinstance(corpus, Corpus) else Corpus(corpus)
@@ -95,7 +95,8 @@ def texts_of(
     if labelled:
         if corpus.label_kind is None:
             raise UlmfitError(
-                f"{corpus.path} has no labels. Prepare it from a table with --label-col, or from a folder per class."
+                f"{corpus.path} has no labels. Prepare it from a table with --label-col, or from a folder per class, "
+                "and check that --text-col does not name the labels."
             )
         texts.targets, texts.index = documents.targets, documents.labelled
     return texts

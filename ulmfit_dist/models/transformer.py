@@ -63,7 +63,7 @@ def causal_groups(model: CausalLM) -> list[list[nn.Parameter]]:
     inside = {id(p) for p in blocks.parameters()}
     return [list(block.parameters()) for block in blocks] + [[p for p in model.parameters() if id(p) not in inside]]
 
-# %% ../../nbs/api/models/transformer.ipynb #ea147fbb
+# %% ../../nbs/api/models/transformer.ipynb #5009ee79
 @contextmanager
 def _quietly() -> Iterator[Any]:
     transformers = require("transformers", "transformers")
@@ -99,6 +99,8 @@ def load_transformer(name: str, pretrained: bool = True, config: dict[str, Any] 
             if not pretrained:
                 return new_transformer(settings)
             safe = {} if loads_pickles_safely() or Path(name).is_dir() else {"use_safetensors": True}
+            if hasattr(transformers.PreTrainedModel, "use_kernels"):  # Or else a GPU brings code from the Hub
+                safe["use_kernels"] = False
             return transformers.AutoModelForCausalLM.from_pretrained(
                 name, config=settings, trust_remote_code=False, **safe
             ).float()
