@@ -136,7 +136,7 @@ def adopt_slurm() -> None:
     os.environ.setdefault("MASTER_ADDR", first_host(step["STEP_NODELIST"]) if len(tasks) > 1 else "127.0.0.1")
     os.environ.setdefault("MASTER_PORT", str(20000 + (101 * int(step["JOB_ID"]) + int(step["STEP_ID"])) % 12000))
 
-# %% ../nbs/api/environment.ipynb #5ec23bc4
+# %% ../nbs/api/environment.ipynb #a3fe7805
 NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
 
 
@@ -169,13 +169,13 @@ def may_have_own_gpus() -> bool:
 def cuda_left_alone() -> Iterator[None]:
     "Inside the block, `torch.cuda.is_available()` asks NVML, so that children forked later can still use CUDA."
     name = "PYTORCH_NVML_BASED_CUDA_CHECK"
-    before = os.environ.get(name)
-    os.environ[name] = "1"
+    ours = name not in os.environ
+    os.environ.setdefault(name, "1")
     try:
         yield
     finally:
-        del os.environ[name]
-        os.environ.update({} if before is None else {name: before})
+        if ours:
+            os.environ.pop(name, None)
 
 # %% ../nbs/api/environment.ipynb #1276a467
 def allowed_cpus() -> int:

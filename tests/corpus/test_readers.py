@@ -121,7 +121,7 @@ def test_several_text_columns_are_joined_as_fastai_does():
     [
         ("a.csv", "text\nok\ncafé\n".encode("cp1252"), {}, r"a\.csv, line 3, .*--encoding"),
         ("a.txt", b"fine\n" * 300_000 + b"caf\xe9\n", {}, r"line 300001, .*--encoding"),
-        ("a.txt", "ok", {"encoding": "utf-9"}, "no encoding 'utf-9'"),
+        ("a.txt", "ok", {"encoding": "utf-9"}, "not 'utf-9'. Check --encoding"),
         ("a.txt", bytes(range(4)) * 9 + bytes(9), {}, "does not look like text"),
         ("a.txt", "ok", {"format": "line"}, "Did you mean 'lines'"),
         ("a.csv", "id,Words,Label\n1,Good film,1\n", {}, "Its columns are: id, Words, Label. Pass --text-col Words"),

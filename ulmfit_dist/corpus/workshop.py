@@ -34,7 +34,7 @@ def check_corpus_folder(path: Path) -> None:
                 return
     raise UlmfitError(f"{path} exists and is not a corpus, so it is left alone. Choose a new or empty folder.")
 
-# %% ../../nbs/api/corpus/workshop.ipynb #c3860377
+# %% ../../nbs/api/corpus/workshop.ipynb #5b16fb62
 class Workshop:
     "One run's view of a corpus folder."
 
@@ -55,7 +55,7 @@ class Workshop:
             except Timeout:
                 return
             shutil.rmtree(run, ignore_errors=True)
-        for file in [*self.path.glob(f".*{PARTIAL}"), *self.root.glob(f".*{PARTIAL}"), *self.shards.iterdir()]:
+        for file in [*self.path.glob(f".*{PARTIAL}"), *self.path.glob(f"*/.*{PARTIAL}"), *self.shards.iterdir()]:
             if file.suffix in (PARTIAL, ".lock") or (self.keep is not None and file.name not in self.keep):
                 shutil.rmtree(file) if file.is_dir() else file.unlink()
         if not any(self.shards.iterdir()):

@@ -69,7 +69,7 @@ class Reading(Options):
         None, "the share to validate on; by default 0.1, or the source's own split", _SHARE, "SHARE", only=_PREPARING
     )
 
-# %% ../../nbs/api/options/groups.ipynb #21c13c80
+# %% ../../nbs/api/options/groups.ipynb #03bb6764
 _LANGUAGE = Rule("a code such as en or sv", lambda code: bool(re.fullmatch(r"\w{2,20}", str(code))))
 
 
@@ -79,11 +79,20 @@ class Tokenizing(Options):
 
     tok: object = option("spacy", "spacy, sentencepiece, bpe or hf:NAME; from Python, also a tokenizer")
     lang: str = option("en", "spaCy's code for the language", _LANGUAGE)
-    max_vocab: int = option(60000, "the most tokens in the vocabulary, nine special ones included", whole(10), "N")
+    max_vocab: int = option(
+        60000,
+        "the most tokens in the vocabulary",
+        whole(10)._replace(wanted="a whole number that leaves room beside the 9 special tokens"),
+        "N",
+    )
     min_freq: int = option(3, "how often a word must occur to be in it; fit takes 2 for its own text", whole(), "N")
     rules: Sequence[Callable[[str], str]] | None = option(None, "in place of fastai's `text_proc_rules`", only=())
     workers: int | None = option(
-        None, "processes that tokenize; by default one per core, up to 8", whole(0, 256), "N", result=False
+        None,
+        "processes that tokenize; by default one per core, up to 8",
+        whole(0, 256)._replace(wanted="at least 1 and at most 256, or 0 for none"),
+        "N",
+        result=False,
     )
     executor: Executor | None = option(
         None, "where to tokenize instead, such as a Dask client's `get_executor()`", result=False, only=()

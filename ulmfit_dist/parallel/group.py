@@ -43,7 +43,7 @@ from ..tensors import unpack
 from .watchdog import watching
 from ..environment import world_size
 
-# %% ../../nbs/api/parallel/group.ipynb #c08d578c
+# %% ../../nbs/api/parallel/group.ipynb #8103bcfd
 FIRST_COLLECTIVE = 120  # Seconds
 PATIENCE = timedelta(hours=12)  # One process may work alone for long; a dead one is noticed by `watchdog`
 
@@ -71,12 +71,13 @@ def _try_a_collective(device: torch.device) -> None:
     advice = (
         "Give each process a GPU of its own; then try NCCL_P2P_DISABLE=1, or name the network in NCCL_SOCKET_IFNAME"
     )
-    with deadline(FIRST_COLLECTIVE, f"the first all-reduce hangs. {advice}"):
+    with deadline(FIRST_COLLECTIVE, f"the first collective hangs. {advice}"):
         try:
-            dist.all_reduce(one := torch.ones(1, device=device))
-            one.item()
+            ones = [torch.ones(1, device=device) for _ in range(world_size())]
+            dist.all_gather(ones, torch.ones(1, device=device))
+            ones[0].item()
         except dist.DistBackendError as error:
-            raise UlmfitError(f"The first all-reduce failed: {error}\n{advice}.") from error
+            raise UlmfitError(f"The first collective failed: {error}\n{advice}.") from error
 
 # %% ../../nbs/api/parallel/group.ipynb #cd64c1ee
 def _start_group() -> None:
