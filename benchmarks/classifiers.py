@@ -33,9 +33,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.svm import LinearSVC
 
 from ulmfit_dist.all import Corpus, fit_ulmfit, predict_texts, prepare_corpus
-from ulmfit_dist.models.awd_lstm import SIZES
-from ulmfit_dist.recipe.schedule import classifier_stages, lm_stages
-from ulmfit_dist.recipe.stages import classifier_defaults, lm_defaults, lstm_weights, run_classifier
+from ulmfit_dist.models.lstm_shapes import SIZES
+from ulmfit_dist.models.registry import family_of
+from ulmfit_dist.recipe.stages import classifier_defaults, lm_defaults, run_classifier
 
 
 @dataclass
@@ -97,7 +97,7 @@ def stock_scratch(task: Task, lm: Any = None) -> list[str]:
     learn = silent(text_classifier_learner(dls, AWD_LSTM, config=SIZES["tiny"], pretrained=False, **options))
     if lm:
         learn.model[0].module.load_state_dict(lm.model[0].state_dict())
-    for stage in classifier_stages(lstm_weights(learn), dls.c, len(dls.train), pretrained=bool(lm)):
+    for stage in family_of(learn).stages(learn.model, len(dls.train), pretrained=bool(lm)):
         learn.freeze_to(stage.freeze_to)
         learn.fit_one_cycle(stage.epochs, stage.rates)
     return list(dls.vocab[1][learn.get_preds(dl=dls.test_dl(_stock_tokens(task.test)))[0].argmax(1)])
@@ -110,7 +110,7 @@ def stock_ulmfit(task: Task) -> list[str]:
     text = TextBlock.from_df("text", is_lm=True, min_freq=2, n_workers=1)
     dls = _stock_dls(task.train[["text"]], (text,), 0.05, options.pop("bs"))
     lm = silent(language_model_learner(dls, AWD_LSTM, awd_lstm_lm_config | SIZES["tiny"], pretrained=False, **options))
-    (stage,) = lm_stages(lstm_weights(lm), len(dls.train), pretrained=False)
+    (stage,) = family_of(lm).stages(lm.model, len(dls.train), pretrained=False)
     lm.fit_one_cycle(stage.epochs, stage.rates)
     return stock_scratch(task, lm)
 

@@ -4,6 +4,7 @@ website:
       - index.ipynb
       - section: Tutorials
         contents: tutorials/*.ipynb
+      - own_models.ipynb
       - coming_from_fastai.ipynb
       - how_it_works.ipynb
       - command_line.ipynb

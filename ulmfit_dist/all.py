@@ -6,9 +6,10 @@
 __all__ = ['prepare_corpus', 'Corpus', 'docstrings', 'lm_dls', 'clas_dls', 'DistributedLMDataLoader', 'lm_learner',
            'clas_learner', 'fit_slanted', 'fit_ulmfit', 'AccumulateGradients', 'ChunkedLoss', 'SampledSoftmax', 'Muon',
            'Resumable', 'EncoderHandoff', 'bundle_from', 'load_bundle', 'push_bundle', 'import_fastai', 'export_fastai',
-           'generate', 'predict_texts', 'LMBatches', 'BlockDataset', 'BucketBatchSampler', 'pad_collate', 'UlmfitError']
+           'generate', 'predict_texts', 'register_family', 'ModuleClassifier', 'ModuleLanguageModel', 'LMBatches',
+           'BlockDataset', 'BucketBatchSampler', 'pad_collate', 'UlmfitError']
 
-# %% ../nbs/api/all.ipynb #fec9461a
+# %% ../nbs/api/all.ipynb #1eec6f9c
 from .bundle.exports import export_fastai
 from .bundle.hub import load_bundle
 from .bundle.pushing import push_bundle
@@ -18,11 +19,14 @@ from .corpus.store import Corpus
 from .data.loaders import DistributedLMDataLoader, clas_dls, lm_dls
 from .data.plain import BlockDataset, BucketBatchSampler, LMBatches, pad_collate
 from .errors import UlmfitError
+from .models.general import ModuleClassifier, ModuleLanguageModel
+from .models.registry import register_family
 from .learner import clas_learner, fit_slanted, lm_learner
 from .recipe.fit import fit_ulmfit
 from .sample import docstrings
 from .train.callbacks import AccumulateGradients, ChunkedLoss, SampledSoftmax
-from .resume.handoff import EncoderHandoff, bundle_from
+from .resume.handoff import EncoderHandoff
+from .bundle.store import bundle_from
 from .predict.generation import generate
 from .predict.classify import predict_texts
 from .train.muon import Muon
@@ -52,6 +56,9 @@ _all_ = [
     export_fastai,
     generate,
     predict_texts,
+    register_family,
+    ModuleClassifier,
+    ModuleLanguageModel,
     LMBatches,
     BlockDataset,
     BucketBatchSampler,

@@ -5,70 +5,59 @@
 # %% auto #0
 __all__ = ['lm_learner', 'clas_learner', 'fit_slanted']
 
-# %% ../nbs/api/learner.ipynb #e070dc49
-from fastai.text.models.awdlstm import AWD_LSTM
+# %% ../nbs/api/learner.ipynb #05167c07
 from .train.callbacks import AccumulateGradients
 from typing import Any
-from .data.streams import Blocks
 from .bundle.store import Bundle
-from .models.transformer import CausalLM
+from collections.abc import Callable
+from fastai.callback.core import Callback
 from .train.callbacks import ChunkedLoss
 from fastai.losses import CrossEntropyLossFlat
 from fastai.data.core import DataLoaders
-from .data.loaders import DistributedLMDataLoader
-from .data.loaders import KeyedLoader
+from collections.abc import Iterable
 from fastcore.foundation import L
 from fastai.text.learner import LMLearner
-from .errors import MismatchError
-from fastai.callback.rnn import ModelResetter
+from fastai.learner import Learner
+from .models.family import ModelRequest
 from .train.progress import Pace
 from fastai.callback.schedule import ParamScheduler
 from .storage import PathLike
 from fastai.metrics import Perplexity
-from fastai.callback.rnn import RNNCallback
-from .models.awd_lstm import SIZES
 from fastai.callback.schedule import SchedLin
+from collections.abc import Sequence
+from .models.family import Task
 from fastai.text.learner import TextLearner
 from fastai.data.external import URLs
 from .errors import UlmfitError
 from fastai.metrics import accuracy
 from fastai.metrics import accuracy_multi
-from fastai.text.models.awdlstm import awd_lstm_lm_config
-from .models.transformer import causal_groups
-from .errors import check_choice
-from .models.awd_lstm import check_config
-from .models.transformer import check_own_tokenizer
-from .bundle.transfer import check_same_text
+from .options.fields import check_keywords
 from .devices import checked
 from fastai.callback.schedule import combine_scheds
-from .data.describe import counts_of
 from .data.describe import describe_text
-from .storage import fingerprint
-from .models.transformer import fit_to_corpus
 from .bundle.imports import import_fastai
+import inspect
 from .environment import is_launched
 from .data.describe import labels_in
 from fastai.text.learner import language_model_learner
 from .bundle.hub import load_bundle
-from .models.transformer import load_transformer
 from .devices import local_device
 from fastai.metrics import mse
-from .models.transformer import new_transformer
 import numpy as np
 from .data.layout import seed_of
 from .data.describe import seed_of_loader
 from .tensors import seeded
+from .models.registry import starters
 from fastai.text.learner import text_classifier_learner
 import torch
-from .bundle.transfer import transfer
 from fastai.data.external import untar_data
-from .data.describe import vocabularies
 import ulmfit_dist.compat.patches  # noqa: F401
 
-# %% ../nbs/api/learner.ipynb #ea00df22
-def _starting_bundle(dls: Any, start_from: Any, pretrained: bool) -> Bundle | None:
-    if start_from is None and not pretrained:
-        return None
+# %% ../nbs/api/learner.ipynb #f19b5845
+def _resolve_start(dls: DataLoaders, start_from: Any, pretrained: bool) -> object:
+    "`start_from` as a bundle, unless a family takes it as it is."
+    if starters(start_from) and (start_from is not None or not pretrained):
+        return start_from
     tokenizer, backwards = describe_text(dls)
     if start_from is not None:
         return load_bundle(start_from, tokenizer.spec.get("lang", "en"), backwards)
@@ -80,77 +69,41 @@ def _starting_bundle(dls: Any, start_from: Any, pretrained: bool) -> Bundle | No
         ) from error
     return import_fastai(folder, backwards=backwards)
 
-
-def _config(dls: Any, bundle: Bundle | None, size: str | None, config: dict[str, Any] | None) -> dict[str, Any]:
-    "The bundle's shape or that of `size`, with `config` on top."
-    if size is not None:
-        check_choice("size", size, SIZES)
-    if bundle is not None and bundle.kind == "causal":
-        raise MismatchError(f"The architecture differs: {bundle.name} is a transformer, and this model is an LSTM.")
-    pad = {"pad_token": dls.train.texts.pad_id} if isinstance(dls.train, KeyedLoader) else {}
-    return (bundle.config if bundle else {}) | (SIZES[size] if size else {}) | pad | (config or {})
-
-
-def _place(dls: DataLoaders) -> None:
-    "Point loaders that were built before the launch at this rank's GPU, and see that it works."
-    if torch.device(dls.device or "cpu").type == "cuda":
+# %% ../nbs/api/learner.ipynb #0a4e0481
+def _assemble(
+    task: Task,
+    dls: DataLoaders,
+    request: ModelRequest,
+    micro_bs: int | str | None,
+    max_memory: int | str | None,
+    arguments: dict[str, Any],
+) -> Learner:
+    if (family := starters(request.start).get(task)) is None:
+        raise UlmfitError(
+            f"A {task.value} cannot start from this kind of model. Start from an LSTM's bundle, "
+            "with start_from or --from."
+        )
+    if torch.device(dls.device or "cpu").type == "cuda":  # Loaders that were built before a launch point at GPU 0
         checked(torch.device(dls.to(local_device()).device if is_launched() else dls.device))
-
-
-def _finish(learn: Any, bundle: Bundle | None, freeze: bool, micro_bs: Any, max_memory: Any) -> Any:
-    if bundle is not None:
-        counts = learn.dls.train.texts.counts if isinstance(learn.dls.train, KeyedLoader) else None
-        transfer(bundle, learn.model, *describe_text(learn.dls), counts)
-        learn.started_from = fingerprint([t.flatten()[:64].tolist() for _, t in sorted(bundle.encoder.items())])
+    with seeded(seed_of(seed_of_loader(dls.train), "weights")):
+        learn = family.learner(dls, request, arguments)
     learn.model.to(learn.dls.device)
-    if freeze:
-        learn.freeze()
     if micro_bs is not None or max_memory is not None:
         learn.add_cb(AccumulateGradients("auto" if micro_bs is None else micro_bs, max_memory))
     return learn.add_cb(Pace())
 
-# %% ../nbs/api/learner.ipynb #0e5fe50f
-def _is_transformer(start_from: Any) -> bool:
-    if isinstance(start_from, str) and start_from.startswith("hf:"):
-        return True
-    return type(start_from).__module__.startswith("transformers") or hasattr(start_from, "save_pretrained")
 
+def _check_arguments(function: Callable[..., object], given: Iterable[str], *takers: Callable[..., object]) -> None:
+    "Refuse a keyword that neither `function` nor those that it passes them to have."
+    known = {name for taker in (function, *takers) for name in inspect.signature(taker).parameters}
+    check_keywords(function.__name__, given, known | {"alpha", "beta"})
 
-def _transformer_learner(
-    dls: Any, source: Any, config: Any, from_scratch: bool, checkpointing: bool, **kwargs: Any
-) -> Any:
-    if not isinstance(dls.train, DistributedLMDataLoader) or dls.train.texts.backwards:
-        raise UlmfitError("A transformer reads a prepared corpus forwards. Make its loaders with lm_dls(corpus).")
-    tokenizer, name = dls.train_ds.tokenizer, None
-    if isinstance(source, Bundle):
-        check_same_text(source, tokenizer, False)
-        hf = source.transformer or load_transformer(source.name, config=config)
-    elif isinstance(source, str):
-        name, ends = source.removeprefix("hf:"), dict.fromkeys(["bos_token_id", "eos_token_id"], tokenizer.eos_id)
-        fresh = dict(vocab_size=len(tokenizer.vocab), **ends) if from_scratch else {}
-        hf = load_transformer(name, not from_scratch, fresh | (config or {}))
-        if not from_scratch:
-            check_own_tokenizer(name, tokenizer)
-    else:
-        hf = source if isinstance(source, torch.nn.Module) else new_transformer(source)
-    fit_to_corpus(hf, len(tokenizer.vocab), dls.train.seq_len)
-    if checkpointing:
-        hf.gradient_checkpointing_enable({"use_reentrant": False})
-    dls = type(dls)(*(dl.new() for dl in dls.loaders), path=dls.path, device=dls.device)
-    for dl in dls.loaders:
-        dl.stream = Blocks
-    learn = LMLearner(
-        dls, CausalLM(hf), alpha=0.0, beta=0.0, **{"splitter": causal_groups, "moms": (0.9,) * 3} | kwargs
-    )
-    learn.started_from = None if from_scratch else name or getattr(source, "name", None)
-    return learn.remove_cbs([ModelResetter, RNNCallback])
-
-# %% ../nbs/api/learner.ipynb #133b3acf
+# %% ../nbs/api/learner.ipynb #7a91e607
 def lm_learner(
-    dls: Any,  # From `lm_dls`, or fastai's own
+    dls: DataLoaders,  # From `lm_dls`, or fastai's own
     size: str | None = None,  # 'tiny', 'small' or 'base'; by default that of `start_from`, or 'base'
     config: dict[str, Any] | None = None,  # Changes to fastai's `awd_lstm_lm_config`, or to a transformer's own
-    start_from: Any = None,  # A bundle, a run, a fastai model, a Hub id; 'hf:NAME', a `transformers` model or config
+    start_from: object = None,  # A bundle, a run, a fastai model, a Hub id; 'hf:NAME', a `transformers` model or config
     micro_bs: int | str | None = None,  # Rows at a time on each process, or 'auto'
     drop_mult: float = 1.0,  # Scales the LSTM's dropout
     *,
@@ -159,34 +112,21 @@ def lm_learner(
     freeze: bool | None = None,  # Train only the embedding at first; by default, when starting from an LSTM
     from_scratch: bool = False,  # Take only the architecture of 'hf:NAME'
     gradient_checkpointing: bool = False,  # Recompute a transformer's blocks instead of keeping their activations
-    **kwargs: Any,  # For fastai's `Learner`: `cbs`, `metrics`, `loss_func`, `wd`, `alpha` and so on
+    **kwargs: object,  # For fastai's `Learner`: `cbs`, `metrics`, `loss_func`, `wd`, `alpha` and so on
 ) -> LMLearner:
     "A language-model learner with `ChunkedLoss`."
     if not hasattr(dls.train, "seq_len"):
         raise UlmfitError("These are a classifier's loaders. Make a language model's with lm_dls(corpus).")
-    _place(dls)
-    kwargs = {"metrics": [accuracy, Perplexity()]} | kwargs | {"cbs": [ChunkedLoss(), *L(kwargs.get("cbs"))]}
-    loss_func, transformer = kwargs.pop("loss_func", None) or CrossEntropyLossFlat(), _is_transformer(start_from)
-    bundle = None if transformer else _starting_bundle(dls, start_from, pretrained)
-    with seeded(seed_of(seed_of_loader(dls.train), "weights")):
-        if transformer or bundle and bundle.kind == "causal":
-            if size is not None:
-                raise UlmfitError("size (--size) is for an LSTM. A transformer's shape comes from its name and config.")
-            options = config, from_scratch, gradient_checkpointing
-            learn = _transformer_learner(dls, bundle or start_from, *options, loss_func=loss_func, **kwargs)
-            return _finish(learn, None, bool(freeze), micro_bs, max_memory)
-        check_config(config or {}, drop_mult, len(vocabularies(dls)[0]))
-        config = awd_lstm_lm_config | _config(dls, bundle, size, config)
-        learn = language_model_learner(dls, AWD_LSTM, config, drop_mult, pretrained=False, **kwargs)
-    learn.loss_func, bias = loss_func, learn.model[1].decoder.bias
-    if bias is not None and (bundle is None or "1.decoder.bias" not in bundle.weights):
-        counts = np.pad(counts := counts_of(dls.train), (0, len(bias) - len(counts))) + 1.0
-        bias.data.copy_(torch.from_numpy(np.log(counts) - np.log(counts).mean()))
-    return _finish(learn, bundle, bundle is not None if freeze is None else freeze, micro_bs, max_memory)
+    _check_arguments(lm_learner, kwargs, language_model_learner, Learner.__init__)
+    arguments = {"metrics": [accuracy, Perplexity()], **kwargs, "cbs": [ChunkedLoss(), *L(kwargs.get("cbs"))]}
+    arguments["loss_func"] = kwargs.get("loss_func") or CrossEntropyLossFlat()
+    start = _resolve_start(dls, start_from, pretrained)
+    request = ModelRequest(start, size, config, drop_mult, freeze, from_scratch, gradient_checkpointing)
+    return _assemble(Task.NEXT_TOKEN, dls, request, micro_bs, max_memory, arguments)
 
-# %% ../nbs/api/learner.ipynb #c4d8199c
+# %% ../nbs/api/learner.ipynb #551d54d0
 def clas_learner(
-    dls: Any,  # From `clas_dls`, or fastai's own
+    dls: DataLoaders,  # From `clas_dls`, or fastai's own
     start_from: Bundle | PathLike | None = None,  # A bundle, a run, a fastai model or a Hub id, for its encoder
     micro_bs: int | str | None = None,  # Documents at a time on each process, or 'auto'
     drop_mult: float = 0.5,  # Scales the dropout
@@ -196,32 +136,25 @@ def clas_learner(
     max_memory: int | str | None = None,  # A budget for each process, such as '3GB'
     pretrained: bool = False,  # Start from fastai's English WT103 model
     freeze: bool | None = None,  # Train only the head at first; by default, when starting from a model
-    **kwargs: Any,  # For `text_classifier_learner`: `seq_len`, `max_len`, `lin_ftrs`, `cbs`, `metrics` and so on
+    **kwargs: object,  # For `text_classifier_learner`: `seq_len`, `max_len`, `lin_ftrs`, `cbs`, `metrics` and so on
 ) -> TextLearner:
     "A classifier learner, with a new head."
     if hasattr(dls.train, "seq_len"):
         raise UlmfitError("These are a language model's loaders. Make a classifier's with clas_dls(corpus).")
-    if _is_transformer(start_from):
-        raise UlmfitError("A classifier starts from an LSTM's bundle, not from a transformer.")
-    _place(dls)
-    bundle = _starting_bundle(dls, start_from, pretrained)
-    config = {k: v for k, v in _config(dls, bundle, size, config).items() if k not in ("tie_weights", "out_bias")}
+    _check_arguments(clas_learner, kwargs, text_classifier_learner, Learner.__init__)
     metric = {"single": accuracy, "multi": accuracy_multi, "regression": mse}[labels_in(dls, 1).kind]
-    with seeded(seed_of(seed_of_loader(dls.train), "weights")):
-        options = {"config": config, "pretrained": False, "drop_mult": drop_mult, "metrics": metric} | kwargs
-        learn = text_classifier_learner(dls, AWD_LSTM, **options)
-    learn.model[0].pad_idx = config.get("pad_token", 1)
-    return _finish(learn, bundle, bundle is not None if freeze is None else freeze, micro_bs, max_memory)
+    request = ModelRequest(_resolve_start(dls, start_from, pretrained), size, config, drop_mult, freeze)
+    return _assemble(Task.DOCUMENT, dls, request, micro_bs, max_memory, {"metrics": metric, **kwargs})
 
-# %% ../nbs/api/learner.ipynb #a3f065c5
+# %% ../nbs/api/learner.ipynb #28381c01
 def fit_slanted(
-    learn: Any,
+    learn: Learner,
     n_epoch: int,
     lr_max: float | slice,  # The peak; a slice gives each layer group its own
     cut_frac: float = 0.1,  # The share of the steps during which the rate rises
     ratio: float = 32,  # The peak over the lowest rate
-    cbs: Any = None,
-    **kwargs: Any,  # For `fit`
+    cbs: Callback | Sequence[Callback] | None = None,
+    **kwargs: object,  # For `fit`
 ) -> None:
     "Fit with slanted triangular learning rates."
     if learn.opt is None:

@@ -25,7 +25,7 @@ from fastai.text.all import (
 from harness import SMALL, Job, flat, gap, on_ranks, python, rank, small_classifier, small_lm, steps
 
 from ulmfit_dist.all import ChunkedLoss, Corpus, UlmfitError
-from ulmfit_dist.models.lstm_layers import Step
+from ulmfit_dist.parallel.context import StepContext
 
 kinds = pytest.mark.parametrize("kind", SMALL)
 
@@ -165,7 +165,7 @@ def test_an_overflow_skips_the_step_everywhere(corpus, kind):
 def test_mixed_precision_follows_fp32(corpus, kind, precision, gpu_kernels):
     def work():
         if gpu_kernels:  # Flat LSTM weights and half-precision products, as a GPU would have them
-            Step.on_gpu = True
+            StepContext.on_gpu = True
             torch._C._set_mkldnn_enabled(False)
         learn = SMALL[kind](corpus, micro_bs=3)
         return steps(learn.to_fp16(init_scale=256.0) if precision == "to_fp16" else learn.to_bf16(), 8, 1e-3)

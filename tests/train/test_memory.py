@@ -18,7 +18,9 @@ from ulmfit_dist.all import (
 )
 from ulmfit_dist.devices import precision_for
 from ulmfit_dist.models import lstm_layers
-from ulmfit_dist.train import planner
+from ulmfit_dist.models.registry import family_of
+from ulmfit_dist.parallel.context import StepContext
+from ulmfit_dist.train.memory import needs_of
 
 
 def inject(where, calls):
@@ -101,7 +103,9 @@ def test_auto_takes_the_most_rows_that_fit(corpus, monkeypatch):
     monkeypatch.setattr(
         lstm_layers._Layer, "__call__", lambda self, x, state: (sizes.add(len(x)), lstm(self, x, state))[1]
     )
-    monkeypatch.setattr(planner, "room_on", lambda *args: planner.needs_of(learn.model, 20).total(5 * 20 - 1))
+    monkeypatch.setattr(
+        "ulmfit_dist.train.steps.room_on", lambda *args: needs_of(learn.model, family_of(learn), 20).total(5 * 20 - 1)
+    )
     assert gap(steps(learn, 3), [*steps(SMALL["lm"](corpus, bs=12, micro_bs=4), 3)]) == 0 and sizes == {4}
 
 
@@ -150,8 +154,8 @@ def test_no_graph_for_frozen_layers_or_outside_the_window(corpus, monkeypatch):
 def test_bf16_never_takes_the_lstm_off_cudnn(monkeypatch, card, cudnn, dtype, advice):
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda device: card)
     monkeypatch.setattr("torch.backends.cudnn.version", lambda: cudnn)
-    step = lstm_layers.Step((0,), 1, torch.device("cuda"), half=torch.bfloat16)
-    assert step.lstm_dtype(torch.zeros(1)) == dtype and precision_for(card) == advice
+    context = StepContext((0,), 1, torch.device("cuda"), half=torch.bfloat16)
+    assert lstm_layers.lstm_dtype(context, torch.zeros(1)) == dtype and precision_for(card) == advice
 
 
 @pytest.mark.cuda

@@ -14,6 +14,7 @@ from fastai.text.all import (
     DataLoaders,
     FocalLossFlat,
     LabelSmoothingCrossEntropyFlat,
+    SentenceEncoder,
     TextLearner,
     accuracy,
     awd_lstm_lm_config,
@@ -24,7 +25,7 @@ from fastai.text.all import (
 from harness import MICRO, flat, gap, recorded, small_classifier
 
 from ulmfit_dist.all import AccumulateGradients, ChunkedLoss, lm_dls
-from ulmfit_dist.models.lstm_layers import Step
+from ulmfit_dist.parallel.context import StepContext
 from ulmfit_dist.train.runner import runner_of
 
 
@@ -114,7 +115,7 @@ def test_dropout_gradients_are_those_of_autograd(lm, monkeypatch):
     def mask(x, size, p):
         return (pattern(size) >= p) / (1 - p)
 
-    monkeypatch.setattr(Step, "uniform", lambda self, shape, *site: pattern(shape))
+    monkeypatch.setattr(StepContext, "uniform", lambda self, shape, *site: pattern(shape))
     monkeypatch.setattr("fastai.text.models.awdlstm.dropout_mask", mask)
     monkeypatch.setattr("torch.nn.functional.dropout", lambda w, p: w * mask(w, w.shape, p))
     model = get_language_model(AWD_LSTM, model[1].decoder.out_features, awd_lstm_lm_config | MICRO, drop_mult=2.0)
@@ -126,7 +127,12 @@ def test_a_prediction_is_stock_fastais_for_the_document_alone(corpus):
     learn.fit(1, 1e-2)
     texts = ["Close it.", *(" ".join(["Write the record and flush the stream ."] * n) for n in (1, 2, 5, 6, 20))]
     stock = learn.model.eval()
-    expected = torch.cat([stock(torch.tensor(ids)[None])[0].softmax(1) for ids in corpus.tokenizer.encode(texts)])
+    expected = torch.cat(
+        [
+            stock[1](SentenceEncoder.forward.stock(stock[0], torch.tensor(ids)[None]))[0].softmax(1)
+            for ids in corpus.tokenizer.encode(texts)
+        ]
+    )
     assert gap(learn.get_preds(dl=learn.dls.test_dl(texts))[0], expected) < 1e-6
     assert gap(learn.get_preds(dl=learn.dls.test_dl(texts[::-1], bs=4))[0].flip(0), expected) < 1e-6
     assert gap(torch.stack([learn.predict(text)[2] for text in texts]), expected) < 1e-6

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['read_vocab', 'read_state', 'is_fastai_model', 'import_fastai']
 
-# %% ../../nbs/api/bundle/imports.ipynb #c1011272
+# %% ../../nbs/api/bundle/imports.ipynb #d3eed3cf
 from typing import Any
 from .store import Bundle
 from fastcore.foundation import L
+from ..models.awd_lstm import LSTMLanguageModel
 from collections.abc import Mapping
 from ..errors import MismatchError
 from pathlib import Path
@@ -16,7 +17,7 @@ from ..storage import PathLike
 from collections.abc import Sequence
 from torch import Tensor
 from ..errors import UlmfitError
-from ..models.awd_lstm import architecture
+from ..models.lstm_shapes import architecture
 from ..corpus.tokenizers.kinds import from_fastai
 import numpy as np
 import pickle
@@ -24,9 +25,9 @@ import re
 from ..storage import read_json
 import torch
 
-# %% ../../nbs/api/bundle/imports.ipynb #ef7b547b
+# %% ../../nbs/api/bundle/imports.ipynb #180acab8
 class _VocabUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> type:
         if (module, name) == ("fastcore.foundation", "L"):
             return L
         raise pickle.UnpicklingError(f"it would call {module}.{name}")
@@ -94,7 +95,7 @@ def is_fastai_model(path: PathLike) -> bool:
     path = Path(path)
     return path.is_file() and path.suffix == ".pth" or any(any((path / d).glob("*.pth")) for d in (".", "fwd", "bwd"))
 
-# %% ../../nbs/api/bundle/imports.ipynb #2e68c57c
+# %% ../../nbs/api/bundle/imports.ipynb #df9f1550
 def import_fastai(
     source: PathLike,  # A `.pth` file; a folder with one and its vocabulary, like WT103's; or one with fwd/, bwd/, spm/
     vocab: PathLike | Sequence[str] | None = None,  # By default, the `.pkl` file beside the weights
@@ -122,7 +123,7 @@ def import_fastai(
         rows = len(weights["0.encoder.weight"])
         raise MismatchError(f"{file} has {rows:,} embedding rows, but the vocabulary has {len(tokens):,} tokens.")
     backwards = folder.name.endswith("bwd") if backwards is None else backwards
-    bundle = Bundle("lm", {}, from_fastai(tokens, lang, sp_model), weights, backwards, path=file)
+    bundle = Bundle(LSTMLanguageModel.name, {}, from_fastai(tokens, lang, sp_model), weights, backwards, path=file)
     tied = "1.decoder.weight" not in weights
     bundle.config = architecture(bundle.encoder) | dict(pad_token=1, tie_weights=tied, out_bias=True)
     return bundle

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['gpus_found', 'predicted_memory', 'describe_machine', 'examine', 'format_examination']
 
-# %% ../../nbs/api/cli/doctor.ipynb #5abb6a95
+# %% ../../nbs/api/cli/doctor.ipynb #a286f8ee
 from fastai.text.models.awdlstm import AWD_LSTM
 from typing import Any
 from ..options.groups import Forecast
+from ..models.awd_lstm import LSTMLanguageModel
 from ..environment import NO_GPUS
-from ..models.awd_lstm import SIZES
+from ..models.lstm_shapes import SIZES
 from ..environment import available_ram
 from fastai.text.models.awdlstm import awd_lstm_lm_config
 from ..environment import cores
@@ -47,7 +48,7 @@ def _add_ranks() -> None:
     layout = join_group()
     assert sum_over(layout, torch.tensor([layout.rank + 1.0], device=local_device())).item() == 3
 
-# %% ../../nbs/api/cli/doctor.ipynb #13f5db59
+# %% ../../nbs/api/cli/doctor.ipynb #a2a39209
 def _all_reduce(on_gpus: bool) -> str:
     "Have two real processes add two numbers."
     if sys.platform == "win32":
@@ -72,7 +73,7 @@ def predicted_memory(forecast: Forecast) -> dict[int, int]:
     "Bytes that training a language model takes in fp32, for several micro-batches."
     with torch.device("meta"):
         model = get_language_model(AWD_LSTM, forecast.vocab, awd_lstm_lm_config | SIZES[forecast.size])
-    needs = needs_of(model, forecast.seq_len)
+    needs = needs_of(model, LSTMLanguageModel(), forecast.seq_len)
     return {rows: needs.total(rows * forecast.seq_len) for rows in sorted({1, min(8, forecast.bs), forecast.bs})}
 
 # %% ../../nbs/api/cli/doctor.ipynb #88b496c2

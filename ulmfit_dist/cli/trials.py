@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SHAPE', 'one_process', 'several_processes', 'resumable', 'memory', 'perform']
 
-# %% ../../nbs/api/cli/trials.ipynb #cd56a224
+# %% ../../nbs/api/cli/trials.ipynb #63cd397f
 from fastai.text.models.awdlstm import AWD_LSTM
 from collections.abc import Callable
 from fastai.callback.core import Callback
@@ -14,7 +14,6 @@ from ..corpus.store import Corpus
 from fastai.losses import CrossEntropyLossFlat
 from fastai.data.load import DataLoader
 from fastai.data.core import DataLoaders
-from ..models.lstm_layers import Encoder
 from fastai.learner import Learner
 from ..resume.resumable import Resumable
 from ..corpus.tokenizers.kinds import SPECIALS
@@ -24,6 +23,8 @@ from fastai.text.learner import TextLearner
 from fastai.text.models.awdlstm import awd_lstm_lm_config
 from ..data.loaders import clas_dls
 from ..learner import clas_learner
+from ..models.lstm_shapes import encoder_of
+from ..models.registry import family_of
 from ..corpus.tokenizers.kinds import from_fastai
 from fastai.text.models.core import get_language_model
 from ..environment import is_launched
@@ -73,7 +74,7 @@ def _trained(learn: Learner, epochs: int = 1) -> list[float]:
 def _both(micro_bs: int | None = None) -> list[float]:
     return [loss for task in ("lm", "classifier") for loss in _trained(_learner(task, micro_bs))]
 
-# %% ../../nbs/api/cli/trials.ipynb #f5c74c0b
+# %% ../../nbs/api/cli/trials.ipynb #3ff56fd9
 def _beside_stock() -> list[list[float]]:
     "The losses of fastai's own step and of ours, on the same batches without dropout."
     dls = lm_dls(_corpus(), 14, 24)
@@ -94,13 +95,12 @@ def _with_little_memory() -> list[float]:
         if len(inputs[0]) > 4:
             torch.empty(1 << 60, dtype=torch.uint8, device=inputs[0].device)
 
-    stock = Encoder.__call__
-    Encoder.__call__ = lambda self, ids, *args: (refuse(self, (ids,)), stock(self, ids, *args))[1]  # type: ignore
-    losses = _both()
-    Encoder.__call__ = stock  # type: ignore
-    return losses
+    learners = [_learner(task) for task in ("lm", "classifier")]
+    for learn in learners:
+        encoder_of(learn.model).register_forward_pre_hook(refuse)
+    return [loss for learn in learners for loss in _trained(learn)]
 
-# %% ../../nbs/api/cli/trials.ipynb #57ca6184
+# %% ../../nbs/api/cli/trials.ipynb #3bcc7a3b
 def one_process() -> dict[str, object]:
     found: dict[str, object] = dict(whole=_both(), micro=_both(3), stock=_beside_stock(), short=_with_little_memory())
     device = local_device()
@@ -135,7 +135,9 @@ def memory() -> dict[str, int]:
     dls = lm_dls(_corpus(20000, 240), 48, 72)
     before = torch.cuda.memory_allocated() if dls.device.type == "cuda" else psutil.Process().memory_info().rss
     _trained(learn := lm_learner(dls, "small"))
-    return dict(predicted=needs_of(learn.model, 72).total(48 * 72), measured=peak_memory(dls.device) - before)
+    return dict(
+        predicted=needs_of(learn.model, family_of(learn), 72).total(48 * 72), measured=peak_memory(dls.device) - before
+    )
 
 # %% ../../nbs/api/cli/trials.ipynb #db474622
 def perform(request: str) -> None:

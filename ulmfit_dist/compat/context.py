@@ -5,24 +5,29 @@
 # %% auto #0
 __all__ = ['keyed_loaders', 'synchronise', 'distributed', 'run_fit', 'Rollback']
 
-# %% ../../nbs/api/compat/context.ipynb #2881ce95
+# %% ../../nbs/api/compat/context.ipynb #d1d3ea3e
 from ..train.callbacks import AccumulateGradients
-from typing import Any
 from collections.abc import Callable
 from fastai.callback.core import CancelEpochException
 from contextlib import ExitStack
+from ..train.runner import FitState
 from fastai.callback.training import GradientAccumulation
 from collections.abc import Iterator
 from ..data.loaders import KeyedLoader
+from fastai.callback.schedule import LRFinder
+from fastai.learner import Learner
 from pathlib import Path
 from ..resume.resumable import Resumable
 from ..train.runner import Runner
+from ..models.family import TokenFamily
+from ..errors import UlmfitError
 from .adoption import adopt
 from ..train.memory import capped
 from ..parallel.group import check_agreement
 from ..devices import checked
 from contextlib import contextmanager
 from ..parallel.group import copy_from_main
+from ..models.registry import family_of
 from ..parallel.watchdog import follow_launcher
 from ..resume.snapshot import identity_of
 from ..parallel.group import join_group
@@ -31,6 +36,7 @@ from ..resume.snapshot import load_optimizer
 from ..tensors import load_tensors
 from ..tensors import load_weights
 from ..devices import local_device
+from ..train.steps import new_workspace
 from contextlib import nullcontext
 from ..tensors import pack
 from ..tensors import save_tensors
@@ -40,8 +46,9 @@ from ..tensors import unpack
 from ..parallel.group import wait_for_all
 from ..parallel.watchdog import watching
 from ..tensors import weights_of
+from ..data.loaders import with_stream
 
-# %% ../../nbs/api/compat/context.ipynb #10b3687e
+# %% ../../nbs/api/compat/context.ipynb #e89f066b
 @contextmanager
 def keyed_loaders(runner: Runner) -> Iterator[None]:
     "Inside the block, the learner's loaders are `KeyedLoader`s."
@@ -58,7 +65,7 @@ def keyed_loaders(runner: Runner) -> Iterator[None]:
         dls.loaders, runner.adoption = list(runner.last_adoption.stock), None
 
 
-def synchronise(runner: Runner, **facts: Any) -> None:
+def synchronise(runner: Runner, **facts: object) -> None:
     "Check that the processes are about to do the same, and give them rank 0's weights."
     learn = runner.learn
     if runner.group.shared:
@@ -89,29 +96,52 @@ def distributed(runner: Runner, watch: bool = True) -> Iterator[None]:
         yield
         wait_for_all(group)  # So that after the block, what rank 0 wrote inside it is there
 
-# %% ../../nbs/api/compat/context.ipynb #366243a7
+# %% ../../nbs/api/compat/context.ipynb #b2eddfef
+def _check_trainable(runner: Runner) -> None:
+    "Refuse what would otherwise train wrongly without a word."
+    learn = runner.learn
+    if last_of(learn, GradientAccumulation) and not runner.adoption:
+        raise UlmfitError(
+            "GradientAccumulation does not apply here, where bs is the whole step. "
+            "Set bs to the rows of one step, and use AccumulateGradients(micro_bs) instead."
+        )
+    own = set(map(id, learn.model.parameters()))
+    if any(id(p) not in own and p.requires_grad for group in learn.opt.param_lists for p in group):
+        raise UlmfitError(
+            "The optimizer has parameters that the model lacks, which would be neither shared nor saved. "
+            "After changing the model, call learn.create_opt(); make a loss's own parameters part of the model."
+        )
+
+# %% ../../nbs/api/compat/context.ipynb #d24e3fde
 def run_fit(runner: Runner, with_events: Callable[[Callable[[], None]], None]) -> None:
     "One call of `fit`; `with_events` fires `before_fit` and `after_fit` around what it is given."
     learn = runner.learn
-    resumable = None if hasattr(learn, "lr_finder") else last_of(learn, Resumable)
+    searching = last_of(learn, LRFinder) is not None
+    resumable = None if searching else last_of(learn, Resumable)
+    accumulation = last_of(learn, GradientAccumulation)
+    family = family_of(learn)
+    if isinstance(family, TokenFamily):
+        learn.dls = with_stream(learn.dls, family.stream)
 
     def epochs() -> None:
-        for learn.epoch in range(runner.start[0], learn.n_epoch):  # noqa: B020
+        for learn.epoch in range(fit.epoch, learn.n_epoch):  # noqa: B020
             learn._with_events(learn._do_epoch, "epoch", CancelEpochException)
 
     with ExitStack() as stack:
-        if runner.adoption and runner.adoption.settings[1] != getattr(
-            last_of(learn, GradientAccumulation), "n_acc", None
-        ):
+        if runner.adoption and runner.adoption.n_acc != getattr(accumulation, "n_acc", None):
             stack.enter_context(_readopted(runner))
-        if resumable or last_of(learn, GradientAccumulation):
+        if resumable or accumulation:
             stack.enter_context(keyed_loaders(runner))
-        stack.enter_context(runner.fit())
+        _check_trainable(runner)
+        fit = FitState(new_workspace(learn, runner.adoption), searching)
+        stack.enter_context(runner.during(fit))
+        stack.callback(learn.model.zero_grad, set_to_none=True)
         synchronise(runner, fit=runner.fits, epochs=learn.n_epoch)
         learn.model.to(device := checked(torch.device(learn.dls.device or "cpu")))
         stack.enter_context(capped(device, getattr(last_of(learn, AccumulateGradients), "max_memory", None)))
-        if resumable is None or stack.enter_context(resumable.guarding(runner)):
+        if resumable is None or stack.enter_context(resumable.guarding(runner, fit)):
             with_events(epochs)
+    runner.fits += not searching
 
 
 @contextmanager
@@ -126,11 +156,11 @@ def _readopted(runner: Runner) -> Iterator[None]:
     finally:
         dls.loaders, runner.adoption = list(outer.loaders), outer
 
-# %% ../../nbs/api/compat/context.ipynb #ff50ba55
+# %% ../../nbs/api/compat/context.ipynb #ee8e19f6
 class Rollback:
     "A learner's weights and optimizer state, kept in a temporary file."
 
-    def __init__(self, learn: Any) -> None:
+    def __init__(self, learn: Learner) -> None:
         folder = learn.path / learn.model_dir  # Not the system's temporary folder, which may be in memory
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = tempfile.TemporaryDirectory(dir=folder)
@@ -142,7 +172,8 @@ class Rollback:
         learn = runner.learn
         learn.model.zero_grad(set_to_none=True)
         learn.opt.clear_state()
-        runner.gradients.release()
+        if runner.fit:
+            runner.fit.workspace.reducer.release()
         weights, opt = unpack(self.tree, load_tensors(Path(self.folder.name) / "state"))
         load_weights(learn.model, weights)
         load_optimizer(learn, opt)

@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['Labels', 'Item', 'as_tensor', 'TextDataset']
 
-# %% ../../nbs/api/data/dataset.ipynb #74ad943f
+# %% ../../nbs/api/data/dataset.ipynb #b88bbf1b
 from typing import Any
+from numpy.typing import ArrayLike
 from fastai.losses import BCEWithLogitsLossFlat
+from fastai.losses import BaseLoss
 from fastai.data.transforms import Category
 from fastai.data.transforms import CategoryMap
 from fastai.losses import CrossEntropyLossFlat
@@ -33,21 +35,24 @@ import numpy as np
 from dataclasses import replace
 import torch
 
-# %% ../../nbs/api/data/dataset.ipynb #08c9d5bc
+# %% ../../nbs/api/data/dataset.ipynb #c41e388c
 @dataclass
 class Labels:
     "What a classifier's outputs mean."
 
     kind: str  # "single", "multi" or "regression"
     classes: list[str]  # One name per output
+    threshold: float = 0.5  # The probability above which one of several labels applies
 
     @property
     def tensor_type(self) -> type:
         return {"single": TensorCategory, "multi": TensorMultiCategory, "regression": torch.Tensor}[self.kind]
 
-    def loss(self) -> Any:
+    def loss(self) -> BaseLoss:
         "The loss that fastai uses for this kind."
-        return {"single": CrossEntropyLossFlat, "multi": BCEWithLogitsLossFlat, "regression": MSELossFlat}[self.kind]()
+        if self.kind == "multi":
+            return BCEWithLogitsLossFlat(thresh=self.threshold)
+        return CrossEntropyLossFlat() if self.kind == "single" else MSELossFlat()
 
     def decode(self, target: torch.Tensor) -> Any:
         "One document's target or decoded prediction, as something that fastai can show."
@@ -58,7 +63,7 @@ class Labels:
             return MultiCategory([name for name, on in zip(self.classes, values) if on])
         return TitledFloat(values[0]) if len(values) == 1 else TitledTuple(values)
 
-# %% ../../nbs/api/data/dataset.ipynb #d8a81760
+# %% ../../nbs/api/data/dataset.ipynb #b11ff4dc
 class Item(NamedTuple):
     "A handle on one document, which `test_dl` takes in place of a text."
 
@@ -66,7 +71,7 @@ class Item(NamedTuple):
     at: int
 
 
-def as_tensor(array: Any) -> torch.Tensor:
+def as_tensor(array: ArrayLike) -> torch.Tensor:
     "A copy of `array` as int64 or float32."
     array = np.asarray(array)
     return torch.from_numpy(array.astype(np.int64 if array.dtype.kind in "iu" else np.float32))

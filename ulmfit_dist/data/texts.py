@@ -37,7 +37,7 @@ class InMemory:
         "The ids at `positions` of the documents laid end to end."
         return self.ids[positions]
 
-# %% ../../nbs/api/data/texts.ipynb #b2c21445
+# %% ../../nbs/api/data/texts.ipynb #c33b11a5
 @dataclass
 class Texts:
     "What batches are made from."
@@ -68,12 +68,12 @@ class Texts:
         lengths = np.diff(self.documents.offsets)
         return lengths if self.index is None else lengths[self.index]
 
-    def targets_of(self, items: Any) -> np.ndarray:
+    def targets_of(self, items: int | Sequence[int] | np.ndarray) -> np.ndarray:
         "The targets of `items`, which is one index or several."
         assert self.targets is not None
         return self.targets[items if self.index is None else self.index[items]]
 
-# %% ../../nbs/api/data/texts.ipynb #b2670567
+# %% ../../nbs/api/data/texts.ipynb #64334fcd
 def as_corpus(corpus: Corpus | PathLike) -> Corpus:
     "`corpus`, opened if it is a path."
     return corpus if isinstance(corpus, Corpus) else Corpus(corpus)
@@ -87,10 +87,14 @@ def texts_of(
 ) -> Texts:
     "One split of `corpus`."
     check_choice("split", split, ["train", "valid"])
-    documents, tokenizer = getattr(corpus, split), corpus.tokenizer
-    pad_id = next((i for i in (tokenizer.pad_id, tokenizer.eos_id) if i is not None), 0)
+    documents = getattr(corpus, split)
     texts = Texts(
-        documents, pad_id, backwards, counts=corpus.counts, fingerprint=corpus.fingerprint, path=str(corpus.path)
+        documents,
+        corpus.tokenizer.padding_id,
+        backwards,
+        counts=corpus.counts,
+        fingerprint=corpus.fingerprint,
+        path=str(corpus.path),
     )
     if labelled:
         if corpus.label_kind is None:

@@ -5,56 +5,59 @@
 # %% auto #0
 __all__ = ['Classifier', 'predict_texts']
 
-# %% ../../nbs/api/predict/classify.ipynb #0dc77e8f
+# %% ../../nbs/api/predict/classify.ipynb #2758d889
 from typing import Any
 from ..bundle.store import Bundle
+from ..models.family import DocumentFamily
 from collections.abc import Iterable
 from collections.abc import Iterator
 from ..data.dataset import Labels
 from ..errors import MismatchError
 from ..storage import PathLike
-from ..models.pooling import Pooler
 from ..options.groups import Predicting
-from ..models.lstm_layers import Step
+from ..parallel.context import StepContext
 from torch import Tensor
 from ..errors import UlmfitError
 from ..devices import checked
-from ..bundle.exports import labels_of
 from ..bundle.hub import load_bundle
 from ..devices import local_device
 from ..data.layout import micro_batches
-from ..bundle.exports import model_of
 import numpy as np
 from torch.nn.utils.rnn import pad_sequence
 from ..devices import retried
 import torch
 
-# %% ../../nbs/api/predict/classify.ipynb #3e056bef
+# %% ../../nbs/api/predict/classify.ipynb #906b1129
 class Classifier:
     "A saved classifier. One trained in both directions averages their outputs."
 
     def __init__(self, bundle: Bundle | PathLike) -> None:
         bundle = load_bundle(bundle)
-        if (labels := labels_of(bundle)) is None:
+        if (labels := bundle.labels) is None or not isinstance(family := bundle.family, DocumentFamily):
             raise UlmfitError(f"{bundle.name} is a language model, which has no labels. Run classify --from it first.")
         self.labels: Labels = labels
+        self.family = family
         self.bundles, self.device = [bundle], checked(local_device())
         if twin := bundle.twin:
             self.bundles.append(twin)
-            if labels_of(twin) != labels or twin.vocab != bundle.vocab:
+            if (twin.kind, twin.vocab, twin.labels and twin.labels.classes) != (
+                bundle.kind,
+                bundle.vocab,
+                labels.classes,
+            ):
                 raise MismatchError(
                     f"{twin.name} has other labels or another vocabulary than {bundle.name}. Remove it."
                 )
-        self.models = [model_of(bundle).to(self.device) for bundle in self.bundles]
+        self.models = [bundle.model().to(self.device) for bundle in self.bundles]
 
     @torch.no_grad()
     def _batch(self, documents: list[np.ndarray], at_once: int) -> Tensor:
         outputs = []
         for model, bundle in zip(self.models, self.bundles):
             ids = [torch.from_numpy(ids[:: -1 if bundle.backwards else 1].astype(np.int64)) for ids in documents]
-            x = pad_sequence(ids, batch_first=True, padding_value=model[0].pad_idx).to(self.device)
-            vectors = Pooler(model[0], Step((0,), len(x), self.device), x).forward(at_once, 0)
-            outputs.append(self.labels.loss().activation(model[1].layers(vectors)).cpu())
+            x = pad_sequence(ids, batch_first=True, padding_value=bundle.tokenizer.padding_id).to(self.device)
+            body = self.family.body(model, StepContext((0,), len(x), self.device, rnn_outputs=True), x)
+            outputs.append(self.labels.loss().activation(body.head(body.forward(at_once, 0))).cpu())
         return sum(outputs[1:], outputs[0]) / len(outputs)
 
     def outputs(self, documents: list[np.ndarray], bs: int = 64) -> Tensor:
@@ -82,7 +85,7 @@ class Classifier:
         if self.labels.kind == "single":
             return {"label": classes[int(output.argmax())], "probability": max(values)}
         if self.labels.kind == "multi":
-            chosen = [i for i, value in enumerate(values) if value > 0.5]
+            chosen = [i for i, value in enumerate(values) if value > self.labels.threshold]
             return {"label": [classes[i] for i in chosen], "probability": [values[i] for i in chosen]}
         return {"label": values[0] if len(values) == 1 else values, "probability": None}
 

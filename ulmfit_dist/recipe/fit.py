@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Inputs', 'Corpora', 'fit_ulmfit']
 
-# %% ../../nbs/api/recipe/fit.ipynb #0e07980b
+# %% ../../nbs/api/recipe/fit.ipynb #b29a2d47
 from ..bundle.store import Bundle
 from ..predict.classify import Classifier
 from ..corpus.store import Corpus
@@ -27,7 +27,7 @@ from ..errors import UlmfitError
 from ..corpus.workshop import check_corpus_folder
 from ..data.loaders import check_enough_tokens
 from .stages import check_patience
-from ..bundle.transfer import check_same_text
+from ..models.transfer import check_same_text
 from ..data.loaders import clas_dls
 from dataclasses import dataclass
 from .selftrain import default_rounds
@@ -47,6 +47,7 @@ from ..bundle.publishing import retire_twin
 from ..environment import say
 from .stages import train_classifier
 from .stages import train_lm
+from ..bundle.publishing import twin_folder
 from .selftrain import unlabelled_in
 from ..parallel.group import wait_for_all
 from ..parallel.watchdog import watching
@@ -156,10 +157,10 @@ def _one_direction(
         result = train_classifier(corpora.labelled, stage, start, training, (corpora.text, pairs))
     return result
 
-# %% ../../nbs/api/recipe/fit.ipynb #d5297e18
+# %% ../../nbs/api/recipe/fit.ipynb #27358a7d
 def _join(folder: Path, corpus: Corpus) -> dict[str, float]:
     "Put the backward classifier inside the forward one's bundle, and score their average."
-    read_bundle(folder / "backward" / "bundle").write(folder / "bundle" / "backward")
+    read_bundle(twin_folder(folder)).write(twin_folder(folder / "bundle"))
     rows = corpus.valid.labelled
     if corpus.label_kind != "single" or corpus.valid.targets is None or not len(rows):
         return {}
@@ -186,7 +187,7 @@ def _check_outputs(folder: Path, inputs: Inputs, stages: list[str]) -> None:
         if file.exists() and not is_json_with(file, "made_from", "pairs") and not has_curves(file.parent):
             raise not_ours(file)
 
-# %% ../../nbs/api/recipe/fit.ipynb #80b5f5c1
+# %% ../../nbs/api/recipe/fit.ipynb #8d9cc7f7
 @keywords("fit")
 def fit_ulmfit(
     source: object,  # Labelled text: anything that `prepare_corpus` reads
@@ -228,7 +229,9 @@ def fit_ulmfit(
         with watching():
             results = [
                 _one_direction(stage, corpora, start, replace(training, backwards=backwards), recipe, rounds)
-                for stage, start, backwards in zip([opened, opened.stage("backward")], starts, directions)
+                for stage, start, backwards in zip(
+                    [opened, replace(opened, folder=twin_folder(opened.folder))], starts, directions
+                )
             ]
             if not recipe.bidirectional:
                 on_main(opened.group, lambda: retire_twin(opened.folder / "bundle"))

@@ -26,7 +26,7 @@ from ..storage import read_json
 from ..resume.history import read_metrics
 from ..data.layout import rng_of
 
-# %% ../../nbs/api/report/review.ipynb #1f9efa34
+# %% ../../nbs/api/report/review.ipynb #ef647908
 MAX_DOCUMENTS = 5000
 
 
@@ -47,7 +47,8 @@ def _score(bundle: Bundle, corpus: Corpus) -> dict[str, Any]:
     else:
         errors = np.abs(guesses - targets).max(1)
     if corpus.label_kind == "multi":
-        errors, guesses, targets = errors * (errors >= 0.5), (guesses > 0.5).astype(int), targets.astype(int)
+        guesses, targets = (guesses > classifier.labels.threshold).astype(int), targets.astype(int)
+        errors = errors * (guesses != targets).any(1)
     if corpus.label_kind != "regression":
         scores = precision_recall_fscore_support(targets, guesses, labels=range(len(classes)), zero_division=0)
         found["classes"] = [[name, *map(float, row[:3]), int(row[3])] for name, *row in zip(classes, *scores)]
@@ -60,7 +61,7 @@ def _score(bundle: Bundle, corpus: Corpus) -> dict[str, Any]:
     ]
     return found
 
-# %% ../../nbs/api/report/review.ipynb #a1335b14
+# %% ../../nbs/api/report/review.ipynb #5577b41b
 def _stage(name: str, folder: Path) -> dict[str, Any]:
     stage = {"name": name, "epochs": read_metrics(folder), **read_json(folder / "curves.json")}
     bundle = read_bundle(folder) if has_manifest(folder / "bundle", "bundle") else None
@@ -83,7 +84,7 @@ def review_run(run: PathLike) -> dict[str, Any]:
     if not stages:
         raise UlmfitError(f"{run} is not a corpus, a bundle or a run that has saved anything yet.")
     for stage in stages:
-        kind = "classifier" if stage.get("model", {}).get("kind") == "classifier" else "language model"
+        kind = "classifier" if "classes" in stage.get("model", {}) else "language model"
         stage["name"] = {".": kind if "model" in stage else "training", "backward": f"backward/{kind}"}.get(
             stage["name"], stage["name"]
         )

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['RECORD_VERSION', 'AFTER_DIVERGING', 'G', 'Run', 'open_run']
 
-# %% ../../nbs/api/resume/record.ipynb #c1abe118
+# %% ../../nbs/api/resume/record.ipynb #c0bc4fa6
 from typing import Any
 from .checkpoint import Checkpoints
 from ..errors import DamagedError
 from ..errors import DivergedError
-from .resumable import GO_BACK
+from .saver import GO_BACK
 from collections.abc import Iterable
 from collections.abc import Iterator
 from ..data.layout import Layout

@@ -5,20 +5,23 @@
 # %% auto #0
 __all__ = ['identity_of', 'take_results', 'restore_results', 'take_momentum', 'load_optimizer', 'restore_momentum']
 
-# %% ../../nbs/api/resume/snapshot.ipynb #56d61a6c
+# %% ../../nbs/api/resume/snapshot.ipynb #8620332e
 from typing import Any
 from fastai.callback.progress import CSVLogger
 from collections import Counter
+from ..models.family import DocumentFamily
+from ..train.runner import FitState
 from collections.abc import Iterator
+from fastai.learner import Learner
+from fastai.learner import Metric
 from fastai.callback.fp16 import MixedPrecision
 from fastai.callback.schedule import ParamScheduler
 from ..train.runner import Runner
+from ..devices import T
 from torch import Tensor
 from fastai.callback.tracker import TrackerCallback
-from ..models.awd_lstm import architecture
-from ..models.awd_lstm import encoder_of
+from ..models.registry import family_of
 from ..storage import fingerprint
-from ..models.awd_lstm import kind_of
 from ..train.callbacks import last_of
 from ..tensors import load_weights
 from ..tensors import pack
@@ -27,20 +30,21 @@ import torch
 from ..tensors import unpack
 from ..tensors import weights_of
 
-# %% ../../nbs/api/resume/snapshot.ipynb #322acd50
-def identity_of(learn: Any) -> dict[str, Any]:
+# %% ../../nbs/api/resume/snapshot.ipynb #e3d3a861
+def identity_of(learn: Learner) -> dict[str, Any]:
     "What makes this run the run it is."
-    dl, kind, weights = learn.dls.train, kind_of(learn.model), weights_of(learn.model)
-    facts = dict(corpus=dl.texts.fingerprint, bs=dl.bs, seed=dl.seed, backwards=dl.texts.backwards, model=kind)
-    facts["seq_len"] = learn.model[0].bptt if kind == "classifier" else dl.seq_len
-    if kind != "causal":
-        facts |= architecture(weights_of(encoder_of(learn.model)))
+    dl = learn.dls.train
+    family = family_of(learn)
+    weights = weights_of(learn.model)
+    facts = dict(corpus=dl.texts.fingerprint, bs=dl.bs, seed=dl.seed, backwards=dl.texts.backwards, model=family.name)
+    facts["seq_len"] = family.chunk_length(learn.model) if isinstance(family, DocumentFamily) else dl.seq_len
+    facts |= family.identity(learn.model)
     shapes = fingerprint([[name, list(tensor.shape)] for name, tensor in weights.items()])
     facts["the model's shape"] = f"{shapes[:6]} ({sum(tensor.numel() for tensor in weights.values()):,} numbers)"
     return facts | {"the starting model": vars(learn).get("started_from"), "the guessed labels": dl.texts.guesses}
 
-# %% ../../nbs/api/resume/snapshot.ipynb #63ad47fb
-def _stateful(learn: Any) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
+# %% ../../nbs/api/resume/snapshot.ipynb #7dcac110
+def _stateful(learn: Learner) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
     "Each callback that remembers something, with a name for it and the attributes that matter."
     seen: Counter[str] = Counter()
     for cb in learn.cbs:
@@ -49,7 +53,7 @@ def _stateful(learn: Any) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
             yield f"{cb.name} {seen[cb.name]}", cb, ("best", "new_best", "wait", "hps")
 
 
-def take_results(learn: Any) -> dict[str, Any]:
+def take_results(learn: Learner) -> dict[str, Any]:
     recorder = learn.recorder
     lists = {name: getattr(recorder, name) for name in ("iters", "values", "metric_names")}
     curves = dict(lrs=torch.tensor(recorder.lrs, dtype=torch.float64), losses=torch.tensor(recorder.losses))
@@ -64,7 +68,7 @@ def take_results(learn: Any) -> dict[str, Any]:
     )
 
 
-def restore_results(learn: Any, saved: dict[str, Any]) -> None:
+def restore_results(learn: Learner, saved: dict[str, Any]) -> None:
     recorder = learn.recorder
     load_weights(learn.model, saved["weights"])
     for parameter, trained in zip(learn.model.parameters(), saved["trained"]):
@@ -78,8 +82,8 @@ def restore_results(learn: Any, saved: dict[str, Any]) -> None:
         if "hps" in saved["callbacks"].get(key, {}):
             cb.hps = recorder.hps = {name: values.tolist() for name, values in cb.hps.items()}
 
-# %% ../../nbs/api/resume/snapshot.ipynb #8f454ffd
-def _running(metric: Any) -> dict[str, Any]:
+# %% ../../nbs/api/resume/snapshot.ipynb #8febc1e9
+def _running(metric: Metric) -> dict[str, Any]:
     return {name: value for name, value in vars(metric).items() if name in ("total", "count", "preds", "targs")}
 
 
@@ -89,7 +93,8 @@ def _logs(runner: Runner) -> list[Any]:
 
 def take_momentum(runner: Runner, mid_epoch: bool) -> dict[str, Any]:
     learn = runner.learn
-    rows = [sum_over(runner.group, t.clone()) for t in runner.state or []] if mid_epoch and learn.training else []
+    state = runner.loop.carried.state if runner.loop and mid_epoch and learn.training else None
+    rows = [sum_over(runner.group, t.clone()) for t in state or []]
     scaler = getattr(learn, "scaler", None) if last_of(learn, MixedPrecision) else None
     for cb in _logs(runner):
         if not cb.file.closed:
@@ -106,26 +111,27 @@ def take_momentum(runner: Runner, mid_epoch: bool) -> dict[str, Any]:
         csv=[(cb.path / cb.fname).read_text() for cb in _logs(runner)],
     )
 
-# %% ../../nbs/api/resume/snapshot.ipynb #ed240678
-def _placed(value: Any, learn: Any) -> Any:
+# %% ../../nbs/api/resume/snapshot.ipynb #a81e94d4
+def _placed(value: T, learn: Learner) -> T:
     "`value` with a copy of each tensor on the model's device."
     tensors: dict[str, Tensor] = {}
     tree, device = pack(value, tensors), next(learn.model.parameters()).device
     return unpack(tree, {name: tensor.to(device, copy=True) for name, tensor in tensors.items()})
 
 
-def load_optimizer(learn: Any, state: dict[str, Any]) -> None:
+def load_optimizer(learn: Learner, state: dict[str, Any]) -> None:
     learn.opt.clear_state()  # First, so that two states are never held at once
     learn.opt.load_state_dict(_placed(state, learn))
 
 
-def restore_momentum(runner: Runner, saved: dict[str, Any], in_fit: bool) -> None:
+def restore_momentum(runner: Runner, saved: dict[str, Any], fit: FitState | None) -> None:
     learn = runner.learn
     load_optimizer(learn, saved["opt"])
     learn.opt.frozen_idx = saved["frozen_idx"]
-    if not in_fit:
+    if fit is None:
         return
-    runner.state, learn.train_iter = _placed(saved["rows"], learn), saved["train_iter"]
+    fit.rows = _placed(saved["rows"], learn)
+    learn.train_iter = saved["train_iter"]
     if saved["scaler"] and last_of(learn, MixedPrecision) and learn.scaler.is_enabled():
         learn.scaler.load_state_dict(saved["scaler"])
     for cb, text in zip(_logs(runner), saved["csv"]):

@@ -5,40 +5,39 @@
 # %% auto #0
 __all__ = ['TextCallback', 'last_of', 'AccumulateGradients', 'ChunkedLoss', 'SampledSoftmax']
 
-# %% ../../nbs/api/train/callbacks.ipynb #38e2301c
-from typing import Any
+# %% ../../nbs/api/train/callbacks.ipynb #ec03aee8
 from fastai.callback.core import Callback
+from fastai.learner import Learner
+from ..devices import T
+from ..models.family import TokenFamily
 from ..errors import UlmfitError
 from ..errors import check_positive
+from ..models.registry import family_of
 from importlib import import_module
-from ..models.awd_lstm import kind_of
 from ..options.fields import parse_size
 from .loss import smoothing_of
 
-# %% ../../nbs/api/train/callbacks.ipynb #21b97e1d
+# %% ../../nbs/api/train/callbacks.ipynb #718fe41c
 class TextCallback(Callback):
     "A callback that has its learner's steps run by this package."
 
-    kinds: tuple[str, ...] = ("lm", "classifier", "causal")  # The models that it applies to
+    needs_language_model = False
 
     def __setstate__(self, state: dict[str, object]) -> None:
         import_module("ulmfit_dist.compat.patches")  # An export may be read where nothing has imported this package
         self.__dict__ = state
 
     def before_fit(self) -> None:
-        if kind_of(self.learn.model) not in self.kinds:
-            wanted = "fastai's AWD_LSTM classifier or a" if "classifier" in self.kinds else "a"
-            raise UlmfitError(
-                f"{type(self).__name__} needs {wanted} language model from language_model_learner or lm_learner. "
-                "Remove it from this learner."
-            )
+        family = family_of(self.learn)
+        if self.needs_language_model and not isinstance(family, TokenFamily):
+            raise UlmfitError(f"{type(self).__name__} needs a language model. Remove it from this learner.")
 
 
-def last_of(learn: Any, cls: type) -> Any:
+def last_of(learn: Learner, cls: type[T]) -> T | None:
     "The callback of class `cls` that counts, or None."
     return next((cb for cb in reversed(learn.cbs) if isinstance(cb, cls)), None)
 
-# %% ../../nbs/api/train/callbacks.ipynb #14703c6c
+# %% ../../nbs/api/train/callbacks.ipynb #c8147c9a
 class AccumulateGradients(TextCallback):
     "Run each step a few rows at a time."
 
@@ -55,7 +54,7 @@ class AccumulateGradients(TextCallback):
 class ChunkedLoss(TextCallback):
     "Apply the decoder and the loss to a chunk of tokens at a time, so that the logits are never all held."
 
-    kinds = ("lm", "causal")
+    needs_language_model = True
 
     def __init__(
         self,
@@ -65,11 +64,11 @@ class ChunkedLoss(TextCallback):
             check_positive(chunk_size=chunk_size)
         self.chunk_size = chunk_size
 
-# %% ../../nbs/api/train/callbacks.ipynb #df4aaf4f
+# %% ../../nbs/api/train/callbacks.ipynb #d6b0d9a1
 class SampledSoftmax(TextCallback):
     "Train on the batch's targets and a draw of other words; validation always uses the whole vocabulary."
 
-    kinds = ("lm", "causal")
+    needs_language_model = True
 
     def __init__(
         self,
@@ -79,5 +78,8 @@ class SampledSoftmax(TextCallback):
         self.n_samples = n_samples
 
     def before_train(self) -> None:
+        family = family_of(self.learn)
+        if isinstance(family, TokenFamily) and family.decoder(self.learn.model) is None:
+            raise UlmfitError("SampledSoftmax needs fastai's LinearDecoder or a transformer's decoder. Remove it.")
         if smoothing_of(self.learn.loss_func) != 0:
             raise UlmfitError("SampledSoftmax estimates plain cross-entropy. Remove it, or the learner's loss_func.")

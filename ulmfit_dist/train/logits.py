@@ -5,19 +5,22 @@
 # %% auto #0
 __all__ = ['LazyLogits', 'need_logits']
 
-# %% ../../nbs/api/train/logits.ipynb #abf5fa88
-from collections.abc import Callable, Iterable
-from functools import cached_property
+# %% ../../nbs/api/train/logits.ipynb #1072db36
 from typing import Any
-
-import torch
 from fastai.learner import AvgLoss
-from fastai.metrics import accuracy, error_rate
-from torch import Tensor, nn
-
+from collections.abc import Callable
+from collections.abc import Iterable
+from fastai.learner import Metric
+from collections.abc import Sequence
+from torch import Tensor
 from ..errors import UlmfitError
+from fastai.metrics import accuracy
+from functools import cached_property
+from fastai.metrics import error_rate
+from torch import nn
+import torch
 
-# %% ../../nbs/api/train/logits.ipynb #e7206c0d
+# %% ../../nbs/api/train/logits.ipynb #20aae7fc
 class LazyLogits:
     "Behaves as the (tokens, vocabulary) logits of a batch."
 
@@ -43,7 +46,7 @@ class LazyLogits:
             with torch.no_grad():
                 self.top = torch.cat([self.decoder(part).argmax(-1) for part in self.features.split(256)])
 
-    def argmax(self, dim: int | None = None, **kwargs: Any) -> Tensor:
+    def argmax(self, dim: int | None = None, **kwargs: bool) -> Tensor:
         return self.top if self.top is not None and dim in (-1, 1) and not kwargs else self.real.argmax(dim, **kwargs)
 
     def __len__(self) -> int:
@@ -55,9 +58,15 @@ class LazyLogits:
         return getattr(self.real, name)
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
-        def realised(value: Any) -> Any:
-            if type(value) in (list, tuple):
+    def __torch_function__(
+        cls,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        def realised(value: object) -> Any:
+            if isinstance(value, list | tuple) and type(value) in (list, tuple):
                 return type(value)(map(realised, value))
             return value.real if isinstance(value, cls) else value
 
@@ -71,7 +80,7 @@ def _forwarding(name: str) -> Callable[..., Any]:
 for _operator in "getitem iter neg add radd sub rsub mul rmul truediv pow gt ge lt le array".split():
     setattr(LazyLogits, f"__{_operator}__", _forwarding(f"__{_operator}__"))
 
-# %% ../../nbs/api/train/logits.ipynb #50fed6a5
-def need_logits(metrics: Iterable[Any]) -> bool:
+# %% ../../nbs/api/train/logits.ipynb #70eec6d2
+def need_logits(metrics: Iterable[Metric]) -> bool:
     "Whether any of `metrics` might look at more than the loss and `argmax`."
     return not all(isinstance(m, AvgLoss) or getattr(m, "func", None) in (accuracy, error_rate) for m in metrics)

@@ -5,22 +5,22 @@
 # %% auto #0
 __all__ = ['LOGITS', 'GRAPHS', 'ADVICE', 'Needs', 'needs_of', 'capped', 'room_on', 'Plan', 'plan_for']
 
-# %% ../../nbs/api/train/memory.ipynb #ebd4615e
-from typing import Any
+# %% ../../nbs/api/train/memory.ipynb #a3411a6a
+from ..models.registry import AnyFamily
 from collections.abc import Iterator
+from ..models.family import TokenFamily
 from ..errors import UlmfitError
 from ..environment import available_ram
 from contextlib import contextmanager
 from dataclasses import dataclass
-from ..models.awd_lstm import encoder_of
-from ..models.awd_lstm import kind_of
 from ..environment import local_world_size
+from torch import nn
 import os
 import psutil
 from ..options.fields import show_size
 import torch
 
-# %% ../../nbs/api/train/memory.ipynb #653e4f7e
+# %% ../../nbs/api/train/memory.ipynb #4c6481fd
 LOGITS = 1 << 24  # Logits in one chunk of the loss, at most
 GRAPHS = 10**9  # Bytes of graphs that a classifier keeps when it has no budget
 
@@ -38,22 +38,14 @@ class Needs:
         return self.weights + self.training + self.scratch + tokens * self.per_token
 
 
-def needs_of(model: Any, seq_len: int, chunked: bool = True) -> Needs:
+def needs_of(model: nn.Module, family: AnyFamily, seq_len: int, chunked: bool = True) -> Needs:
     "An estimate for `model` as it is frozen now."
-    parameters, kind = list(model.parameters()), kind_of(model)
-    if kind == "causal":
-        config, scratch = model.hf.config, 2 * max(p.numel() for p in parameters)
-        block = 40 * config.hidden_size + 4 * config.num_attention_heads * seq_len
-        depth = config.num_hidden_layers
-        per_token = block + depth * (2 * config.hidden_size if model.hf.is_gradient_checkpointing else block)
-    else:
-        lstms = encoder_of(model).rnns
-        widths = [max(rnn.module.input_size, rnn.module.hidden_size) for rnn in lstms]
-        sizes = [sum(p.numel() for p in rnn.parameters()) for rnn in lstms]
-        scratch, per_token = int(1.5 * sum(sizes) + 3 * max(sizes)), 17 * sum(widths) + 10 * max(widths)
-    if kind != "classifier":
-        vocabulary = (model.decoder if kind == "causal" else model[1].decoder).out_features
-        scratch, per_token = (scratch + LOGITS, per_token) if chunked else (scratch, per_token + vocabulary)
+    parameters = list(model.parameters())
+    scratch, per_token = family.footprint(model, seq_len)
+    if isinstance(family, TokenFamily) and chunked:
+        scratch += LOGITS
+    elif isinstance(family, TokenFamily) and (decoder := family.decoder(model)):
+        per_token += decoder.out_features
     weights, trained = sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)
     return Needs(*(n * parameters[0].element_size() for n in (weights, 3 * trained, scratch, per_token)))
 

@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = ['MOMENTUM', 'SIZE', 'orthogonalised', 'Muon']
 
-# %% ../../nbs/api/train/muon.ipynb #b5913417
+# %% ../../nbs/api/train/muon.ipynb #c98cf2b6
 from fastai.callback.training import GradientClip
 from .optimizer import NO_ROOM
 from torch import Tensor
 from .callbacks import TextCallback
+from ..models.family import TokenFamily
 from ..errors import UlmfitError
+from ..models.registry import family_of
 from ..devices import give_up
-from ..models.awd_lstm import kind_of
 from functools import partial
 from ..devices import retried
 import torch
@@ -28,7 +29,7 @@ def orthogonalised(matrix: Tensor) -> Tensor:
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
     return x
 
-# %% ../../nbs/api/train/muon.ipynb #6e01a1be
+# %% ../../nbs/api/train/muon.ipynb #d23690ae
 MOMENTUM = 0.95
 SIZE = 0.1  # The root mean square of an update, in learning rates
 
@@ -44,13 +45,17 @@ class Muon(TextCallback):
 
     order = GradientClip.order + 50  # After whatever unscales or clips the gradients, or cancels the step
 
+    def _matrices(self) -> set[Tensor]:
+        family = family_of(self.learn)
+        return set(family.hidden_matrices(self.learn.model)) if isinstance(family, TokenFamily) else set()
+
     def before_fit(self) -> None:
-        if kind_of(self.learn.model) != "lm":
+        if not self._matrices():
             raise UlmfitError("Muon is for fastai's AWD_LSTM language model. Remove it, or leave out --muon.")
 
     @torch.no_grad()
     def before_step(self) -> None:
-        opt, matrices = self.learn.opt, {p for p in self.learn.model[0].rnns.parameters() if p.ndim == 2}
+        opt, matrices = self.learn.opt, self._matrices()
         for group, hyper in zip(opt.param_lists, opt.hypers):
             for p in (p for p in group if p in matrices and p.grad is not None):
                 state, lr = opt.state[p], float(hyper["lr"])

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Pace', 'TerminalProgress', 'to_terminal']
 
-# %% ../../nbs/api/train/progress.ipynb #53acf3e4
+# %% ../../nbs/api/train/progress.ipynb #df85a7ff
 from typing import Any
 from fastai.callback.core import Callback
+from fastai.learner import Learner
 from fastai.callback.progress import ProgressCallback
 from ..environment import is_main
 from ..devices import peak_memory
@@ -18,14 +19,14 @@ import sys
 import time
 from tqdm import tqdm
 
-# %% ../../nbs/api/train/progress.ipynb #5b4044f7
+# %% ../../nbs/api/train/progress.ipynb #2e87ad31
 class Pace(Callback):
     "Add the pace of training to fastai's progress bar."
 
     order, status = ProgressCallback.order + 1, ""
 
     def _tokens(self) -> int:
-        return getattr(runner_of(self.learn), "tokens", 0)
+        return getattr(getattr(runner_of(self.learn), "fit", None), "tokens", 0)
 
     def before_train(self) -> None:
         self.began, self.tokens_before, self.steps_since = time.monotonic(), self._tokens(), 0
@@ -92,12 +93,12 @@ class TerminalProgress(Pace):
         ]
         say(f"Epoch {self.learn.epoch + 1}/{self.learn.n_epoch}: {', '.join(values)} ({self.status})")
 
-# %% ../../nbs/api/train/progress.ipynb #16238d13
-def to_terminal(learn: Any) -> Any:
+# %% ../../nbs/api/train/progress.ipynb #509c3a22
+def to_terminal(learn: Learner) -> Learner:
     "Make `learn` report on standard error alone."
     learn.logger = _unlogged
     return learn.remove_cbs([ProgressCallback, Pace]).add_cb(TerminalProgress())
 
 
-def _unlogged(line: Any) -> None:
+def _unlogged(line: object) -> None:
     "Stands in for printing the recorder's line, which `TerminalProgress` words itself."

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['inclusion_chances', 'SampledDecoder']
 
-# %% ../../nbs/api/train/sampled.ipynb #c57f94eb
-from typing import Any
+# %% ../../nbs/api/train/sampled.ipynb #22f76763
 from .loss import Decoder
-from ..models.lstm_layers import Step
+from .loss import LossFunction
+from ..parallel.context import StepContext
 from torch import Tensor
 from ..models.lstm_layers import add_rows
 from torch import nn
@@ -20,16 +20,22 @@ def inclusion_chances(counts: Tensor, n_samples: int) -> Tensor:
     weights = (counts.float() + 1) ** 0.75
     return torch.ones_like(weights) if n_samples >= len(counts) else (weights * n_samples / weights.sum()).clamp(max=1)
 
-# %% ../../nbs/api/train/sampled.ipynb #c38679c8
+# %% ../../nbs/api/train/sampled.ipynb #5d4f886a
 class SampledDecoder(Decoder):
     "A `Decoder` over the targets of the whole batch `y` and words drawn by their `chances`."
 
     def __init__(
-        self, linear: nn.Linear, loss_func: Any, step: Step, chunk: int | None, y: Tensor, chances: Tensor
+        self,
+        linear: nn.Linear,
+        loss_func: LossFunction,
+        context: StepContext,
+        chunk: int | None,
+        y: Tensor,
+        chances: Tensor,
     ) -> None:
-        super().__init__(linear, loss_func, step, chunk)
+        super().__init__(linear, loss_func, context, chunk)
         chances = chances.index_fill(0, y.flatten().clamp(min=0), 1.0)
-        self.words = (step.uniform(chances.shape, "candidates") < chances).nonzero()[:, 0]
+        self.words = (context.uniform(chances.shape, "candidates") < chances).nonzero()[:, 0]
         self.weight, correction = self.weight[self.words], -chances[self.words].to(linear.weight.dtype).log()
         self.bias = correction if self.bias is None else self.bias[self.words] + correction
         self.full_grads = self.grads

@@ -90,7 +90,7 @@ class _TokenizerData:
         names = [*self.spec.get("rules", []), *filter(None, [self.spec.get("object")])]
         return _restore, (self.spec, self.vocab, self.model, pack_code(names))
 
-# %% ../../../nbs/api/corpus/tokenizers/kinds.ipynb #ff289fca
+# %% ../../../nbs/api/corpus/tokenizers/kinds.ipynb #2acbd8f9
 class TextTokenizer(_TokenizerData):
     "Turns text into ids and back."
 
@@ -113,6 +113,11 @@ class TextTokenizer(_TokenizerData):
     def uses_rules(self) -> bool:
         "Whether fastai's rules run first and its special tokens, such as `xxfld`, mean something."
         return self.spec["kind"] not in ("hf", "bpe")
+
+    @property
+    def padding_id(self) -> int:
+        "What batches are padded with."
+        return next((n for n in (self.pad_id, self.eos_id) if n is not None), 0)
 
     def engine(self) -> Any:
         "The object that does the cutting."

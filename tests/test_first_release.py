@@ -1,0 +1,68 @@
+"Against the first release itself, taken from git: its names and flags still work, and its numbers are ours."
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from harness import ROOT, python
+
+RELEASE = "ebd733f"
+SURFACE = """
+import inspect, json, ulmfit_dist.all as public, ulmfit_dist.cli as cli
+make_parser = cli.main.__globals__["make_parser"]
+commands = make_parser()._subparsers._group_actions[0].choices
+flags = {name: list(parser._option_string_actions) for name, parser in commands.items()}
+def parameters(value):
+    found = inspect.signature(value).parameters.values()
+    return [[p.name, p.kind.name, repr(p.default)] for p in found if not p.kind.name.startswith("VAR")]
+names = {name: parameters(getattr(public, name)) for name in public.__all__ if name != "UlmfitError"}
+print(json.dumps([flags, names]))
+"""
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    "The environment in which `import ulmfit_dist` gives the release."
+    folder = tmp_path_factory.mktemp("release")
+    command = ["git", "-C", ROOT, "archive", "-o", folder / "all.tar", RELEASE, "ulmfit_dist"]
+    if not shutil.which("git") or subprocess.run(command, capture_output=True, timeout=60).returncode:
+        pytest.skip("the history is absent")
+    shutil.unpack_archive(folder / "all.tar", folder)
+    return {"PYTHONPATH": str(folder)}
+
+
+def test_every_name_argument_and_flag_is_still_there(release):
+    (old_flags, old_names), (flags, names) = (
+        json.loads(python("-c", SURFACE, env=env).stdout) for env in (release, None)
+    )
+    assert "register_family" in names.keys() - old_names.keys()
+    for command, old in old_flags.items():
+        assert set(old) <= set(flags[command]), command
+    for name, old in old_names.items():
+        positional = [parameter for parameter in old if parameter[1] != "KEYWORD_ONLY"]
+        assert names[name][: len(positional)] == positional and all(parameter in names[name] for parameter in old), name
+
+
+def numbers(procs, env=None):
+    out = python(
+        "-m", "fastai.launch", "--procs", procs, ROOT / "tests/scripts/same_numbers.py", env=env, timeout=500
+    ).stdout
+    return json.loads(out.splitlines()[-1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("procs", [1, 2, 3])
+def test_losses_weights_and_optimizer_state_are_the_same_to_the_bit(release, procs):
+    assert len(expected := numbers(procs, release)) == 12 and numbers(procs) == expected
+
+
+@pytest.mark.slow
+def test_one_other_seed_string_fails_that_comparison(release):
+    file = Path(shutil.copytree(ROOT / "ulmfit_dist", "planted/ulmfit_dist"), "train/document_task.py")
+    file.write_text(file.read_text().replace('"head")', '"heads")'))
+    expected, found = numbers(1, release), numbers(1, {"PYTHONPATH": str(Path("planted").absolute())})
+    assert {name for name in expected if found[name] != expected[name]} == {
+        name for name in expected if "classifier" in name
+    }
