@@ -9,10 +9,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from harness import ROOT, cli, contents, gap, python, recorded
 
 from ulmfit_dist.all import (
     Corpus,
+    ModuleClassifier,
     Resumable,
     UlmfitError,
     fit_ulmfit,
@@ -21,12 +23,14 @@ from ulmfit_dist.all import (
     lm_learner,
     load_bundle,
     predict_texts,
+    register_family,
 )
+from ulmfit_dist.models import registry
 
 
-@pytest.fixture(params=sorted(path.name for path in (ROOT / "tests" / "formats").iterdir()))
-def expected(request):
-    shutil.copytree(ROOT / "tests" / "formats" / request.param, ".", dirs_exist_ok=True)
+@pytest.fixture
+def expected():
+    shutil.copytree(ROOT / "tests/formats/1", ".", dirs_exist_ok=True)
     return json.loads(Path("expected.json").read_text())
 
 
@@ -104,6 +108,26 @@ def test_an_export_of_the_first_release_predicts_and_trains_on(samples, name, lo
         assert len(learn.recorder.losses) == len(learn.dls.train) and not hasattr(learn, "resumable")"""
     python("-c", script)
     assert json.loads(Path("found.json").read_text()) == pytest.approx(samples.predictions[name], abs=1e-6)
+
+
+def test_a_bundle_of_format_2_and_a_runs_record(monkeypatch):
+    class Bag(ModuleClassifier):
+        name = "bag"
+
+        def owns(self, model):
+            return False
+
+        def build(self, description):
+            return torch.nn.Sequential(torch.nn.EmbeddingBag(len(description.vocab), description.config["width"]))
+
+    monkeypatch.setattr(registry, "_FAMILIES", [*registry._FAMILIES])
+    register_family(Bag())
+    shutil.copytree(ROOT / "tests/formats/2", ".", dirs_exist_ok=True)
+    expected = json.loads(Path("expected.json").read_text())
+    assert next(predict_texts("bag", "The soup was warm.")) == pytest.approx(expected["prediction"], abs=1e-5)
+    shutil.copytree(ROOT / "tests/formats/1/interrupted/words", "words")
+    assert "--wd is 0.2 there" in cli("lm words run --epochs 1", 2)
+    assert json.loads(cli(expected["command"])) == expected["result"]
 
 
 def test_newer_formats_are_refused(expected):

@@ -47,10 +47,11 @@ import torch
 import warnings
 from ..storage import write_json
 
-# %% ../../nbs/api/bundle/exports.ipynb #34bfc436
+# %% ../../nbs/api/bundle/exports.ipynb #9e8dfcf4
 def _stock_learner(bundle: Bundle, model: SequentialRNN) -> Learner:
     "A learner made of fastai's classes alone, over one placeholder text."
-    tokenizer, labels = Tokenizer(bundle.tokenizer.to_fastai(), bundle.tokenizer.rules), bundle.labels
+    tokenizer = Tokenizer(bundle.tokenizer.to_fastai(), bundle.tokenizer.rules)
+    labels = bundle.labels
     steps = [tokenizer, Numericalize(bundle.tokenizer.fastai_vocab)] + [reverse_text] * bundle.backwards
     lists = [TfmdLists(["a b c"], steps, splits=[[0], [0]])]
     if labels is None:

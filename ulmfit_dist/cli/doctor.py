@@ -48,14 +48,15 @@ def _add_ranks() -> None:
     layout = join_group()
     assert sum_over(layout, torch.tensor([layout.rank + 1.0], device=local_device())).item() == 3
 
-# %% ../../nbs/api/cli/doctor.ipynb #a2a39209
+# %% ../../nbs/api/cli/doctor.ipynb #25583a5c
 def _all_reduce(on_gpus: bool) -> str:
     "Have two real processes add two numbers."
     if sys.platform == "win32":
         return "is not available on Windows, where training uses one process"
     job = "import sys; from ulmfit_dist.launch import launch; sys.exit(launch(['-c', sys.argv[1]], 2))"
     command = [sys.executable, "-c", job, "from ulmfit_dist.cli.doctor import _add_ranks; _add_ranks()"]
-    env, backend = os.environ | ({} if on_gpus else NO_GPUS), "NCCL" if on_gpus else "gloo"
+    env = os.environ | ({} if on_gpus else NO_GPUS)
+    backend = "NCCL" if on_gpus else "gloo"
     with subprocess.Popen(
         command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
     ) as job_process:

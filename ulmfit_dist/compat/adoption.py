@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['adopt']
 
-# %% ../../nbs/api/compat/adoption.ipynb #34bd029f
+# %% ../../nbs/api/compat/adoption.ipynb #9e600979
 from ..data.loaders import Adoption
 from collections import Counter
 from fastai.data.core import DataLoaders
@@ -17,6 +17,7 @@ from ..data.layout import Layout
 from ..errors import MismatchError
 from torch import Tensor
 from ..data.texts import Texts
+from ..errors import UlmfitError
 from fastai.callback.data import WeightedDL
 from itertools import chain
 from ..parallel.group import check_agreement
@@ -78,7 +79,7 @@ def _rearrange(dls: DataLoaders, splits: list[list[int]]) -> None:
                 one.items = chosen
     dls.loaders = [dl.new(dl.dataset) for dl in dls.loaders]
 
-# %% ../../nbs/api/compat/adoption.ipynb #1df0175b
+# %% ../../nbs/api/compat/adoption.ipynb #654d6dab
 def adopt(dls: DataLoaders, layout: Layout, n_acc: int | None = None, earlier: Adoption | None = None) -> Adoption:
     "Stand-ins for the loaders of `dls`, the same on every process; `earlier` is reused if nothing has changed."
     settings = (layout, n_acc, [(dl.bs, getattr(dl, "seq_len", None)) for dl in dls.loaders])
@@ -88,7 +89,8 @@ def adopt(dls: DataLoaders, layout: Layout, n_acc: int | None = None, earlier: A
         _take_vocabulary(dls, layout)
     read = [read_stock(dl) for dl in dls.loaders]
     digests = [[_digest(*pair) for pair in zip(docs, targets or [None] * len(docs))] for docs, targets in read]
-    splits, seed = _take_split(digests, layout), from_each(layout, seed_of_loader(dls.train))[0]
+    splits = _take_split(digests, layout)
+    seed = from_each(layout, seed_of_loader(dls.train))[0]
     weights = from_each(layout, dls.train.wgts if isinstance(dls.train, WeightedDL) else None)[0]
     documents, targets = (list(chain(*parts)) for parts in zip(*read))
     flat = list(chain(*digests))
@@ -108,6 +110,8 @@ def adopt(dls: DataLoaders, layout: Layout, n_acc: int | None = None, earlier: A
             loaders.append(DocumentLoader(dl.dataset, bs, type(targets[0]), **shared))
             loaders[-1].drop_last = dl.drop_last and len(split) >= bs
     if weights is not None:
+        if len(weights) != len(splits[0]):
+            raise UlmfitError(f"There are {len(weights):,} sampling weights for {len(splits[0]):,} training documents.")
         dls.train.wgts = loaders[0].weights = weights
     if isinstance(dls.train, LMDataLoader):
         check_enough_tokens(loaders[0].texts.n_tokens, loaders[0].bs, "The dataset")

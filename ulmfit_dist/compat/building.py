@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/compat/building.ipynb #857a8cd4
+# %% ../../nbs/api/compat/building.ipynb #59221bf6
 from contextlib import AbstractContextManager
 from fastai.data.block import DataBlock
+from fastai.data.core import Datasets
 from filelock import FileLock
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,6 +27,7 @@ import random
 from .replacing import replaces
 import torch
 from ..environment import world_size
+import fastai.callback.data  # noqa: F401  # It defines `weighted_dataloaders`
 
 # %% ../../nbs/api/compat/building.ipynb #4c964b7c
 def _one_at_a_time(path: Path) -> AbstractContextManager[object]:
@@ -58,7 +60,7 @@ def _train_pieces(stock: Stock, tok: SentencePieceTokenizer, *args: object, **kw
 def _tokenize_in_order(stock: Stock, *args: object, **kwargs: object) -> Iterator[object]:
     return iter(sorted(stock(*args, **kwargs), key=lambda pair: pair[0]))
 
-# %% ../../nbs/api/compat/building.ipynb #39fc2e54
+# %% ../../nbs/api/compat/building.ipynb #dd1fb5f1
 @replaces(DataBlock, "datasets")
 def _datasets(stock: Stock, block: DataBlock, *args: object, **kwargs: object) -> object:
     if not is_launched() or not any(isinstance(t, Tokenizer) for some in block.type_tfms for t in some):
@@ -67,7 +69,8 @@ def _datasets(stock: Stock, block: DataBlock, *args: object, **kwargs: object) -
         torch.cuda.set_device(device)  # Or else each process's first batch would open a context on GPU 0
     if is_seeded():
         return stock(block, *args, **kwargs)
-    states, seed = (random.getstate(), np.random.get_state(), torch.get_rng_state()), 1 << 32
+    states = (random.getstate(), np.random.get_state(), torch.get_rng_state())
+    seed = 1 << 32
     random.seed(seed), np.random.seed(0), torch.default_generator.manual_seed(seed)  # type: ignore[func-returns-value]
     try:
         return stock(block, *args, **kwargs)
@@ -76,3 +79,11 @@ def _datasets(stock: Stock, block: DataBlock, *args: object, **kwargs: object) -
         np.random.set_state(states[1])
         if not is_seeded():  # A splitter's own seed stays in force, as in fastai
             torch.set_rng_state(states[2])
+
+# %% ../../nbs/api/compat/building.ipynb #a30d487e
+@replaces(Datasets, "weighted_dataloaders")
+def _weighted_dataloaders(
+    stock: Stock, datasets: Datasets, wgts: Sequence[float], *args: object, **kwargs: object
+) -> object:
+    for_all = wgts is not None and len(wgts) == len(datasets) != len(datasets.splits[0])
+    return stock(datasets, np.asarray(wgts)[list(datasets.splits[0])] if for_all else wgts, *args, **kwargs)

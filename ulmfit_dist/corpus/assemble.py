@@ -40,7 +40,7 @@ def draw(hashes: Any, seed: int) -> np.ndarray:
         mixed = (mixed ^ mixed >> np.uint64(32)) * np.uint64(0x9E3779B97F4A7C15)
     return (mixed >> np.uint64(11)) / 2.0**53
 
-# %% ../../nbs/api/corpus/assemble.ipynb #f2ccde32
+# %% ../../nbs/api/corpus/assemble.ipynb #c3593c1b
 _ENTRY = np.dtype([("hash", "<u8"), ("label", "<i4"), ("valid", "?")])
 
 
@@ -48,9 +48,13 @@ class Ledger:
     "What is known about the documents read so far, kept on disk."
 
     def __init__(self, path: Path, seed: int) -> None:
-        self.path, self.seed, self.book = path, seed, LabelBook()
+        self.path = path
+        self.seed = seed
+        self.book = LabelBook()
         self.shards: list[tuple[str, int]] = []  # The file and the number of documents of each
-        self.documents, self.set_aside, self.digest = 0, 0, hashlib.sha256()
+        self.documents = 0
+        self.set_aside = 0
+        self.digest = hashlib.sha256()
         self.lowest, self.highest, self.threshold = 1.0, 0.0, 0.0  # Of the documents' draws
 
     def add(self, name: str, shard: Shard) -> None:
@@ -62,9 +66,11 @@ class Ledger:
             file.write(entries.tobytes())
         self.digest.update(name.encode() + entries.tobytes())
         self.shards.append((name, len(entries)))
-        self.documents, self.set_aside = self.documents + len(entries), self.set_aside + sum(shard.valid)
+        self.documents = self.documents + len(entries)
+        self.set_aside = self.set_aside + sum(shard.valid)
         draws = draw(entries["hash"], self.seed)
-        self.lowest, self.highest = min(self.lowest, float(draws.min())), max(self.highest, float(draws.max()))
+        self.lowest = min(self.lowest, float(draws.min()))
+        self.highest = max(self.highest, float(draws.max()))
 
     def hold_out(self, share: float, note: Callable[[str], None]) -> None:
         "Choose about `share` of the documents for validation."
@@ -84,12 +90,14 @@ class Ledger:
                 entries = np.frombuffer(file.read(size * _ENTRY.itemsize), _ENTRY)
                 yield name, entries, entries["valid"] | (draw(entries["hash"], self.seed) < self.threshold)
 
-# %% ../../nbs/api/corpus/assemble.ipynb #ca3ad0ce
+# %% ../../nbs/api/corpus/assemble.ipynb #9151aefd
 class _GrowingArray:
     "A .npy file that is written a few rows at a time. NumPy leaves room in the header for any length."
 
     def __init__(self, path: Path, like: np.ndarray, stack: ExitStack) -> None:
-        self.file, self.like, self.rows = stack.enter_context(open(path, "wb")), like, 0
+        self.file = stack.enter_context(open(path, "wb"))
+        self.like = like
+        self.rows = 0
         self._write_header()
         stack.callback(self._write_header)
 
@@ -114,7 +122,7 @@ def count_vocab(shop: Workshop, ledger: Ledger, max_vocab: int, min_freq: int) -
 
     return build_vocab(tables(), shop.scratch, max_vocab, min_freq)
 
-# %% ../../nbs/api/corpus/assemble.ipynb #a360c7b3
+# %% ../../nbs/api/corpus/assemble.ipynb #f6182718
 def _write_arrays(shop: Workshop, ledger: Ledger, vocab: list[str], target: Path) -> dict[str, Any]:
     "Write both splits and the counts into `target`, and return their sizes."
     book, counts = ledger.book, np.zeros(len(vocab), np.int64)
@@ -123,7 +131,8 @@ def _write_arrays(shop: Workshop, ledger: Ledger, vocab: list[str], target: Path
         {"targets": book.targets, "labelled": book.labelled} if book.kind else {}
     )
     index = {token: n for n, token in enumerate(vocab) if token != "xxfake"}
-    known, numbers = pa.array(list(index), pa.large_string()), np.array([*index.values(), 0], kinds["ids"].dtype)
+    known = pa.array(list(index), pa.large_string())
+    numbers = np.array([*index.values(), 0], kinds["ids"].dtype)
     with ExitStack() as stack:
         splits = {
             split: {kind: _GrowingArray(target / f"{split}.{kind}.npy", like, stack) for kind, like in kinds.items()}

@@ -51,12 +51,14 @@ def suffix_of(name: str) -> str:
     stem, dot, suffix = name.rpartition("/")[2].lower().rpartition(".")
     return "" if not dot else suffix_of(stem) if suffix in ("gz", "bz2", "xz", "zst") else dot + suffix
 
-# %% ../../nbs/api/corpus/files.ipynb #fc39d765
+# %% ../../nbs/api/corpus/files.ipynb #120b3264
 class _Zstd(io.RawIOBase):
     "Zstandard frames, refused if the last is cut short; the library's own reader would just stop."
 
     def __init__(self, source: IO[bytes]) -> None:
-        self.source, self.frame, self.ready = source, zstandard.ZstdDecompressor().decompressobj(), memoryview(b"")
+        self.source = source
+        self.frame = zstandard.ZstdDecompressor().decompressobj()
+        self.ready = memoryview(b"")
 
     def readinto(self, buffer: Any) -> int:
         while not self.ready:

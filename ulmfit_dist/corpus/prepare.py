@@ -171,7 +171,7 @@ class _Settings(NamedTuple):
     seed: int
     share: float  # Of the documents to validate on, unless the source sets some aside
 
-# %% ../../nbs/api/corpus/prepare.ipynb #32805116
+# %% ../../nbs/api/corpus/prepare.ipynb #9b95db4f
 def _sample(text: _Text, share: float, seed: int) -> list[str]:
     "What a subword model learns from: none of it validates, unless there is nothing else."
 
@@ -187,7 +187,9 @@ def _sample(text: _Text, share: float, seed: int) -> list[str]:
 
 def _train(shop: Workshop, spec: dict[str, Any], sample: list[str], settings: _Settings) -> Path:
     "The folder of a subword tokenizer for `sample`, which only one run trains."
-    bpe, max_vocab, min_freq = spec["kind"] == "bpe", settings.max_vocab, settings.min_freq
+    bpe = spec["kind"] == "bpe"
+    max_vocab = settings.max_vocab
+    min_freq = settings.min_freq
     folder = shop.shards / fingerprint([spec, sample, max_vocab, bpe and min_freq])
     with shop.lock():
         if not folder.exists():

@@ -197,7 +197,7 @@ def _table_rows(file: File, format: str, lines: Iterator[str], header: bool | No
         return parquet_rows(file)
     return json_rows(lines, file.where) if format == "jsonl" else csv_rows(lines, format, header, columns, file.where)
 
-# %% ../../nbs/api/corpus/readers.ipynb #ed5a155e
+# %% ../../nbs/api/corpus/readers.ipynb #0996091c
 @dataclass
 class Reader:
     "How to read sources."
@@ -241,7 +241,8 @@ class Reader:
                 if not held or split == "all" or self.folders or part in keep:
                     name = tidy_label(folder.rpartition("/")[2])
                     unlabelled = self.columns.label is False or name.lower() in _UNLABELLED or folder.lower() == part
-                    whole, valid = len(files) > 1 and bool(folder or not part), split == "both" and part == held
+                    whole = len(files) > 1 and bool(folder or not part)
+                    valid = split == "both" and part == held
                     for file, _ in pairs:
                         yield from self._file(file, whole, None if unlabelled else name or None, valid)
 

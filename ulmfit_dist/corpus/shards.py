@@ -63,10 +63,12 @@ def hash_text(text: bytes) -> int:
     "A 64-bit hash that is the same in every process."
     return int.from_bytes(hashlib.sha256(text.strip()).digest()[:8], "little")
 
-# %% ../../nbs/api/corpus/shards.ipynb #8943a7ea
+# %% ../../nbs/api/corpus/shards.ipynb #7322ccda
 def group(documents: Iterable[Document]) -> Iterator[Shard]:
     "`documents`, which all have text, in shards."
-    shard, size, least = Shard([], [], [], []), 0, SHARD_BYTES // 3
+    shard = Shard([], [], [], [])
+    size = 0
+    least = SHARD_BYTES // 3
     for text, label, valid in documents:
         assert text is not None
         check_size(len(text), "The source")

@@ -15,7 +15,7 @@ import numpy as np
 from .store import Corpus, Split
 from ..storage import PathLike
 
-# %% ../../nbs/api/corpus/stats.ipynb #523b1e2b
+# %% ../../nbs/api/corpus/stats.ipynb #7cb61b9f
 _PIECE = 1 << 21  # Tokens or documents looked at together
 
 
@@ -37,7 +37,9 @@ def _lengths(split: Split) -> dict[str, Any]:
 
 def _duplicates(corpus: Corpus) -> tuple[int, int]:
     "How many documents repeat an earlier one of their split, and how many in validation are also in training."
-    rounds, repeated, shared = 1 + (len(corpus.train) + len(corpus.valid)) // (4 * _PIECE), 0, 0
+    rounds = 1 + (len(corpus.train) + len(corpus.valid)) // (4 * _PIECE)
+    repeated = 0
+    shared = 0
     for turn in range(rounds):
         train, valid = (
             np.concatenate([split.hashes[:0], *(piece[piece % rounds == turn] for piece in _pieces(split.hashes))])

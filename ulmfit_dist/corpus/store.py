@@ -36,13 +36,14 @@ def _map(path: Path, length: int) -> np.ndarray:
         raise DamagedError(f"{path} is missing or damaged ({error}). Prepare the corpus again.") from error
     return np.asarray(array)
 
-# %% ../../nbs/api/corpus/store.ipynb #ae67978e
+# %% ../../nbs/api/corpus/store.ipynb #167a25ea
 class Split(Sequence):
     "The documents of one side of a corpus, each an array of ids."
 
     def __init__(self, corpus: "Corpus", name: str) -> None:
         self.corpus, self.name = corpus, name
-        size, self.n_tokens = corpus.manifest[name]["documents"], corpus.manifest[name]["tokens"]
+        size = corpus.manifest[name]["documents"]
+        self.n_tokens = corpus.manifest[name]["tokens"]
         self.ids = _map(corpus.path / f"{name}.ids.npy", self.n_tokens)  # All documents, end to end
         self.offsets = _map(corpus.path / f"{name}.offsets.npy", size + 1)  # Where each starts in `ids`
         self.hashes = _map(corpus.path / f"{name}.hashes.npy", size)  # Of each one's text

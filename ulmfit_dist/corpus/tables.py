@@ -97,11 +97,12 @@ def _find(wanted: Any, names: Sequence[Any], where: str, flag: str, guess: Any) 
         f"{where} has no column {wanted!r}. Its columns are: {', '.join(map(str, names))}. Pass {flag} {guess}."
     )
 
-# %% ../../nbs/api/corpus/tables.ipynb #3872b384
+# %% ../../nbs/api/corpus/tables.ipynb #2658a584
 def _choose(head: list[Mapping], columns: Columns, where: str) -> tuple[list[Any], list[Any]]:
     "The keys of the text and of the labels, in a table whose first rows are `head`."
     names = list(dict.fromkeys(name for row in head for name in row))
-    usual, numbered = {_plain(name): name for name in names}, all(isinstance(name, Integral) for name in names)
+    usual = {_plain(name): name for name in names}
+    numbered = all(isinstance(name, Integral) for name in names)
     longest = max(names, key=lambda name: sum(len(row[name]) for row in head if isinstance(row.get(name), str)))
     labels = [usual[name] for name in LABEL_NAMES if name in usual][:1] if columns.label is None else []
     labels += [key for name in _listed(columns.label) for key in _find(name, names, where, "--label-col", "with one")]
@@ -263,10 +264,12 @@ def csv_rows(lines: Iterator[str], format: str, header: bool | None, columns: Co
         if not repeated and (row != [""] or len(names) == 1):
             yield dict(zip(names, row + [""] * (len(names) - len(row))))
 
-# %% ../../nbs/api/corpus/tables.ipynb #fea12cc0
+# %% ../../nbs/api/corpus/tables.ipynb #21f063c8
 def _json_values(text: str, where: str, line: int) -> Iterator[Any]:
     "The JSON values in `text`, which starts on `line`."
-    decoder, gap, position = json.JSONDecoder(strict=False), re.compile(r"[\s,\ufeff]*"), 0
+    decoder = json.JSONDecoder(strict=False)
+    gap = re.compile(r"[\s,\ufeff]*")
+    position = 0
     while (position := gap.match(text, position).end()) < len(text):  # type: ignore[union-attr]
         try:
             value, position = decoder.raw_decode(text, position)

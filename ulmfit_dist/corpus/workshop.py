@@ -34,13 +34,14 @@ def check_corpus_folder(path: Path) -> None:
                 return
     raise UlmfitError(f"{path} exists and is not a corpus, so it is left alone. Choose a new or empty folder.")
 
-# %% ../../nbs/api/corpus/workshop.ipynb #5b16fb62
+# %% ../../nbs/api/corpus/workshop.ipynb #4bcfe0af
 class Workshop:
     "One run's view of a corpus folder."
 
     def __init__(self, path: Path) -> None:
         self.path, self.root = path, path / WORKSHOP
-        self.shards, self.scratch = self.root / "shards", self.root / f"run-{uuid.uuid4().hex[:12]}"
+        self.shards = self.root / "shards"
+        self.scratch = self.root / f"run-{uuid.uuid4().hex[:12]}"
         self.keep: set[str] | None = None  # The names in `shards` that the finished corpus uses
 
     def lock(self) -> FileLock:

@@ -76,7 +76,7 @@ def as_tensor(array: ArrayLike) -> torch.Tensor:
     array = np.asarray(array)
     return torch.from_numpy(array.astype(np.int64 if array.dtype.kind in "iu" else np.float32))
 
-# %% ../../nbs/api/data/dataset.ipynb #4bfc5892
+# %% ../../nbs/api/data/dataset.ipynb #63fc1cc2
 @dataclass(eq=False)
 class TextDataset:
     "Documents with what it takes to encode more of them and to show them."
@@ -90,7 +90,8 @@ class TextDataset:
         self.vocab: Any = self.tokenizer.vocab
         self.loss_func = self.labels.loss() if self.labels else CrossEntropyLossFlat()
         if self.labels:
-            self.vocab, self.c = L([self.vocab, CategoryMap(self.labels.classes, sort=False)]), len(self.labels.classes)
+            self.vocab = L([self.vocab, CategoryMap(self.labels.classes, sort=False)])
+            self.c = len(self.labels.classes)
 
     def __setstate__(self, state: dict[str, object]) -> None:
         import_module("ulmfit_dist.compat.patches")  # An export may be read where nothing has imported this package

@@ -40,7 +40,7 @@ from .texts import texts_of
 import torch
 from .streams import training_edges
 
-# %% ../../nbs/api/data/loaders.ipynb #e8143b10
+# %% ../../nbs/api/data/loaders.ipynb #eeea7307
 class KeyedLoader(TfmdDL):
     "What both loaders share: a position that can be set, and fastai's ways of showing a batch."
 
@@ -57,7 +57,9 @@ class KeyedLoader(TfmdDL):
         stock: TfmdDL | None = None,  # The fastai loader that this one stands in for
     ) -> None:
         check_positive(bs=bs)
-        self.texts, self.seed, self.stock = dataset.texts if texts is None else texts, seed, stock
+        self.texts = dataset.texts if texts is None else texts
+        self.seed = seed
+        self.stock = stock
         self.fit_index, self.epoch_index = 0, 0
         super().__init__(dataset, bs=bs, shuffle=shuffle, device=device, num_workers=0, do_setup=False)
 
@@ -89,11 +91,15 @@ class KeyedLoader(TfmdDL):
             return self.stock.new(dataset, cls=cls, **{"device": self.device, **changes})
         new = copy.copy(self)
         if dataset is not None:
-            new.dataset, new.texts, new.n = dataset, dataset.texts, len(dataset)
+            new.dataset = dataset
+            new.texts = dataset.texts
+            new.n = len(dataset)
         for name in changes.keys() & {"bs", "seq_len", "shuffle", "drop_last", "seed", "device", "get_idxs"}:
             setattr(new, name, changes[name])
         new.fake_l = copy.copy(self.fake_l)  # It points back at its loader, which would keep the corpus alive
-        new.fake_l.dataset, new.fake_l.d, new.fake_l.default = new.fake_l, new, new
+        new.fake_l.dataset = new.fake_l
+        new.fake_l.d = new
+        new.fake_l.default = new
         return new
 
     def _retain_dl(self, b: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:

@@ -31,7 +31,7 @@ def _layout(rank: int | None, world_size: int | None, bs: int) -> Layout:
         raise UlmfitError(f"bs={bs} counts rows over all {layout.world_size} processes, so some would get none.")
     return layout
 
-# %% ../../nbs/api/data/plain.ipynb #3cede9d5
+# %% ../../nbs/api/data/plain.ipynb #8eb6a18f
 class LMBatches(IterableDataset):
     "This process's rows of the language-model batches that `lm_dls` gives, as `(inputs, targets)`."
 
@@ -45,7 +45,8 @@ class LMBatches(IterableDataset):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        self.texts, self.rows = texts_of(as_corpus(corpus), split), _layout(rank, world_size, bs).rows(bs)
+        self.texts = texts_of(as_corpus(corpus), split)
+        self.rows = _layout(rank, world_size, bs).rows(bs)
         self.key: dict[str, Any] = dict(corpus=self.texts.fingerprint, split=split, bs=bs, seq_len=seq_len, seed=seed)
         self.epoch, self.step = 0, 0
 
@@ -72,7 +73,7 @@ class LMBatches(IterableDataset):
             raise MismatchError(f"This state is for other batches: {changed}.")
         self.epoch, self.step = state["epoch"], state["step"]
 
-# %% ../../nbs/api/data/plain.ipynb #bf1f9f6e
+# %% ../../nbs/api/data/plain.ipynb #3c4785b3
 class BlockDataset(Dataset):
     "Blocks of a corpus as `input_ids`, `attention_mask` and `labels`."
 
@@ -83,13 +84,16 @@ class BlockDataset(Dataset):
         split: str = "train",
         by_document: bool = False,  # One block per document, cut off at `block_size`
     ) -> None:
-        self.blocks, self.by_document = Blocks(texts_of(as_corpus(corpus), split), 1, block_size), by_document
+        self.blocks = Blocks(texts_of(as_corpus(corpus), split), 1, block_size)
+        self.by_document = by_document
 
     def __len__(self) -> int:
         return len(self.blocks.texts) if self.by_document else self.blocks.n_steps
 
     def __getitem__(self, i: int) -> dict[str, torch.Tensor]:
-        i, texts, size = range(len(self))[i], self.blocks.texts, self.blocks.seq_len
+        i = range(len(self))[i]
+        texts = self.blocks.texts
+        size = self.blocks.seq_len
         if self.by_document:
             ids = texts[i][:size].astype(np.int64)
             ids, real = np.pad(ids, (0, size - len(ids)), constant_values=texts.pad_id), np.arange(size) < len(ids)
@@ -98,7 +102,7 @@ class BlockDataset(Dataset):
         fields = dict(input_ids=ids, attention_mask=real.astype(np.int64), labels=np.where(real, ids, IGNORE))
         return {name: torch.from_numpy(array) for name, array in fields.items()}
 
-# %% ../../nbs/api/data/plain.ipynb #97d76206
+# %% ../../nbs/api/data/plain.ipynb #e8a27943
 class BucketBatchSampler(Sampler):
     "A `batch_sampler` that groups items of similar length and gives each process a similar number of tokens."
 
@@ -111,8 +115,12 @@ class BucketBatchSampler(Sampler):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        self.lengths, self.layout = np.asarray(lengths, np.int64), _layout(rank, world_size, bs)
-        self.bs, self.shuffle, self.seed, self.epoch = bs, shuffle, seed, 0
+        self.lengths = np.asarray(lengths, np.int64)
+        self.layout = _layout(rank, world_size, bs)
+        self.bs = bs
+        self.shuffle = shuffle
+        self.seed = seed
+        self.epoch = 0
         if len(lengths) < self.layout.total(1):
             raise UlmfitError(f"{len(lengths)} items cannot be shared by {self.layout.world_size} processes.")
         self.edges = [*range(0, len(lengths) - self.layout.total(1) + 1, bs), len(lengths)]
@@ -130,14 +138,15 @@ class BucketBatchSampler(Sampler):
         for items in np.split(order, self.edges[1:-1]):
             yield items[self.layout.deal(self.lengths[items].tolist())].tolist()
 
-# %% ../../nbs/api/data/plain.ipynb #08b942bc
+# %% ../../nbs/api/data/plain.ipynb #410f26d6
 def pad_collate(
     samples: Sequence[Any],  # Tuples, dicts or bare sequences
     pad_id: float = 1,  # What sequences are padded with, on the right
     fill: Mapping[Any, float] | None = None,  # Other values, by key or position; `labels` gets -100 and masks 0
 ) -> Any:
     "A `collate_fn` that pads each field of `samples` to its longest."
-    first, fills = samples[0], {"labels": IGNORE, "attention_mask": 0, "token_type_ids": 0, **(fill or {})}
+    first = samples[0]
+    fills = {"labels": IGNORE, "attention_mask": 0, "token_type_ids": 0, **(fill or {})}
     if isinstance(first, Mapping):
         return {key: pad_collate([s[key] for s in samples], fills.get(key, pad_id)) for key in first}
     if isinstance(first, tuple):

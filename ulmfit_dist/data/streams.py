@@ -13,7 +13,7 @@ import numpy as np
 from .texts import IGNORE, Texts
 from ..errors import check_positive
 
-# %% ../../nbs/api/data/streams.ipynb #f4d6f29c
+# %% ../../nbs/api/data/streams.ipynb #ba1c3714
 MAX_UNITS = 1 << 18  # The most pieces that a stream is shuffled in
 READ_AHEAD = 1 << 16  # Tokens gathered at a time
 
@@ -22,7 +22,9 @@ class Lanes:
     "One epoch of batches whose rows continue from step to step."
 
     def __init__(self, texts: Texts, bs: int, seq_len: int, rng: np.random.Generator | None = None) -> None:
-        self.texts, self.seq_len, self.n_steps = texts, seq_len, self.count(texts.n_tokens, bs, seq_len)
+        self.texts = texts
+        self.seq_len = seq_len
+        self.n_steps = self.count(texts.n_tokens, bs, seq_len)
         offsets = texts.documents.offsets
         edges = np.append(offsets[: -1 : max(1, -(-(len(offsets) - 1) // MAX_UNITS))], offsets[-1])
         order = np.arange(len(edges) - 1) if rng is None else rng.permutation(len(edges) - 1)
@@ -49,7 +51,8 @@ class Lanes:
     def batches(self, start: int = 0) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         "Inputs and targets, from step `start` on."
         firsts, lasts = self.bounds[:-1, None], self.bounds[1:, None]
-        width, span = int((lasts - firsts).max()), max(1, READ_AHEAD // (len(firsts) * self.seq_len)) * self.seq_len
+        width = int((lasts - firsts).max())
+        span = max(1, READ_AHEAD // (len(firsts) * self.seq_len)) * self.seq_len
         for column in range(start * self.seq_len, width, span):
             positions = firsts + np.arange(column, min(column + span, width) + 1)
             ids = self._read(np.minimum(positions, lasts)).astype(np.int64, copy=False)
@@ -61,12 +64,15 @@ class Lanes:
                     x[past], y[past] = self.texts.pad_id, IGNORE
                 yield x, y
 
-# %% ../../nbs/api/data/streams.ipynb #61fdae9d
+# %% ../../nbs/api/data/streams.ipynb #71f6ed62
 class Blocks:
     "One epoch of batches whose rows are independent blocks of the stream."
 
     def __init__(self, texts: Texts, bs: int, seq_len: int, rng: np.random.Generator | None = None) -> None:
-        self.texts, self.bs, self.seq_len, self.n_steps = texts, bs, seq_len, self.count(texts.n_tokens, bs, seq_len)
+        self.texts = texts
+        self.bs = bs
+        self.seq_len = seq_len
+        self.n_steps = self.count(texts.n_tokens, bs, seq_len)
         n_blocks = self.count(texts.n_tokens, 1, seq_len)
         self.order = np.arange(n_blocks) if rng is None else rng.permutation(n_blocks)
 

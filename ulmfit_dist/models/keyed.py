@@ -93,12 +93,13 @@ def _same(a: Tensor, b: Tensor) -> bool:
         a, b, rtol=1e-3, atol=2e-3 * float(a.abs().max()) + 1e-9, equal_nan=True
     )
 
-# %% ../../nbs/api/models/keyed.ipynb #f5eed6c0
+# %% ../../nbs/api/models/keyed.ipynb #5916e50e
 _UNKEYED = "draws random numbers that cannot be keyed by row, as the dropout inside an RNN or attention does"
 
 
-def _judge(run: Callable[[Tensor, Sequence[int]], Tensor], x: Tensor, changed: Callable[[], bool]) -> tuple[Cut, str]:
-    together = run(x, range(3))
+def _judge(
+    run: Callable[[Tensor, Sequence[int]], Tensor], x: Tensor, together: Tensor, changed: Callable[[], bool]
+) -> tuple[Cut, str]:
     if changed():
         return Cut.NONE, "keeps running statistics, as BatchNorm does, somewhere other than in a head"
     if not _same(together, run(x, range(3))):
@@ -126,16 +127,16 @@ def try_out(module: nn.Module, call: Callable[[Tensor], Tensor], batch: Tensor, 
     x = batch[[0, len(batch) // 2, -1]]
     try:
         with _restored(module) as changed:
-            width = run(x, range(3)).shape[-1]
-            cut, reason = _judge(run, x, changed)
+            together = run(x, range(3))
+            cut, reason = _judge(run, x, together, changed)
     except (RuntimeError, ValueError, IndexError) as error:
         if is_out_of_memory(error):
             raise
         with _restored(module):  # A fault of its own is raised again here
             return Traits(Cut.NONE, "fails on part of a batch", run(batch, range(len(batch))).shape[-1])
     if cut is Cut.ANY and any(drew):
-        return Traits(Cut.SINGLE_ROWS, _UNKEYED, width)
-    return Traits(cut, reason, width)
+        return Traits(Cut.SINGLE_ROWS, _UNKEYED, together.shape[-1])
+    return Traits(cut, reason, together.shape[-1])
 
 
 def _random_state(device: torch.device) -> Tensor:

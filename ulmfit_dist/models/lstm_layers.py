@@ -55,12 +55,14 @@ def _pass_on(parameter: Tensor, leaf: Tensor) -> None:
     cast(Tensor, parameter.grad).add_(cast(Tensor, leaf.grad))
     leaf.grad = None
 
-# %% ../../nbs/api/models/lstm_layers.ipynb #327aae26
+# %% ../../nbs/api/models/lstm_layers.ipynb #a5c9373d
 class _Layer:
     "One `WeightDropout`-wrapped LSTM, for one step."
 
     def __init__(self, wrapper: WeightDropout, context: StepContext, index: int) -> None:
-        self.lstm, self.context, self.keep = wrapper.module, context, 1 - wrapper.weight_p
+        self.lstm = wrapper.module
+        self.context = context
+        self.keep = 1 - wrapper.weight_p
         names = self.lstm._flat_weights_names
         raw = {name: getattr(wrapper, f"{name}_raw") for name in wrapper.layer_names}
         parameters = [raw[name] if name in raw else getattr(self.lstm, name) for name in names]

@@ -51,7 +51,7 @@ class _Chunk:
     after: Tensor
     out: Tensor | None = None  # With its graph, if that was kept
 
-# %% ../../nbs/api/models/pooling.ipynb #0a52080f
+# %% ../../nbs/api/models/pooling.ipynb #072a14da
 class ChunkReader(ABC):
     "Encodes this rank's documents for one step, and later takes their gradient back."
 
@@ -105,7 +105,8 @@ class ChunkReader(ABC):
 
     def _read(self, members: list[int]) -> None:
         "Run rows, which come longest first, through all their chunks."
-        rows, longest = torch.tensor(members).to(self.x.device, non_blocking=True), self.lengths[members[0]]
+        rows = torch.tensor(members).to(self.x.device, non_blocking=True)
+        longest = self.lengths[members[0]]
         state, previous = zero_state(self.body.module, len(members)), None
         for start in range(0, longest, self.body.bptt):
             members = [row for row in members if self.lengths[row] > start]

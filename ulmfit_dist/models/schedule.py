@@ -62,7 +62,7 @@ def lm_stages(
         stages = [Stage(epochs_for(3000, steps_per_epoch, 1, 20), peak / 2 if pretrained else peak)]
     return stages
 
-# %% ../../nbs/api/models/schedule.ipynb #d13bdc63
+# %% ../../nbs/api/models/schedule.ipynb #81e29db5
 def classifier_stages(
     n_weights: int,  # In the LSTM layers
     n_outputs: int,
@@ -76,7 +76,8 @@ def classifier_stages(
         stages.append(Stage(epochs_for(750, steps_per_epoch, 2, 12), 1e-3, 0, TUTORIAL_SPREAD))
     else:
         many = n_outputs >= MANY  # Telling many classes apart takes more of the encoder, for longer
-        peak, spread = (2e-2 if many else 1e-2) * _slower(n_weights), 2.0 if pretrained and not many else 1.0
+        peak = (2e-2 if many else 1e-2) * _slower(n_weights)
+        spread = 2.0 if pretrained and not many else 1.0
         stages = [Stage(1, 1e-2, -1), Stage(1, peak, -2, 2.0)] if pretrained else []
         stages.append(Stage(epochs_for(3000, steps_per_epoch, 4, 20 if many else 12), peak, 0, spread))
     return stages

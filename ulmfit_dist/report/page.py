@@ -53,16 +53,14 @@ def _matrix(names: Sequence[str], counts: list[list[int]]) -> str:
         lines.append(_tag("th", f"{i + 1}. {name}") + "".join(cells))
     return f"<div class=scroll><table class=matrix>{''.join(f'<tr>{line}</tr>' for line in lines)}</table></div>"
 
-# %% ../../nbs/api/report/page.ipynb #b7ef5729
+# %% ../../nbs/api/report/page.ipynb #c745aa4f
 def _curves(stage: dict[str, Any]) -> str:
     "Loss, the main metric and the learning rate, by step; dotted lines mark restarts."
     figure, epochs = Figure(figsize=(11, 2.9), layout="constrained"), stage["epochs"]
     loss, metric, rate = figure.subplots(1, 3)
     steps, losses, rates = zip(*stage["points"]) if stage["points"] else ((), (), ())
-    ends, names = (
-        [row["step"] for row in epochs],
-        [n for n in (epochs[-1] if epochs else {}) if n not in ("epoch", "fit", "step", "seconds")],
-    )
+    ends = [row["step"] for row in epochs]
+    names = [n for n in (epochs[-1] if epochs else {}) if n not in ("epoch", "fit", "step", "seconds")]
     loss.plot(steps, losses, label="training")
     loss.plot(ends, [row.get("valid_loss") for row in epochs], "o-", markersize=4, label="validation")
     loss.legend()
@@ -102,7 +100,7 @@ def _section(stage: dict[str, Any]) -> Iterator[str]:
         rows = ([m["text"], m["actual"], m["label"], m["probability"]] for m in scores["mistakes"])
         yield "<h3>Worst mistakes</h3>" + _table(["text", "actual", "predicted", "probability"], rows)
 
-# %% ../../nbs/api/report/page.ipynb #bd92d61f
+# %% ../../nbs/api/report/page.ipynb #c749f29f
 def check_report_path(path: Path) -> None:
     "Refuse to write a report over anything but a report."
     if path.exists() and not (
@@ -113,7 +111,8 @@ def check_report_path(path: Path) -> None:
 
 def write_report(review: dict[str, Any], path: PathLike) -> Path:
     "Write the page for `review`, which comes from `review_run`."
-    title, body = f"Run {review['path']}", "\n".join(part for stage in review["stages"] for part in _section(stage))
+    title = f"Run {review['path']}"
+    body = "\n".join(part for stage in review["stages"] for part in _section(stage))
     head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width">{_tag("title", title)}'
     page = (
         f'<!doctype html>\n<html lang="en"><head>{head}<link rel="icon" href="data:,"><style>{STYLE}</style></head>\n'

@@ -26,7 +26,7 @@ from ..storage import read_json
 from ..resume.history import read_metrics
 from ..data.layout import rng_of
 
-# %% ../../nbs/api/report/review.ipynb #ef647908
+# %% ../../nbs/api/report/review.ipynb #ca0e1178
 MAX_DOCUMENTS = 5000
 
 
@@ -34,20 +34,21 @@ def _score(bundle: Bundle, corpus: Corpus) -> dict[str, Any]:
     classifier, rows = Classifier(bundle), corpus.valid.labelled
     rows = np.sort(rng_of("review").permutation(rows)[:MAX_DOCUMENTS])
     outputs = classifier.outputs([corpus.valid[int(row)] for row in rows])
-    targets, guesses, classes = np.asarray(corpus.valid.targets)[rows], outputs.numpy(), classifier.labels.classes
+    targets = np.asarray(corpus.valid.targets)[rows]
+    guesses = outputs.numpy()
+    classes = classifier.labels.classes
     found: dict[str, Any] = {"documents": len(rows)}
     if corpus.label_kind == "single":
         errors, guesses = 1 - guesses[np.arange(len(rows)), targets], guesses.argmax(1)
         errors[guesses == targets] = 0
-        found["accuracy"], found["majority"] = (
-            float((guesses == targets).mean()),
-            np.bincount(targets).max() / len(rows),
-        )
+        found["accuracy"] = float((guesses == targets).mean())
+        found["majority"] = np.bincount(targets).max() / len(rows)
         found["confusion"] = confusion_matrix(targets, guesses, labels=range(len(classes))).tolist()
     else:
         errors = np.abs(guesses - targets).max(1)
     if corpus.label_kind == "multi":
-        guesses, targets = (guesses > classifier.labels.threshold).astype(int), targets.astype(int)
+        guesses = (guesses > classifier.labels.threshold).astype(int)
+        targets = targets.astype(int)
         errors = errors * (guesses != targets).any(1)
     if corpus.label_kind != "regression":
         scores = precision_recall_fscore_support(targets, guesses, labels=range(len(classes)), zero_division=0)
@@ -90,12 +91,14 @@ def review_run(run: PathLike) -> dict[str, Any]:
         )
     return {"path": str(run), "stages": stages}
 
-# %% ../../nbs/api/report/review.ipynb #70325511
+# %% ../../nbs/api/report/review.ipynb #718b432a
 def headline(stage: dict[str, Any]) -> list[str]:
     "A stage's result in sentences, each figure beside what it should be compared with."
     if not stage["epochs"]:
         return ["No epoch has finished yet."]
-    last, stats, restarts = stage["epochs"][-1], stage.get("stats"), len(stage["restarts"])
+    last = stage["epochs"][-1]
+    stats = stage.get("stats")
+    restarts = len(stage["restarts"])
     seconds = sum(row["seconds"] for row in stage["epochs"])
     lines = [f"{len(stage['epochs'])} epoch(s), {last['step']:,} steps, {seconds:,.0f} seconds, {restarts} restart(s)."]
     values = [f"{k} {v:.4g}" for k, v in last.items() if k not in ("epoch", "fit", "step", "seconds") and v is not None]

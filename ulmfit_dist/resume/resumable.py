@@ -27,7 +27,7 @@ from .signals import requests_on_signals
 from ..environment import say
 from .folder import sole_writer
 
-# %% ../../nbs/api/resume/resumable.ipynb #b87793a0
+# %% ../../nbs/api/resume/resumable.ipynb #869bb4fe
 class Resumable(TextCallback):
     "Save the whole state of training in the folder `path`, and continue from it."
 
@@ -42,7 +42,9 @@ class Resumable(TextCallback):
     ) -> None:
         if every_steps is not None:
             check_positive(every_steps=every_steps)
-        self.folder, self.every_steps, self.every_minutes = Path(path).absolute(), every_steps, every_minutes
+        self.folder = Path(path).absolute()
+        self.every_steps = every_steps
+        self.every_minutes = every_minutes
         self.history = History()
 
     @property

@@ -79,7 +79,7 @@ def look_up(
     state = checkpoints.read(newest, "state") if latest else None
     return dict(position=position, model=model, state=state, name=newest.name)
 
-# %% ../../nbs/api/resume/saver.ipynb #2334001e
+# %% ../../nbs/api/resume/saver.ipynb #8b7a7270
 @dataclass
 class Saver:
     "Writes the checkpoints of one fit."
@@ -150,7 +150,8 @@ class Saver:
     def tick(self, every_minutes: float | None = None) -> None:
         "Count the time since the last tick, and ask for a checkpoint if one is due."
         now = time.monotonic()
-        self.history.seconds, self.ticked_at = self.history.seconds + now - self.ticked_at, now
+        self.history.seconds = self.history.seconds + now - self.ticked_at
+        self.ticked_at = now
         if every_minutes and now - self.saved_at >= 60 * every_minutes:
             self.fit.workspace.reducer.asked.save = True
 

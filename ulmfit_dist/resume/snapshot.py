@@ -43,7 +43,7 @@ def identity_of(learn: Learner) -> dict[str, Any]:
     facts["the model's shape"] = f"{shapes[:6]} ({sum(tensor.numel() for tensor in weights.values()):,} numbers)"
     return facts | {"the starting model": vars(learn).get("started_from"), "the guessed labels": dl.texts.guesses}
 
-# %% ../../nbs/api/resume/snapshot.ipynb #7dcac110
+# %% ../../nbs/api/resume/snapshot.ipynb #06290900
 def _stateful(learn: Learner) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
     "Each callback that remembers something, with a name for it and the attributes that matter."
     seen: Counter[str] = Counter()
@@ -74,7 +74,8 @@ def restore_results(learn: Learner, saved: dict[str, Any]) -> None:
     for parameter, trained in zip(learn.model.parameters(), saved["trained"]):
         parameter.requires_grad_(trained)
     vars(recorder).update(saved["lists"], lrs=saved["lrs"].tolist(), losses=list(saved["losses"].clone()))
-    recorder.smooth_loss.count, recorder.smooth_loss.val = saved["smooth"][0], saved["smooth"][1].clone()
+    recorder.smooth_loss.count = saved["smooth"][0]
+    recorder.smooth_loss.val = saved["smooth"][1].clone()
     if recorder.values:
         learn.final_record = recorder.values[-1]
     for key, cb, _ in _stateful(learn):

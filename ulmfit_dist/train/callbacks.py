@@ -37,7 +37,7 @@ def last_of(learn: Learner, cls: type[T]) -> T | None:
     "The callback of class `cls` that counts, or None."
     return next((cb for cb in reversed(learn.cbs) if isinstance(cb, cls)), None)
 
-# %% ../../nbs/api/train/callbacks.ipynb #c8147c9a
+# %% ../../nbs/api/train/callbacks.ipynb #5b5283af
 class AccumulateGradients(TextCallback):
     "Run each step a few rows at a time."
 
@@ -48,7 +48,8 @@ class AccumulateGradients(TextCallback):
     ) -> None:
         if micro_bs not in ("auto", None):
             check_positive(micro_bs=micro_bs)
-        self.micro_bs, self.max_memory = micro_bs, None if max_memory is None else parse_size(max_memory)
+        self.micro_bs = micro_bs
+        self.max_memory = None if max_memory is None else parse_size(max_memory)
 
 
 class ChunkedLoss(TextCallback):

@@ -20,12 +20,14 @@ from fastai.metrics import error_rate
 from torch import nn
 import torch
 
-# %% ../../nbs/api/train/logits.ipynb #20aae7fc
+# %% ../../nbs/api/train/logits.ipynb #de8270d2
 class LazyLogits:
     "Behaves as the (tokens, vocabulary) logits of a batch."
 
     def __init__(self, decoder: nn.Linear, n_tokens: int, features: Tensor | None, top: Tensor | None) -> None:
-        self.decoder, self.features, self.top = decoder, features, top
+        self.decoder = decoder
+        self.features = features
+        self.top = top
         self.shape = torch.Size([n_tokens, decoder.out_features])
 
     @cached_property

@@ -82,13 +82,17 @@ def _top(logits: Tensor) -> Tensor:
         return torch.from_numpy(logits.detach().numpy().argmax(1))  # Several times faster than torch's
     return logits.argmax(1)
 
-# %% ../../nbs/api/train/loss.ipynb #36eab808
+# %% ../../nbs/api/train/loss.ipynb #be5c68cf
 class Decoder:
     "The decoder and the loss for one step. In training, the decoder's gradients must exist."
 
     def __init__(self, linear: nn.Linear, loss_func: LossFunction, context: StepContext, chunk: int | None) -> None:
-        self.linear, self.loss_func, self.context, self.chunk = linear, loss_func, context, chunk
-        self.smoothing, self.dtype = smoothing_of(loss_func), context.kernel_dtype(linear.weight)
+        self.linear = linear
+        self.loss_func = loss_func
+        self.context = context
+        self.chunk = chunk
+        self.smoothing = smoothing_of(loss_func)
+        self.dtype = context.kernel_dtype(linear.weight)
         self.weight = linear.weight.detach().to(self.dtype)
         self.bias = None if linear.bias is None else linear.bias.detach()
         self.grads = [None if p is None else p.grad for p in (linear.weight, linear.bias)]
@@ -102,7 +106,9 @@ class Decoder:
         top: Tensor | None = None,  # To be filled with each token's likeliest successor
     ) -> tuple[Tensor, Tensor]:
         "These tokens' part of the loss, and the gradient of the scaled loss for `features`."
-        loss, grad, size = shares.new_zeros(()), torch.zeros_like(features), self.chunk or len(y)
+        loss = shares.new_zeros(())
+        grad = torch.zeros_like(features)
+        size = self.chunk or len(y)
         one_chunk = (
             self._by_autograd if self.smoothing is None or isinstance(self.linear, Passthrough) else self._cross_entropy
         )
@@ -112,7 +118,9 @@ class Decoder:
         return loss, grad
 
     def _cross_entropy(self, features: Tensor, y: Tensor, shares: Tensor, grad: Tensor, top: Tensor | None) -> Tensor:
-        h, y, eps = features.to(self.dtype), y.clamp(min=0)[:, None], self.smoothing or 0.0
+        h = features.to(self.dtype)
+        y = y.clamp(min=0)[:, None]
+        eps = self.smoothing or 0.0
         if len(self.buffer) < (size := len(h) * len(self.weight)):
             self.buffer = self.weight.new_empty(0)  # First, so that two are never held
             self.buffer = self.weight.new_empty(size)

@@ -20,7 +20,7 @@ import psutil
 from ..options.fields import show_size
 import torch
 
-# %% ../../nbs/api/train/memory.ipynb #4c6481fd
+# %% ../../nbs/api/train/memory.ipynb #5b231542
 LOGITS = 1 << 24  # Logits in one chunk of the loss, at most
 GRAPHS = 10**9  # Bytes of graphs that a classifier keeps when it has no budget
 
@@ -46,7 +46,8 @@ def needs_of(model: nn.Module, family: AnyFamily, seq_len: int, chunked: bool = 
         scratch += LOGITS
     elif isinstance(family, TokenFamily) and (decoder := family.decoder(model)):
         per_token += decoder.out_features
-    weights, trained = sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)
+    weights = sum(p.numel() for p in parameters)
+    trained = sum(p.numel() for p in parameters if p.requires_grad)
     return Needs(*(n * parameters[0].element_size() for n in (weights, 3 * trained, scratch, per_token)))
 
 # %% ../../nbs/api/train/memory.ipynb #bcd8b293

@@ -19,7 +19,7 @@ import sys
 import time
 from tqdm import tqdm
 
-# %% ../../nbs/api/train/progress.ipynb #2e87ad31
+# %% ../../nbs/api/train/progress.ipynb #b818abb0
 class Pace(Callback):
     "Add the pace of training to fastai's progress bar."
 
@@ -29,7 +29,9 @@ class Pace(Callback):
         return getattr(getattr(runner_of(self.learn), "fit", None), "tokens", 0)
 
     def before_train(self) -> None:
-        self.began, self.tokens_before, self.steps_since = time.monotonic(), self._tokens(), 0
+        self.began = time.monotonic()
+        self.tokens_before = self._tokens()
+        self.steps_since = 0
 
     def after_batch(self) -> None:
         learn = self.learn
@@ -45,7 +47,7 @@ class Pace(Callback):
         if bar := vars(getattr(learn, "progress", self)).get("pbar"):
             bar.comment = f"{float(learn.smooth_loss):.4f}, {self.status}"
 
-# %% ../../nbs/api/train/progress.ipynb #0d7ae810
+# %% ../../nbs/api/train/progress.ipynb #dbd9e5eb
 class TerminalProgress(Pace):
     "Report training on standard error."
 
@@ -56,10 +58,8 @@ class TerminalProgress(Pace):
         hidden = not (is_main() and sys.stderr.isatty())
         layout = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}"
         title = f"Epoch {getattr(learn, 'epoch', 0) + 1}/{learn.n_epoch}{what}"
-        self.bar, self.title = (
-            tqdm(total=len(learn.dl), desc=title, leave=False, disable=hidden, bar_format=layout, delay=0.5),
-            title,
-        )
+        self.bar = tqdm(total=len(learn.dl), desc=title, leave=False, disable=hidden, bar_format=layout, delay=0.5)
+        self.title = title
 
     def before_train(self) -> None:
         super().before_train()

@@ -20,7 +20,7 @@ def inclusion_chances(counts: Tensor, n_samples: int) -> Tensor:
     weights = (counts.float() + 1) ** 0.75
     return torch.ones_like(weights) if n_samples >= len(counts) else (weights * n_samples / weights.sum()).clamp(max=1)
 
-# %% ../../nbs/api/train/sampled.ipynb #5d4f886a
+# %% ../../nbs/api/train/sampled.ipynb #9c775c4e
 class SampledDecoder(Decoder):
     "A `Decoder` over the targets of the whole batch `y` and words drawn by their `chances`."
 
@@ -36,7 +36,8 @@ class SampledDecoder(Decoder):
         super().__init__(linear, loss_func, context, chunk)
         chances = chances.index_fill(0, y.flatten().clamp(min=0), 1.0)
         self.words = (context.uniform(chances.shape, "candidates") < chances).nonzero()[:, 0]
-        self.weight, correction = self.weight[self.words], -chances[self.words].to(linear.weight.dtype).log()
+        self.weight = self.weight[self.words]
+        correction = -chances[self.words].to(linear.weight.dtype).log()
         self.bias = correction if self.bias is None else self.bias[self.words] + correction
         self.full_grads = self.grads
         self.grads = [None if g is None else g.new_zeros(len(self.words), *g.shape[1:]) for g in self.full_grads]

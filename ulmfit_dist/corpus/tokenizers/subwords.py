@@ -105,14 +105,16 @@ def train_pieces(sample: list[str], spec: dict[str, Any], max_vocab: int) -> Tex
     vocab = SPECIALS + trained.id_to_piece(list(range(len(SPECIALS) + 1, len(trained))))
     return PieceTokenizer({**spec, "special_ids": True}, vocab + ["xxfake"] * (8 - len(vocab) % 8), model.getvalue())
 
-# %% ../../../nbs/api/corpus/tokenizers/subwords.ipynb #27a8109f
+# %% ../../../nbs/api/corpus/tokenizers/subwords.ipynb #ccfbca83
 def train_bpe(sample: list[str], max_vocab: int, min_freq: int) -> TextTokenizer:
     "A byte-level BPE tokenizer for `sample`."
     library = require("tokenizers", "transformers")
     if max_vocab < 257:
         raise UlmfitError(f"A byte-level BPE has at least 257 tokens, and --max-vocab is {max_vocab}. Raise it.")
-    byte_level, tokenizer = library.pre_tokenizers.ByteLevel, library.Tokenizer(library.models.BPE())
-    tokenizer.pre_tokenizer, tokenizer.decoder = byte_level(add_prefix_space=False), library.decoders.ByteLevel()
+    byte_level = library.pre_tokenizers.ByteLevel
+    tokenizer = library.Tokenizer(library.models.BPE())
+    tokenizer.pre_tokenizer = byte_level(add_prefix_space=False)
+    tokenizer.decoder = library.decoders.ByteLevel()
     trainer = library.trainers.BpeTrainer(
         vocab_size=max_vocab,
         min_frequency=min_freq,

@@ -44,7 +44,7 @@ def _sum(tables: list[pa.Table]) -> pa.Table:
     np.add.at(counts, rows, table["count"].to_numpy())
     return count_table(encoded.dictionary, hashes, counts)
 
-# %% ../../../nbs/api/corpus/tokenizers/vocab.ipynb #3755da8c
+# %% ../../../nbs/api/corpus/tokenizers/vocab.ipynb #272c1d1a
 def totals(tables: Iterable[pa.Table], scratch: Path, max_rows: int = MAX_ROWS, shift: int = 0) -> Iterator[pa.Table]:
     "Tables that between them hold each token of `tables` once, with the sum of its counts."
     with ExitStack() as stack:
@@ -57,7 +57,8 @@ def totals(tables: Iterable[pa.Table], scratch: Path, max_rows: int = MAX_ROWS, 
                 files.extend(stack.enter_context(tempfile.TemporaryFile(dir=scratch)) for _ in range(64))
                 writers.extend(pa.ipc.new_stream(file, _SCHEMA) for file in files)
             buckets = (table["hash"].to_numpy() >> shift & 63).astype(np.uint8)
-            table, sizes = table.take(np.argsort(buckets, kind="stable")), np.bincount(buckets, minlength=64)
+            table = table.take(np.argsort(buckets, kind="stable"))
+            sizes = np.bincount(buckets, minlength=64)
             for writer, end, size in zip(writers, np.cumsum(sizes), sizes):
                 writer.write_table(table.slice(end - size, size))
 

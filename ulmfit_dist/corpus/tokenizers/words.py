@@ -50,7 +50,7 @@ def number_tokens(documents: Iterable[Iterable[str]]) -> Tokens:
     ids = np.fromiter((index[token] for tokens in lists for token in tokens), np.int32)
     return Tokens(ids, np.array([len(tokens) for tokens in lists], np.int64), list(index))
 
-# %% ../../../nbs/api/corpus/tokenizers/words.ipynb #a9861401
+# %% ../../../nbs/api/corpus/tokenizers/words.ipynb #faaeb0b0
 _IDEOGRAPH = "[\u3001-\u30ff\u3400-\u9fff\uf900-\ufaff\uff01-\uff0f\uff1a-\uff1f\U00020000-\U0003ffff]"
 
 
@@ -69,7 +69,8 @@ def stock_spacy(lang: str) -> Any:
     nlp.max_length = 1 << 30
     if lang in ("zh", "ja"):
         infixes = f"{nlp.tokenizer.infix_finditer.__self__.pattern}|(?={_IDEOGRAPH})|(?<={_IDEOGRAPH})"
-        nlp.tokenizer.url_match, nlp.tokenizer.infix_finditer = None, re.compile(infixes).finditer
+        nlp.tokenizer.url_match = None
+        nlp.tokenizer.infix_finditer = re.compile(infixes).finditer
     return tokenizer
 
 # %% ../../../nbs/api/corpus/tokenizers/words.ipynb #fd23d9ae
@@ -87,7 +88,7 @@ def _joints(stock: Any) -> set[tuple[str, str]]:
         ending[pieces[-1]].add(last)
     return {joint for left, right in pairs for joint in product({left} | ending[left], {right} | starting[right])}
 
-# %% ../../../nbs/api/corpus/tokenizers/words.ipynb #6c046a8c
+# %% ../../../nbs/api/corpus/tokenizers/words.ipynb #e0116caf
 def _remembering(search: Callable[[str], Any] | None, long: Callable[[str], Any] | None = None) -> Any:
     "`search` with a memory for short strings, and replaced by `long` for the others."
     if search is None:
@@ -101,7 +102,9 @@ def _lean_copy(stock: Any, rules: dict) -> Any:
     from spacy.tokenizer import Tokenizer
     from spacy.vocab import Vocab
 
-    prefix, suffix, infixes = stock.prefix_search, stock.suffix_search, stock.infix_finditer
+    prefix = stock.prefix_search
+    suffix = stock.suffix_search
+    infixes = stock.infix_finditer
     return Tokenizer(
         Vocab(),
         rules,
@@ -139,7 +142,7 @@ class _StandIns(dict):
         parts[1::2] = stand_ins = list(map(self.__getitem__, runs))
         return "".join(parts).split(_GAP), tuple(map(str.lower, compress(runs, map(operator.ne, runs, stand_ins))))
 
-# %% ../../../nbs/api/corpus/tokenizers/words.ipynb #0e4a007e
+# %% ../../../nbs/api/corpus/tokenizers/words.ipynb #389779a9
 CACHE_BYTES = 140_000_000  # For each process, roughly
 
 
@@ -147,7 +150,9 @@ class WordMemory:
     "The tokens of the words seen so far."
 
     def __init__(self, stock: Any, first: Sequence[str], english: bool) -> None:
-        self.spacy, self.stand_ins, self.size = _lean_copy(stock, stock.rules), _StandIns(stock) if english else None, 0
+        self.spacy = _lean_copy(stock, stock.rules)
+        self.stand_ins = _StandIns(stock) if english else None
+        self.size = 0
         self.ids = defaultdict(count(len(first)).__next__, zip(first, count()))  # Of tokens, starting with `first`
         self.types = list(first)  # Tokens, by id
         self.known: dict[str, bytes] = {}  # A word's ids, as the bytes of an int32 array
@@ -192,13 +197,14 @@ class WordMemory:
             self.types += reversed(list(islice(reversed(self.ids), len(self.ids) - before)))
             self.size += 160 * len(words) + 200 * (len(self.ids) - before) + 6 * len(text)
 
-# %% ../../../nbs/api/corpus/tokenizers/words.ipynb #1cace377
+# %% ../../../nbs/api/corpus/tokenizers/words.ipynb #07f9c21e
 class WordCutter:
     "Cuts texts as fastai does, with its default rules and `stock`, a rule-based spaCy tokenizer."
 
     def __init__(self, stock: Any, english: bool = False) -> None:
         joints = _joints(stock)
-        self.stock, self.edge_tokens = stock, sorted({token for joint in joints for token in joint})
+        self.stock = stock
+        self.edge_tokens = sorted({token for joint in joints for token in joint})
         index = {token: n for n, token in enumerate(self.edge_tokens)}
         self.joined = np.zeros((len(index) + 1, len(index) + 1), bool)  # The last row and column: any other token
         for left, right in joints:
@@ -228,5 +234,6 @@ class WordCutter:
         after = after[self.joined[last[order[after]], first[order[after + 1]]]]
         starts, stops = np.setdiff1d(after, after + 1), np.setdiff1d(after + 1, after) + 1
         phrases = ["".join(words.distinct[n] for n in order[a:b].tolist()) for a, b in zip(starts, stops)]
-        order[after + 1], order[starts] = len(values), len(values) + 1 + np.arange(len(starts))
+        order[after + 1] = len(values)
+        order[starts] = len(values) + 1 + np.arange(len(starts))
         return [*values, b"", *self.memory.lookup(phrases)], order
