@@ -13,7 +13,7 @@ import torch
 from fastcore.basics import defaults
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 FACTORIES = "arange empty eye full linspace ones rand randint randn tensor as_tensor zeros".split()
@@ -164,6 +164,17 @@ def _patch_cuda():
     torch._C._set_mkldnn_enabled(False)
 
 
+def _attention(stock):
+    "Its C++ makes tensors of its own, where their inputs really are."
+
+    def attend(*args, **kwargs):
+        (there,) = {on_device(t) for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)}
+        args, kwargs = tree_map_only(Tensor, lambda t: Move.apply(t, False), (args, kwargs))
+        return Move.apply(stock(*args, **kwargs), there)
+
+    return attend
+
+
 def emulate():
     "From now on, this process has one GPU."
     defaults.use_cuda = None
@@ -174,4 +185,5 @@ def emulate():
     for name in METHODS:
         setattr(Tensor, name, _factory(getattr(Tensor, name), is_method=True))
     torch.Generator = Generator
+    torch.nn.functional.scaled_dot_product_attention = _attention(torch.nn.functional.scaled_dot_product_attention)
     Rules().__enter__()

@@ -197,7 +197,7 @@ def _table_rows(file: File, format: str, lines: Iterator[str], header: bool | No
         return parquet_rows(file)
     return json_rows(lines, file.where) if format == "jsonl" else csv_rows(lines, format, header, columns, file.where)
 
-# %% ../../nbs/api/corpus/readers.ipynb #0996091c
+# %% ../../nbs/api/corpus/readers.ipynb #d2abd507
 @dataclass
 class Reader:
     "How to read sources."
@@ -216,7 +216,7 @@ class Reader:
 
     def read(self, source: Source, split: str = "all") -> Iterator[Document]:
         "The documents of `source`. Of an official split, `split` takes 'all', 'train' only, or 'both' its sides."
-        for part in source.parts:
+        for part in source.members:
             if not isinstance(part, str):
                 yield from read_rows(_rows_in(part), self.columns, f"The {type(part).__name__}")
             elif os.path.isdir(part) or is_archive(part):

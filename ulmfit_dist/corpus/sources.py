@@ -54,29 +54,31 @@ def _parts_of(source: object) -> list[object]:
         return [source]
     return [inner for item in source for inner in _parts_of(item)]
 
-# %% ../../nbs/api/corpus/sources.ipynb #9c6cfef6
+# %% ../../nbs/api/corpus/sources.ipynb #8c3e9dbf
 @dataclass(frozen=True)
 class Source:
     "Text to read. It is made where a public function is entered, so nothing further in asks what it was given."
 
-    parts: list[object]  # Each is the path of something that exists, as a string, or holds rows
+    members: list[object]  # Each is the path of something that exists, as a string, or holds rows
     name: str = "The source"  # For messages
 
     @classmethod
     def of(cls, given: object, role: str = "The source") -> "Source":
-        parts = [_existing(part) if is_path(part) else part for part in _parts_of(given)]
-        return cls(parts, str(given) if is_path(given) else role)
+        members = [_existing(part) if is_path(part) else part for part in _parts_of(given)]
+        return cls(members, str(given) if is_path(given) else role)
 
     @property
     def stored(self) -> list[str]:
-        "The parts that are regular files or folders."
-        return [part for part in self.parts if isinstance(part, str) and (os.path.isfile(part) or os.path.isdir(part))]
+        "The members that are regular files or folders."
+        return [
+            part for part in self.members if isinstance(part, str) and (os.path.isfile(part) or os.path.isdir(part))
+        ]
 
     @property
     def rereadable(self) -> bool:
         "Whether it can be read twice, as a generator or a pipe cannot."
-        in_memory = [part for part in self.parts if hasattr(part, "__len__") and not isinstance(part, str)]
-        return len(self.stored) + len(in_memory) == len(self.parts)
+        in_memory = [part for part in self.members if hasattr(part, "__len__") and not isinstance(part, str)]
+        return len(self.stored) + len(in_memory) == len(self.members)
 
     def stamp(self) -> str | None:
         "A digest of the names, sizes and times of its files; None if any part is not on disk."
@@ -87,4 +89,4 @@ class Source:
                     stat = os.stat(path)
                     digests.append(f"{name} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}")
             digests = [fingerprint([root, digests])]
-        return fingerprint(digests) if len(self.stored) == len(self.parts) else None
+        return fingerprint(digests) if len(self.stored) == len(self.members) else None
