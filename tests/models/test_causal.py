@@ -57,6 +57,14 @@ def test_unfreezing_sampling_resuming_and_generating(bpe_corpus, tiny_gpt2):
     assert again.validate()[0] < learner(bpe_corpus, tiny_gpt2).validate()[0]
 
 
+def test_get_preds_has_a_row_for_each_block(bpe_corpus, tiny_gpt2):
+    learn = learner(bpe_corpus, tiny_gpt2)
+    probabilities, targets = learn.get_preds()
+    assert len(targets) % 7 and len(targets) == -(-(bpe_corpus.valid.n_tokens - 1) // 32)
+    loss = torch.nn.functional.nll_loss(probabilities.flatten(0, 1).log(), targets.flatten())
+    assert float(loss) == pytest.approx(learn.validate()[0], abs=1e-4)
+
+
 def test_what_does_not_fit_is_refused_or_resized(corpus, bpe_corpus, tiny_gpt2):
     from transformers import GPT2Config
 

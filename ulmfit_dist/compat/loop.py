@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/compat/loop.ipynb #a7fd2148
+# %% ../../nbs/api/compat/loop.ipynb #747a65cc
 from fastai.callback.fp16 import AMPMode
 from fastai.text.models.awdlstm import AWD_LSTM
+from ..data.streams import Blocks
 from fastai.callback.progress import CSVLogger
 from collections.abc import Callable
 from fastai.callback.core import Callback
@@ -43,7 +44,7 @@ from .context import synchronise
 import torch
 import warnings
 
-# %% ../../nbs/api/compat/loop.ipynb #8b685239
+# %% ../../nbs/api/compat/loop.ipynb #7dd0d61e
 @replaces(Learner, "_do_one_batch", text_only=True)
 def _one_batch(stock: Stock, runner: Runner) -> None:
     runner.one_batch()
@@ -72,6 +73,8 @@ def _validate(stock: Stock, runner: Runner, *args: object, **kwargs: object) -> 
 
 @replaces(Learner, "get_preds", text_only=True)
 def _get_preds(stock: Stock, runner: Runner, *args: object, **kwargs: object) -> object:
+    if getattr(runner.learn.dls.train, "stream", None) is Blocks:  # Its batches do not continue each other in time
+        kwargs |= dict(concat_dim=0, reorder=False)
     with runner.during(None):
         return stock(runner.learn, *args, **kwargs)
 
