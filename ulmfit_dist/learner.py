@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['lm_learner', 'clas_learner', 'fit_slanted']
 
-# %% ../nbs/api/learner.ipynb #05167c07
+# %% ../nbs/api/learner.ipynb #1910ce3a
 from .train.callbacks import AccumulateGradients
 from typing import Any
-from .bundle.store import Bundle
 from collections.abc import Callable
 from fastai.callback.core import Callback
 from .train.callbacks import ChunkedLoss
@@ -21,7 +20,6 @@ from fastai.learner import Learner
 from .models.family import ModelRequest
 from .train.progress import Pace
 from fastai.callback.schedule import ParamScheduler
-from .storage import PathLike
 from fastai.metrics import Perplexity
 from fastai.callback.schedule import SchedLin
 from collections.abc import Sequence
@@ -38,6 +36,7 @@ from .data.describe import describe_text
 from .bundle.imports import import_fastai
 import inspect
 from .environment import is_launched
+from .models.pretrained import is_transformer
 from .data.describe import labels_in
 from fastai.text.learner import language_model_learner
 from .bundle.hub import load_bundle
@@ -47,16 +46,16 @@ import numpy as np
 from .data.layout import seed_of
 from .data.describe import seed_of_loader
 from .tensors import seeded
-from .models.registry import starters
+from .models.registry import starter
 from fastai.text.learner import text_classifier_learner
 import torch
 from fastai.data.external import untar_data
 import ulmfit_dist.compat.patches  # noqa: F401
 
-# %% ../nbs/api/learner.ipynb #f19b5845
+# %% ../nbs/api/learner.ipynb #55d1f87d
 def _resolve_start(dls: DataLoaders, start_from: Any, pretrained: bool) -> object:
     "`start_from` as a bundle, unless a family takes it as it is."
-    if starters(start_from) and (start_from is not None or not pretrained):
+    if is_transformer(start_from) or start_from is None and not pretrained:
         return start_from
     tokenizer, backwards = describe_text(dls)
     if start_from is not None:
@@ -69,7 +68,7 @@ def _resolve_start(dls: DataLoaders, start_from: Any, pretrained: bool) -> objec
         ) from error
     return import_fastai(folder, backwards=backwards)
 
-# %% ../nbs/api/learner.ipynb #0a4e0481
+# %% ../nbs/api/learner.ipynb #ae88e221
 def _assemble(
     task: Task,
     dls: DataLoaders,
@@ -78,11 +77,8 @@ def _assemble(
     max_memory: int | str | None,
     arguments: dict[str, Any],
 ) -> Learner:
-    if (family := starters(request.start).get(task)) is None:
-        raise UlmfitError(
-            f"A {task.value} cannot start from this kind of model. Start from an LSTM's bundle, "
-            "with start_from or --from."
-        )
+    if (family := starter(task, request.start)) is None:
+        raise UlmfitError(f"A {task.value} cannot start from this kind of model. Check start_from (--from).")
     if torch.device(dls.device or "cpu").type == "cuda":  # Loaders that were built before a launch point at GPU 0
         checked(torch.device(dls.to(local_device()).device if is_launched() else dls.device))
     with seeded(seed_of(seed_of_loader(dls.train), "weights")):
@@ -124,15 +120,15 @@ def lm_learner(
     request = ModelRequest(start, size, config, drop_mult, freeze, from_scratch, gradient_checkpointing)
     return _assemble(Task.NEXT_TOKEN, dls, request, micro_bs, max_memory, arguments)
 
-# %% ../nbs/api/learner.ipynb #551d54d0
+# %% ../nbs/api/learner.ipynb #5e3f559f
 def clas_learner(
     dls: DataLoaders,  # From `clas_dls`, or fastai's own
-    start_from: Bundle | PathLike | None = None,  # A bundle, a run, a fastai model or a Hub id, for its encoder
+    start_from: object = None,  # For its encoder: a bundle, a run, a fastai model, a Hub id; 'hf:NAME' or such a model
     micro_bs: int | str | None = None,  # Documents at a time on each process, or 'auto'
     drop_mult: float = 0.5,  # Scales the dropout
     *,
     size: str | None = None,  # 'tiny', 'small' or 'base'; by default that of `start_from`, or 'base'
-    config: dict[str, Any] | None = None,  # Changes to fastai's `awd_lstm_clas_config`
+    config: dict[str, Any] | None = None,  # Changes to fastai's `awd_lstm_clas_config`, or to a transformer's own
     max_memory: int | str | None = None,  # A budget for each process, such as '3GB'
     pretrained: bool = False,  # Start from fastai's English WT103 model
     freeze: bool | None = None,  # Train only the head at first; by default, when starting from a model

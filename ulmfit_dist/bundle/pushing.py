@@ -49,9 +49,9 @@ _UNSIGNED = re.compile(  # As the first release wrote it
 def is_unedited(card: str) -> bool:
     return card == _signed(card.rpartition("<!--")[0]) or bool(_UNSIGNED.fullmatch(card))
 
-# %% ../../nbs/api/bundle/pushing.ipynb #0b5bdeff
+# %% ../../nbs/api/bundle/pushing.ipynb #f4700e50
 _BUNDLE_FILE = re.compile(
-    r"(backward/)?(tokenizer/.*|model[-\dof]*\.safetensors(\.index\.json)?"
+    r"(backward/)?(tokenizer/.*|(head|model)[-\dof]*\.safetensors(\.index\.json)?"
     r"|(bundle|config|generation_config|tokenizer|tokenizer_config|special_tokens_map)\.json)"
 )
 

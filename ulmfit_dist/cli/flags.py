@@ -43,7 +43,7 @@ def _add_group(parser: argparse.ArgumentParser, group: type[Options], command: s
                 help=text + "; repeatable" * declared.repeats,
             )
 
-# %% ../../nbs/api/cli/flags.ipynb #ca960667
+# %% ../../nbs/api/cli/flags.ipynb #65de77ea
 class Command(NamedTuple):
     purpose: str
     paths: dict[str, str]  # Its positional arguments, with their help
@@ -53,7 +53,7 @@ class Command(NamedTuple):
 
 EXTRAS: dict[str, dict[str, Any]] = {
     "--from": dict(
-        dest="start_from", metavar="BUNDLE", help="a bundle, run, fastai model or Hub id; for lm also hf:NAME"
+        dest="start_from", metavar="BUNDLE", help="a bundle, run, fastai model or Hub id, or a transformer as hf:NAME"
     ),
     "--valid": dict(metavar="SOURCE", help="text to validate on"),
     "--pretrain": dict(metavar="SOURCE", help="general text to train a language model on first, in place of --from"),

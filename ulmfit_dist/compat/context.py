@@ -112,7 +112,7 @@ def _check_trainable(runner: Runner) -> None:
             "After changing the model, call learn.create_opt(); make a loss's own parameters part of the model."
         )
 
-# %% ../../nbs/api/compat/context.ipynb #d24e3fde
+# %% ../../nbs/api/compat/context.ipynb #035492e1
 def run_fit(runner: Runner, with_events: Callable[[Callable[[], None]], None]) -> None:
     "One call of `fit`; `with_events` fires `before_fit` and `after_fit` around what it is given."
     learn = runner.learn
@@ -121,7 +121,7 @@ def run_fit(runner: Runner, with_events: Callable[[Callable[[], None]], None]) -
     accumulation = last_of(learn, GradientAccumulation)
     family = family_of(learn)
     if isinstance(family, TokenFamily):
-        learn.dls = with_stream(learn.dls, family.stream)
+        learn.dls = with_stream(learn.dls, family.stream(learn.model))
 
     def epochs() -> None:
         for learn.epoch in range(fit.epoch, learn.n_epoch):  # noqa: B020

@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/compat/loop.ipynb #747a65cc
+# %% ../../nbs/api/compat/loop.ipynb #3a49c550
 from fastai.callback.fp16 import AMPMode
 from fastai.text.models.awdlstm import AWD_LSTM
-from ..data.streams import Blocks
 from fastai.callback.progress import CSVLogger
 from collections.abc import Callable
 from fastai.callback.core import Callback
@@ -16,6 +15,7 @@ from contextvars import ContextVar
 from fastai.callback.training import GradientAccumulation
 from fastcore.foundation import L
 from fastai.callback.schedule import LRFinder
+from ..data.streams import Lanes
 from fastai.learner import Learner
 from fastai.callback.fp16 import MixedPrecision
 from fastai.callback.schedule import ParamScheduler
@@ -44,7 +44,7 @@ from .context import synchronise
 import torch
 import warnings
 
-# %% ../../nbs/api/compat/loop.ipynb #7dd0d61e
+# %% ../../nbs/api/compat/loop.ipynb #01b70dc3
 @replaces(Learner, "_do_one_batch", text_only=True)
 def _one_batch(stock: Stock, runner: Runner) -> None:
     runner.one_batch()
@@ -73,7 +73,7 @@ def _validate(stock: Stock, runner: Runner, *args: object, **kwargs: object) -> 
 
 @replaces(Learner, "get_preds", text_only=True)
 def _get_preds(stock: Stock, runner: Runner, *args: object, **kwargs: object) -> object:
-    if getattr(runner.learn.dls.train, "stream", None) is Blocks:  # Its batches do not continue each other in time
+    if getattr(runner.learn.dls.train, "stream", Lanes) is not Lanes:  # Its batches do not continue each other in time
         kwargs |= dict(concat_dim=0, reorder=False)
     with runner.during(None):
         return stock(runner.learn, *args, **kwargs)

@@ -6,9 +6,8 @@
 __all__ = ['KeyedLoader', 'DistributedLMDataLoader', 'DocumentLoader', 'Adoption', 'CorpusLoaders', 'with_stream',
            'check_enough_tokens', 'lm_dls', 'clas_dls']
 
-# %% ../../nbs/api/data/loaders.ipynb #3f062c0d
+# %% ../../nbs/api/data/loaders.ipynb #f54e313e
 from typing import Any
-from .streams import Blocks
 from ..corpus.store import Corpus
 from fastai.data.core import DataLoaders
 from .texts import IGNORE
@@ -21,6 +20,7 @@ from .dataset import Labels
 from .streams import Lanes
 from ..storage import PathLike
 from collections.abc import Sequence
+from .streams import Stream
 from fastai.text.data import TensorText
 from .dataset import TextDataset
 from .texts import Texts
@@ -112,12 +112,12 @@ class KeyedLoader(TfmdDL):
         rows = range(min(max_n, len(b[0])))
         return L([self.dataset.decode(tuple(unpadded(t[row]) for t in b), full=full) for row in rows])
 
-# %% ../../nbs/api/data/loaders.ipynb #47059f91
+# %% ../../nbs/api/data/loaders.ipynb #b1397c35
 class DistributedLMDataLoader(KeyedLoader):
     "Language-model batches in which every token but the first is a target once an epoch."
 
     types = (LMTensorText, TensorText)
-    stream: type[Lanes] | type[Blocks] = Lanes
+    stream: Stream = Lanes
 
     def __init__(self, dataset: TextDataset, bs: int = 64, seq_len: int = 72, **kwargs: Any) -> None:
         check_positive(seq_len=seq_len)
@@ -190,10 +190,10 @@ class CorpusLoaders(DataLoaders):
             kwargs = {"bs": len(dataset), "get_idxs": list(range(len(dataset))).copy, **kwargs}
         return self.valid.new(dataset, **kwargs)
 
-# %% ../../nbs/api/data/loaders.ipynb #eaa30bcb
-def with_stream(dls: DataLoaders, stream: type[Lanes] | type[Blocks]) -> DataLoaders:
+# %% ../../nbs/api/data/loaders.ipynb #a8c8cd30
+def with_stream(dls: DataLoaders, stream: Stream) -> DataLoaders:
     "`dls`, or a copy whose language-model loaders lay the text out by `stream`."
-    if getattr(type(dls.train), "stream", None) is None or all(dl.stream is stream for dl in dls.loaders):
+    if getattr(type(dls.train), "stream", None) is None or all(dl.stream == stream for dl in dls.loaders):
         return dls
     dls = type(dls)(*(dl.new() for dl in dls.loaders), path=dls.path, device=dls.device)
     for dl in dls.loaders:

@@ -210,13 +210,14 @@ class LSTMLanguageModel(_LSTM, TokenFamily):
     def stages(self, model: SequentialRNN, steps_per_epoch: int, pretrained: bool) -> list[Stage]:
         return lm_stages(_n_weights(model), steps_per_epoch, pretrained)
 
-# %% ../../nbs/api/models/awd_lstm.ipynb #e64f193f
+# %% ../../nbs/api/models/awd_lstm.ipynb #b6f66821
 def _linears(model: SequentialRNN) -> list[nn.Linear]:
     return [layer for layer in model[1].modules() if isinstance(layer, nn.Linear)]
 
 
 class LSTMClassifier(_LSTM, DocumentFamily):
     name = "classifier"
+    student_config = {"embed_p": 0.4}  # Before `drop_mult`; fastai's is 0.05
 
     def owns(self, model: nn.Module) -> bool:
         parts = [*model.children()] if _is(model, SequentialRNN) else []

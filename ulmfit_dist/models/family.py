@@ -6,9 +6,8 @@
 __all__ = ['State', 'M', 'Task', 'Description', 'ModelRequest', 'Footprint', 'Traits', 'TokenOutput', 'TokenBody', 'DocumentBody',
            'activation_penalty', 'Family', 'Startable', 'TokenFamily', 'DocumentFamily']
 
-# %% ../../nbs/api/models/family.ipynb #3538f170
+# %% ../../nbs/api/models/family.ipynb #8b27447e
 from typing import Any
-from ..data.streams import Blocks
 from collections.abc import Callable
 from fastai.callback.core import Callback
 from ..parallel.context import Cut
@@ -23,6 +22,7 @@ from pathlib import Path
 from typing import Protocol
 from .schedule import Stage
 from ..parallel.context import StepContext
+from ..data.streams import Stream
 from torch import Tensor
 from ..corpus.tokenizers.kinds import TextTokenizer
 from typing import TypeVar
@@ -232,9 +232,15 @@ class Family(Generic[M]):
     def read(self, folder: Path) -> dict[str, Tensor]:
         return load_tensors(folder / "model.safetensors")
 
-# %% ../../nbs/api/models/family.ipynb #089c490c
+# %% ../../nbs/api/models/family.ipynb #34ed643f
 class Startable(Family[M]):
     "A family that makes its own learners."
+
+    student_config: dict[str, Any] | None = None  # For self-training; None if that is not done by default
+
+    def adapts(self, start: object) -> bool:
+        "Whether `fit` by default trains `start` on the target text before the classifier."
+        return True
 
     def starts_from(self, start: object) -> bool:
         raise NotImplementedError
@@ -255,12 +261,16 @@ class Startable(Family[M]):
         "What the commands add to its learner."
         return []
 
-# %% ../../nbs/api/models/family.ipynb #066b7d98
+# %% ../../nbs/api/models/family.ipynb #ac685d35
 class TokenFamily(Family[M]):
     "A family of language models."
 
     task = Task.NEXT_TOKEN
-    stream: type[Lanes] | type[Blocks] = Lanes  # How the text is laid out in rows
+    writes = True  # Whether it can continue a text; if not, only some of a batch's tokens are targets
+
+    def stream(self, model: M) -> Stream:
+        "How the text is laid out in rows."
+        return Lanes
 
     def body(self, model: M, context: StepContext, state: State | None) -> TokenBody:
         raise NotImplementedError
@@ -289,6 +299,10 @@ class DocumentFamily(Family[M]):
     def chunk_length(self, model: M) -> int | None:
         "How many tokens of a document it reads at a time, if not all."
         return None
+
+    def tokens_at_once(self, model: M, ids: Tensor) -> int:
+        "How many of a row's tokens are in hand together, for planning the memory."
+        return self.chunk_length(model) or ids.shape[1]
 
     def describe_head(self, model: M) -> dict[str, Any]:
         "What its bundle's `head` holds besides the labels."

@@ -26,7 +26,10 @@ from ..tensors import seeded
 import torch
 import traceback
 
-# %% ../../nbs/api/models/keyed.ipynb #5bf6d9b7
+# %% ../../nbs/api/models/keyed.ipynb #192cbfd3
+_FUSED_ATTENTION = torch._C._nn.scaled_dot_product_attention
+
+
 class _KeyedDropout(TorchFunctionMode):
     def __init__(self, context: StepContext, rows: Sequence[int]) -> None:
         super().__init__()
@@ -48,11 +51,39 @@ class _KeyedDropout(TorchFunctionMode):
         mask = self._kept(input, 1 - p).to(input.dtype) / max(1 - p, 1e-9)
         return input.mul_(mask) if inplace else input * mask
 
+    def _attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        "Unfused, since the fused kernels draw their own masks."
+        if enable_gqa:
+            key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
+        scores = query @ key.transpose(-1, -2) * (scale or query.shape[-1] ** -0.5)
+        if is_causal:
+            attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+        if attn_mask is not None:
+            hidden = torch.finfo(scores.dtype).min
+            scores = scores.masked_fill(~attn_mask, hidden) if attn_mask.dtype == torch.bool else scores + attn_mask
+        return self._dropout(scores.softmax(-1).to(value.dtype), dropout_p) @ value
+
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> object:
         if func is nn.functional.dropout and not _being_checkpointed():
             return self._dropout(*args, **kwargs or {})
+        if (
+            func is _FUSED_ATTENTION
+            and (args[4:5] or [(kwargs or {}).get("dropout_p")])[0]
+            and not _being_checkpointed()
+        ):
+            return self._attention(*args, **kwargs or {})
         if func is Tensor.bernoulli_ and len(args) == 2 and isinstance(args[1], float) and not _being_checkpointed():
             return args[0].copy_(self._kept(args[0], args[1]))
         return func(*args, **kwargs or {})
@@ -93,8 +124,8 @@ def _same(a: Tensor, b: Tensor) -> bool:
         a, b, rtol=1e-3, atol=2e-3 * float(a.abs().max()) + 1e-9, equal_nan=True
     )
 
-# %% ../../nbs/api/models/keyed.ipynb #5916e50e
-_UNKEYED = "draws random numbers that cannot be keyed by row, as the dropout inside an RNN or attention does"
+# %% ../../nbs/api/models/keyed.ipynb #31a8786b
+_UNKEYED = "draws random numbers that cannot be keyed by row, as the dropout inside an RNN does"
 
 
 def _judge(

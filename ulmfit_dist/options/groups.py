@@ -167,7 +167,7 @@ class Training(Options):
         None, "checkpoint this often, besides every epoch and ten minutes", whole(), "STEPS", result=False
     )
 
-# %% ../../nbs/api/options/groups.ipynb #571713a1
+# %% ../../nbs/api/options/groups.ipynb #6c0b9311
 @dataclass(frozen=True)
 class Recipe(Options):
     "The stages of `fit`. Its epochs, lr, drop_mult and wd are the classifier's."
@@ -177,7 +177,9 @@ class Recipe(Options):
         None, "rounds of training on guessed labels; by default 2 if labels are scarce", whole(0, 100), "ROUNDS"
     )
     pretrain_epochs: int | None = option(None, "epochs on the general text", whole(1, 10**6), "N")
-    lm_epochs: int | None = option(None, "the language model's epochs on the target text", whole(1, 10**6), "N")
+    lm_epochs: int | None = option(
+        None, "the language model's epochs on the target text; 0 skips that stage", whole(0, 10**6), "N"
+    )
     lm_lr: float | None = option(None, "its peak learning rate there", _RATE, "LR")
 
 

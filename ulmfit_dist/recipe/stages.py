@@ -6,7 +6,7 @@
 __all__ = ['Result', 'check_patience', 'lm_defaults', 'train_lm', 'classifier_defaults', 'train_classifier', 'run_lm',
            'run_classifier']
 
-# %% ../../nbs/api/recipe/stages.ipynb #de26e9c7
+# %% ../../nbs/api/recipe/stages.ipynb #8a8fa6ed
 from typing import Any
 from ..bundle.store import Bundle
 from ..corpus.store import Corpus
@@ -24,6 +24,7 @@ from ..resume.record import Run
 from ..train.callbacks import SampledSoftmax
 from ..models.schedule import Stage
 from ..models.family import Startable
+from ..models.family import Task
 from ..options.groups import Training
 from ..errors import UlmfitError
 from ..data.texts import as_corpus
@@ -42,6 +43,8 @@ from ..resume.record import open_run
 from functools import partial
 from contextlib import redirect_stdout
 from dataclasses import replace
+from ..bundle.hub import resolve_start
+from ..models.registry import starter
 import sys
 from ..train.progress import to_terminal
 from .selftrain import with_guesses
@@ -121,7 +124,7 @@ def train_lm(corpus: Corpus, run: Run, start_from: object, training: Training, r
     stages = fitted(_schedule(run, corpus.fingerprint, stages), training.epochs, training.lr)
     return _fit_stages(learn, stages, run.folder, training, rate_flag)
 
-# %% ../../nbs/api/recipe/stages.ipynb #a6dde0b4
+# %% ../../nbs/api/recipe/stages.ipynb #a44eacd3
 def classifier_defaults(n_documents: int, n_outputs: int, kind: str | None) -> dict[str, Any]:
     "The `bs`, the label smoothing and the learner's arguments, for that much data and that many classes."
     many = n_outputs >= MANY and kind == "single"
@@ -137,7 +140,7 @@ def classifier_defaults(n_documents: int, n_outputs: int, kind: str | None) -> d
 def train_classifier(
     corpus: Corpus,
     run: Run,
-    start_from: Bundle | PathLike | None,  # A language model, or None to start from scratch
+    start_from: object,  # A language model, or None to start from scratch
     training: Training,
     guesses: tuple[Corpus, list[list[int]]] | None = None,  # For self-training: more text, and `guess_labels` of it
 ) -> Result:
@@ -145,7 +148,8 @@ def train_classifier(
     n_documents = len(corpus.train.labelled) + (len(guesses[1]) if guesses else 0)
     defaults = classifier_defaults(n_documents, len(corpus.classes), corpus.label_kind)
     defaults["size"] = "base" if start_from is None else None
-    defaults["config"] = {"embed_p": 0.4} if guesses else None  # Before `drop_mult`; fastai's is 0.05
+    start_from = resolve_start(start_from, corpus.tokenizer.spec.get("lang", "en"), training.backwards)
+    defaults["config"] = getattr(starter(Task.DOCUMENT, start_from), "student_config", None) if guesses else None
     chosen = _chosen(run, corpus.fingerprint, defaults, training)
     dls = clas_dls(corpus, chosen.pop("bs"), training.seed, training.backwards, path=run.folder)
     if guesses:
@@ -156,6 +160,7 @@ def train_classifier(
         dls, start_from, training.micro_bs, max_memory=training.max_memory, seq_len=training.seq_len, **chosen
     )
     family = cast(Startable, family_of(learn))
+    learn.add_cbs(family.callbacks())
     if guesses:  # A student has its own schedule
         stages = _schedule(run, corpus.fingerprint, family.student_stages(learn.model, len(dls.train)))
     else:

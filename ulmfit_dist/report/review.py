@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['MAX_DOCUMENTS', 'review_run', 'headline', 'warnings_of', 'format_review']
 
-# %% ../../nbs/api/report/review.ipynb #9a98b2e4
+# %% ../../nbs/api/report/review.ipynb #06143571
 from typing import Any
 from ..bundle.store import Bundle
 from ..predict.classify import Classifier
 from ..corpus.store import Corpus
 from pathlib import Path
 from ..storage import PathLike
+from ..models.family import TokenFamily
 from ..errors import UlmfitError
 from sklearn.metrics import confusion_matrix
 from ..resume.history import corpus_of
@@ -62,7 +63,7 @@ def _score(bundle: Bundle, corpus: Corpus) -> dict[str, Any]:
     ]
     return found
 
-# %% ../../nbs/api/report/review.ipynb #5577b41b
+# %% ../../nbs/api/report/review.ipynb #bb67cfdf
 def _stage(name: str, folder: Path) -> dict[str, Any]:
     stage = {"name": name, "epochs": read_metrics(folder), **read_json(folder / "curves.json")}
     bundle = read_bundle(folder) if has_manifest(folder / "bundle", "bundle") else None
@@ -72,7 +73,7 @@ def _stage(name: str, folder: Path) -> dict[str, Any]:
             stage["scores"] = _score(bundle, corpus)
     if bundle:
         stage["model"] = bundle.summary()
-        if not bundle.head:
+        if isinstance(bundle.family, TokenFamily) and bundle.family.writes:
             stage["samples"] = [generate(bundle, n_tokens=40, seed=seed) for seed in range(3)]
     return stage
 

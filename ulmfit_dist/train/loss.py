@@ -82,7 +82,7 @@ def _top(logits: Tensor) -> Tensor:
         return torch.from_numpy(logits.detach().numpy().argmax(1))  # Several times faster than torch's
     return logits.argmax(1)
 
-# %% ../../nbs/api/train/loss.ipynb #be5c68cf
+# %% ../../nbs/api/train/loss.ipynb #7ab29bab
 class Decoder:
     "The decoder and the loss for one step. In training, the decoder's gradients must exist."
 
@@ -108,7 +108,7 @@ class Decoder:
         "These tokens' part of the loss, and the gradient of the scaled loss for `features`."
         loss = shares.new_zeros(())
         grad = torch.zeros_like(features)
-        size = self.chunk or len(y)
+        size = self.chunk or max(1, len(y))
         one_chunk = (
             self._by_autograd if self.smoothing is None or isinstance(self.linear, Passthrough) else self._cross_entropy
         )
@@ -116,6 +116,17 @@ class Decoder:
             part = slice(start, start + size)
             loss += one_chunk(features[part], y[part], shares[part], grad[part], None if top is None else top[part])
         return loss, grad
+
+    def at_targets(
+        self, features: Tensor, y: Tensor, shares: Tensor, top: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        "The same as a call, but quicker where few tokens have a target."
+        at = (y != IGNORE).nonzero()[:, 0]
+        tops = None if top is None else top[at]
+        loss, grad = self(features[at], y[at], shares[at], tops)
+        if top is not None and tops is not None:
+            top[at] = tops
+        return loss, torch.zeros_like(features).index_copy_(0, at, grad)
 
     def _cross_entropy(self, features: Tensor, y: Tensor, shares: Tensor, grad: Tensor, top: Tensor | None) -> Tensor:
         h = features.to(self.dtype)

@@ -131,7 +131,7 @@ def _loss_options(learn: Learner, context: StepContext, linear: nn.Linear, works
         learn.loss_func, chunk, workspace.chances if sampled else None, scored, need_logits(learn.metrics)
     )
 
-# %% ../../nbs/api/train/steps.ipynb #51760c7f
+# %% ../../nbs/api/train/steps.ipynb #0df1c356
 def set_up_step(
     learn: Learner, workspace: Workspace, carried: Carried, fit: int, layout: Layout
 ) -> tuple[StepContext, TokenTask | DocumentTask]:
@@ -159,7 +159,7 @@ def set_up_step(
         linear = family.decoder(model) or Passthrough(traits.width, next(model.parameters()))
         task = TokenTask(model, family, linear, _loss_options(learn, context, linear, workspace), planner, carried, ids)
     else:
-        demand = Demand(len(ids), family.chunk_length(model) or ids.shape[1], True, traits.cut)
+        demand = Demand(len(ids), family.tokens_at_once(model, ids), True, traits.cut)
         task = DocumentTask(model, family.body(model, context, ids), learn.loss_func, planner)
     frozen = tuple(p.requires_grad for p in model.parameters())
     planner.prepare(demand, frozen, lambda: needs_of(model, family, demand.seq_len, bool(last_of(learn, ChunkedLoss))))

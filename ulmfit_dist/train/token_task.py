@@ -62,7 +62,7 @@ class _Local(NamedTuple):
     top: Tensor | None  # Each token's likeliest successor
     features: Tensor | None
 
-# %% ../../nbs/api/train/token_task.ipynb #f8c0b861
+# %% ../../nbs/api/train/token_task.ipynb #ee099cb6
 @dataclass
 class TokenTask:
     "Forward and backward are both over before `after_pred`, since no micro-batch's graph is kept."
@@ -93,7 +93,9 @@ class TokenTask:
         for rows in (slice(run.start, run.stop) for run in runs):
             out, raw, dropped = body(self.ids[rows], rows)
             tops = None if top is None else top[rows].flatten()
-            part, grad = decoder(out.detach().flatten(0, 1), y[rows].flatten(), shares[rows].flatten(), tops)
+            part, grad = (decoder if self.family.writes else decoder.at_targets)(
+                out.detach().flatten(0, 1), y[rows].flatten(), shares[rows].flatten(), tops
+            )
             loss += part
             if lasting:
                 self.carried.logits = decoder.buffer

@@ -241,15 +241,15 @@ class HubTokenizer(TextTokenizer):
         named = {f"{name}_token": self.vocab[n] for name, n in ids.items() if n is not None}
         return require("transformers", "transformers").PreTrainedTokenizerFast(tokenizer_object=self._build(), **named)
 
-# %% ../../../nbs/api/corpus/tokenizers/kinds.ipynb #87adb35c
-def from_hf(tokenizer: Any, kind: str = "hf") -> TextTokenizer:
+# %% ../../../nbs/api/corpus/tokenizers/kinds.ipynb #07b9896d
+def from_hf(tokenizer: Any, kind: str = "hf", flag: str = "--tok") -> TextTokenizer:
     "A `TextTokenizer` from a `transformers` or `tokenizers` tokenizer, or from the name or folder of one."
     if isinstance(name := tokenizer, str):
         auto = require("transformers", "transformers").AutoTokenizer
         try:
             tokenizer = auto.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
         except (OSError, ValueError) as error:
-            raise UlmfitError(f"Could not load the tokenizer {name!r}: {hub_trouble(error)}. Check --tok.") from error
+            raise UlmfitError(f"Could not load the tokenizer {name!r}: {hub_trouble(error)}. Check {flag}.") from error
     backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
     if not hasattr(backend, "to_str"):
         raise UlmfitError(f"{type(tokenizer).__name__} has no tokenizer.json form. Pass a fast tokenizer.")
