@@ -222,6 +222,48 @@ def test_what_cannot_be_cut_says_so_before_the_first_step(corpus, case, cause, c
     )
 
 
+@pytest.mark.parametrize("n_out", [3, None])
+def test_a_loss_kept_on_the_model_counts_and_an_unused_weight_is_not_decayed(corpus, n_out):
+    class Keeps(nn.Module):
+        def forward(self, x):
+            self.aux = x.square().mean()
+            return x
+
+    def add(cb):
+        cb.learn.loss_grad = cb.loss_grad + 50 * cb.model.middle.aux
+
+    def fit(*cbs):
+        torch.manual_seed(0)
+        model = Net(corpus, Keeps(), n_out)
+        model.unused = nn.Parameter(torch.ones(3, 3))
+        steps(
+            recorded(Learner(clas_dls(corpus) if n_out else lm_dls(corpus, 64, 40), model, wd=1.0, cbs=list(cbs))),
+            8,
+            0.1,
+        )
+        assert torch.equal(model.unused, torch.ones(3, 3))
+        return float(model.middle.aux.detach())
+
+    assert fit(Callback(after_loss=add)) < 0.9 * fit()
+    with pytest.raises(UlmfitError, match="keeps a loss of its own"):
+        fit(AccumulateGradients(4))
+
+
+@pytest.mark.parametrize("disguise", ["masked logit", "zero output layer"])
+def test_state_is_found_behind(corpus, disguise):
+    model = Net(corpus, Stateful())
+    model.out.bias.data[1].fill_(-1e4) if disguise == "masked logit" else model.out.weight.data.zero_()
+    before = model.out.weight.clone()
+    with pytest.raises(UlmfitError, match="carries state"):
+        Learner(lm_dls(corpus, 8, 9), model, cbs=AccumulateGradients(2)).fit(1)
+    assert torch.equal(model.out.weight, before)
+
+
+def test_a_language_model_gives_losses_with_its_predictions(corpus):
+    probabilities, targets, losses = small_lm(corpus).get_preds(with_loss=True)
+    assert gap(losses, -probabilities.gather(2, targets.clamp(min=0)[..., None])[:, :20, 0].log().mean(1)) < 1e-5
+
+
 def test_what_would_train_wrongly_is_refused(corpus):
     with pytest.raises(UlmfitError, match="bidir"):
         small_lm(corpus, config=MICRO | {"bidir": True})

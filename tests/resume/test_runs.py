@@ -146,9 +146,9 @@ def test_other_settings_or_text_are_named_and_touch_nothing(run):
 
 def test_a_run_keeps_the_defaults_that_it_began_with(corpus, monkeypatch):
     line = f"lm {corpus.path} r --size tiny"
-    monkeypatch.setattr("ulmfit_dist.models.schedule.epochs_for", lambda *args: 1)
+    monkeypatch.setattr("ulmfit_dist.models.lstm_schedule.epochs_for", lambda *args: 1)
     result = cli(line)
-    monkeypatch.setattr("ulmfit_dist.models.schedule.epochs_for", lambda *args: 2)
+    monkeypatch.setattr("ulmfit_dist.models.lstm_schedule.epochs_for", lambda *args: 2)
     monkeypatch.setattr("ulmfit_dist.recipe.stages.lm_defaults", lambda *args: dict(bs=5, drop_mult=0.2, wd=0.3))
     monkeypatch.setattr(
         Training.__init__, "__defaults__", tuple(30 if one == 72 else one for one in Training.__init__.__defaults__)
@@ -386,3 +386,92 @@ def test_a_misspelt_keyword_names_the_nearest():
         fit_ulmfit(weather(), "r", lm_epoch=1)
     with pytest.raises(TypeError, match="Did you mean 'text_col'"):
         prepare_corpus(weather(), "c", text_cols="text")
+
+
+def test_a_learner_that_diverged_does_not_train_on_over_a_good_bundle(corpus):
+    learn = small_lm(corpus, 64, cbs=[Resumable("r"), EncoderHandoff("r/bundle")])
+    learn.fit(1, 1e-2)
+    before = contents("r/bundle")
+    for lr, message in (300, "Training diverged"), (1e-3, "still has the weights that diverged"):
+        with pytest.raises(UlmfitError, match=message):
+            learn.fit(1, lr)
+    assert contents("r/bundle") == before
+
+
+def test_a_resumed_run_sets_aside_an_old_twin_and_a_finished_one_restores_its_own_bundle(corpus):
+    def fit(run, *cbs, lr=1e-2):
+        small_classifier(corpus, 64, cbs=[Resumable(run, 2), EncoderHandoff("b"), *cbs]).fit(1, lr)
+        return contents("b")[Path("b/model.safetensors")]
+
+    bundle_from(small_classifier(corpus)).save("b")
+    bundle_from(small_classifier(corpus, backwards=True)).save("b/backward")
+    with pytest.raises(ZeroDivisionError):
+        fit("r", Callback(before_batch=lambda cb: 1 / (cb.train_iter - 3)))
+    assert fit("r") != fit("other", lr=1e-3) and load_bundle("b").twin is None
+    assert fit("r") == fit("fresh")
+
+
+def test_a_full_disk_leaves_both_models_of_a_bundle(corpus, monkeypatch):
+    bundle_from(small_classifier(corpus)).save("b")
+    bundle_from(small_classifier(corpus, backwards=True)).save("b/backward")
+    both, forward, before = load_bundle("b"), bundle_from(small_classifier(corpus)), contents("b")
+
+    def full(*args):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("ulmfit_dist.tensors.save_file", full)
+    for bundle in both, forward:
+        with pytest.raises(UlmfitError, match="No space left"):
+            bundle.save("b")
+    assert contents("b") == before
+
+
+def test_a_run_inside_a_new_one_does_not_pass_for_its_beginning(corpus):
+    for run in "r/first", "r":
+        cli(f"lm {corpus.path} {run} --size tiny --epochs 1")
+    assert "--schedule" in cli(f"lm {corpus.path} r --size tiny --epochs 1 --schedule slanted", 2)
+
+
+def test_an_edited_loss_is_noticed_and_an_annealed_one_is_not_taken_for_that(corpus):
+    class Annealed(torch.nn.Module):
+        def __init__(self, temperature=1.0):
+            super().__init__()
+            self.temperature = temperature
+
+        def forward(self, logits, y):
+            return torch.nn.functional.cross_entropy(logits / self.temperature, y)
+
+    def fit(run, loss, *cbs):
+        learn = small_classifier(corpus, 64, loss_func=loss, cbs=[Resumable(run), *cbs])
+        learn.fit(1)
+        learn.fit(1)
+        return flat(learn)
+
+    def cool(cb):
+        cb.learn.loss_func.temperature *= 0.9
+
+    assert torch.equal(*(fit("r", Annealed(), Callback(after_train=cool)) for _ in range(2)))
+    fit("s", lambda x, y: torch.nn.functional.cross_entropy(x, y, torch.tensor([1.0, 1.0, 9.0])))
+    with pytest.raises(UlmfitError, match="the loss is"):
+        fit("s", lambda x, y: torch.nn.functional.cross_entropy(x, y, torch.tensor([9.0, 1.0, 1.0])))
+
+
+def test_the_forked_child_of_a_killed_holder_blocks_nobody(corpus):
+    def fork_and_die(cb):
+        if not os.fork():
+            wait_until(Path("over").exists)
+        os._exit(0)
+
+    job = Job(1, lambda: small_lm(corpus, 64, cbs=[Resumable("r"), Callback(before_step=fork_and_die)]).fit(1))
+    try:
+        wait_until(lambda: job.processes[0].exitcode is not None)
+        assert len(steps(small_lm(corpus, 64, cbs=Resumable("r")), 2)) == 2
+    finally:
+        Path("over").touch()
+        job.kill()
+
+
+def test_saving_keeps_a_files_mode(corpus):
+    (file := (learn := small_lm(corpus)).save("a")).chmod(0o600)
+    learn.save("a")
+    assert file.stat().st_mode & 0o777 == 0o600

@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'Bundle', 'bundle_from', 'read_bundle', 'is_whole']
 
-# %% ../../nbs/api/bundle/store.ipynb #d48ca84f
+# %% ../../nbs/api/bundle/store.ipynb #2b3e686b
 from typing import Any
 from ..models.registry import AnyFamily
 from ..errors import DamagedError
 from ..models.family import Description
 from ..models.family import DocumentFamily
+from contextlib import ExitStack
 from fastai.learner import Learner
 from pathlib import Path
 from ..storage import PathLike
 from ..errors import UlmfitError
-from .publishing import check_bundle_folder
+from .writing import check_bundle_folder
 from dataclasses import dataclass
 from ..data.describe import describe_text
 from ..models.registry import family_named
@@ -26,14 +27,15 @@ import html
 from ..data.describe import labels_in
 from ..corpus.tokenizers.kinds import load_tokenizer
 from torch import nn
-from .publishing import publishing
+from functools import partial
+from .writing import publishing
 from ..storage import read_manifest
-from .publishing import retire_twin
+from .writing import retire_twin
 from contextlib import suppress
-from .publishing import twin_folder
-from .publishing import verify_weights
+from .writing import twin_folder
+from .writing import verify_weights
 
-# %% ../../nbs/api/bundle/store.ipynb #137888fa
+# %% ../../nbs/api/bundle/store.ipynb #4bd75a60
 FORMAT_VERSION = 2  # The newest that is read; each family writes the oldest that can hold it
 
 
@@ -74,21 +76,22 @@ class Bundle(Description):
         path = Path(path)
         self.manifest()  # What cannot be saved is refused before anything is touched
         check_bundle_folder(path)
-        if self.twin is None:
-            retire_twin(path)
-        else:
-            check_bundle_folder(twin_folder(path))
-            (twin_folder(path) / "bundle.json").unlink(missing_ok=True)
-        self.write(path)
-        if self.twin:
-            self.twin.write(twin_folder(path))
+        with ExitStack() as stack:  # Both are staged before either replaces anything
+            first = partial(retire_twin, path)
+            if self.twin:
+                self.twin._fill(stack.enter_context(publishing(twin_folder(path), self.twin.manifest())))
+                first = partial((twin_folder(path) / "bundle.json").unlink, missing_ok=True)
+            self._fill(stack.enter_context(publishing(path, self.manifest(), first)))
         return path
 
     def write(self, path: Path) -> None:
         "Write this one model, and leave any backward one in `path` as it is."
         with publishing(path, self.manifest()) as staging:
-            self.tokenizer.save(staging)
-            self.family.write(self, staging)
+            self._fill(staging)
+
+    def _fill(self, staging: Path) -> None:
+        self.tokenizer.save(staging)
+        self.family.write(self, staging)
 
     def summary(self) -> dict[str, Any]:
         "What the bundle is, in a few plain values."

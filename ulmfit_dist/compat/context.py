@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['keyed_loaders', 'synchronise', 'distributed', 'run_fit', 'Rollback']
 
-# %% ../../nbs/api/compat/context.ipynb #d1d3ea3e
+# %% ../../nbs/api/compat/context.ipynb #eab9a9f5
 from ..train.callbacks import AccumulateGradients
 from collections.abc import Callable
 from fastai.callback.core import CancelEpochException
@@ -39,6 +39,7 @@ from ..devices import local_device
 from ..train.steps import new_workspace
 from contextlib import nullcontext
 from ..tensors import pack
+from ..resume.divergence import remembering_divergence
 from ..tensors import save_tensors
 import tempfile
 import torch
@@ -112,7 +113,7 @@ def _check_trainable(runner: Runner) -> None:
             "After changing the model, call learn.create_opt(); make a loss's own parameters part of the model."
         )
 
-# %% ../../nbs/api/compat/context.ipynb #035492e1
+# %% ../../nbs/api/compat/context.ipynb #cfd52244
 def run_fit(runner: Runner, with_events: Callable[[Callable[[], None]], None]) -> None:
     "One call of `fit`; `with_events` fires `before_fit` and `after_fit` around what it is given."
     learn = runner.learn
@@ -124,8 +125,9 @@ def run_fit(runner: Runner, with_events: Callable[[Callable[[], None]], None]) -
         learn.dls = with_stream(learn.dls, family.stream(learn.model))
 
     def epochs() -> None:
-        for learn.epoch in range(fit.epoch, learn.n_epoch):  # noqa: B020
-            learn._with_events(learn._do_epoch, "epoch", CancelEpochException)
+        with remembering_divergence(runner):
+            for learn.epoch in range(fit.epoch, learn.n_epoch):  # noqa: B020
+                learn._with_events(learn._do_epoch, "epoch", CancelEpochException)
 
     with ExitStack() as stack:
         if runner.adoption and runner.adoption.n_acc != getattr(accumulation, "n_acc", None):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/compat/saving.ipynb #e98c5605
+# %% ../../nbs/api/compat/saving.ipynb #54f2d4e7
 from typing import Any
 from ..resume.handoff import EncoderHandoff
 from collections.abc import Iterator
@@ -23,8 +23,10 @@ import fastai.learner
 import os
 from fastai.torch_core import rank_distrib
 from .replacing import replaces
+import shutil
+from contextlib import suppress
 
-# %% ../../nbs/api/compat/saving.ipynb #beb5aeb9
+# %% ../../nbs/api/compat/saving.ipynb #adca1b1f
 @contextmanager
 def _replacing(file: object) -> Iterator[object]:
     "Yield what to write in place of `file`: a temporary path, unless it is no regular file or is not written here."
@@ -33,6 +35,8 @@ def _replacing(file: object) -> Iterator[object]:
         return
     with atomic(os.path.realpath(file)) as staged:
         yield staged
+        with suppress(OSError):  # There may be no earlier file
+            shutil.copymode(file, staged)
 
 
 @replaces(fastai.learner, "save_model")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LSTMLanguageModel', 'LSTMClassifier']
 
-# %% ../../nbs/api/models/awd_lstm.ipynb #baf2bf6a
+# %% ../../nbs/api/models/awd_lstm.ipynb #0a18c42d
 from fastai.text.models.awdlstm import AWD_LSTM
 from typing import Any
 from collections.abc import Callable
@@ -25,7 +25,7 @@ from .lstm_shapes import SIZES
 from fastai.text.models.core import SentenceEncoder
 from fastai.text.models.core import SequentialRNN
 from fastai.layers import SigmoidRange
-from .schedule import Stage
+from .lstm_schedule import Stage
 from .family import Startable
 from .family import State
 from ..parallel.context import StepContext
@@ -40,7 +40,7 @@ from .lstm_shapes import architecture
 from fastai.text.models.awdlstm import awd_lstm_lm_config
 from ..errors import check_choice
 from .lstm_shapes import check_config
-from .schedule import classifier_stages
+from .lstm_schedule import classifier_stages
 from ..data.describe import counts_of
 from ..data.describe import describe_text
 from .lstm_shapes import encoder_of
@@ -50,12 +50,12 @@ from fastai.text.models.core import get_text_classifier
 from .keyed import has_hooks
 from .keyed import keyed
 from fastai.text.learner import language_model_learner
-from .schedule import lm_stages
+from .lstm_schedule import lm_stages
 from .general import logits_in
 from torch import nn
 import numpy as np
 from dataclasses import replace
-from .schedule import student_stages
+from .lstm_schedule import student_stages
 from fastai.text.learner import text_classifier_learner
 import torch
 from .transfer import transfer
@@ -143,7 +143,7 @@ class _LSTMTokens:
     def finish(self) -> None:
         self.encoder.finish()
 
-# %% ../../nbs/api/models/awd_lstm.ipynb #721a996a
+# %% ../../nbs/api/models/awd_lstm.ipynb #83dfe7db
 class LSTMLanguageModel(_LSTM, TokenFamily):
     name = "lm"
 
@@ -165,7 +165,8 @@ class LSTMLanguageModel(_LSTM, TokenFamily):
         if self.decoder(model):
             return Traits()
         states = context.uniform((len(ids), 4, model[0].emb_sz), "trial").to(model[0].encoder.weight.dtype)
-        return try_out(model[1], lambda x: logits_in(model[1](x), context).features, states, context)
+        traits = try_out(model[1], lambda x: logits_in(model[1](x), context).features, states, context)
+        return traits._replace(width=traits.width or model[0].encoder.num_embeddings)
 
     def body(self, model: SequentialRNN, context: StepContext, state: State | None) -> TokenBody:
         return _LSTMTokens(model, context, state, own_head=self.decoder(model) is None)

@@ -6,7 +6,7 @@
 __all__ = ['State', 'M', 'Task', 'Description', 'ModelRequest', 'Footprint', 'Traits', 'TokenOutput', 'TokenBody', 'DocumentBody',
            'activation_penalty', 'Family', 'Startable', 'TokenFamily', 'DocumentFamily']
 
-# %% ../../nbs/api/models/family.ipynb #8b27447e
+# %% ../../nbs/api/models/family.ipynb #83cfd3e3
 from typing import Any
 from collections.abc import Callable
 from fastai.callback.core import Callback
@@ -20,7 +20,7 @@ from fastai.learner import Learner
 from typing import NamedTuple
 from pathlib import Path
 from typing import Protocol
-from .schedule import Stage
+from .lstm_schedule import Stage
 from ..parallel.context import StepContext
 from ..data.streams import Stream
 from torch import Tensor
@@ -174,7 +174,7 @@ def _structure(model: nn.Module) -> list[object]:
     ]
     return [*settings, *((name, tensor.shape) for name, tensor in weights_of(model).items())]
 
-# %% ../../nbs/api/models/family.ipynb #241dbc05
+# %% ../../nbs/api/models/family.ipynb #64c49519
 M = TypeVar("M", bound=nn.Module)
 
 
@@ -185,6 +185,7 @@ class Family(Generic[M]):
     task: Task
     format_version = 2  # Of its bundles; the first release knew only its own three kinds
     is_fastai = False  # Whether stock fastai has the same model
+    is_opaque = False  # Whether all that is known of the model is what calling it shows
 
     def owns(self, model: nn.Module) -> bool:
         raise NotImplementedError

@@ -104,27 +104,37 @@ def keyed(context: StepContext, rows: Sequence[int]) -> Iterator[None]:
     ):
         yield
 
-# %% ../../nbs/api/models/keyed.ipynb #6f731748
+# %% ../../nbs/api/models/keyed.ipynb #5c72079b
 @contextmanager
 def _restored(module: nn.Module) -> Iterator[Callable[[], bool]]:
     "Put back the module's buffers and attributes afterwards. Yields a test of whether a buffer has changed."
     attributes = [(part, vars(part).copy(), part._buffers.copy()) for part in module.modules()]
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
+    blank = [p for p in module.parameters() if p.ndim > 1 and not p.any()]  # They would hide what comes before them
+    for parameter in blank:
+        parameter.data.copy_(torch.arange(parameter.numel()).sin().view(parameter.shape))
     try:
         yield lambda: not all(torch.equal(now, then) for now, (_, then) in zip(module.buffers(), buffers))
     finally:
+        for parameter in blank:
+            parameter.data.zero_()
         for part, before, own in attributes:
             part.__dict__ = before | {"_buffers": own}
         for buffer, before_value in buffers:
             buffer.copy_(before_value)
 
 
-def _same(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape and torch.allclose(
-        a, b, rtol=1e-3, atol=2e-3 * float(a.abs().max()) + 1e-9, equal_nan=True
-    )
+def _same(a: Tensor, b: Tensor, tolerance: float = 1e-5) -> bool:
+    typical = float(a.abs().nanmedian())
+    return a.shape == b.shape and torch.allclose(a, b, rtol=tolerance, atol=tolerance * typical + 1e-9, equal_nan=True)
 
-# %% ../../nbs/api/models/keyed.ipynb #31a8786b
+
+def _keeps_a_loss(module: nn.Module) -> bool:
+    "Whether a call has left a number with a graph on one of its layers."
+    found = (value for part in module.modules() for value in vars(part).values())
+    return any(isinstance(value, Tensor) and value.ndim == 0 and value.grad_fn for value in found)
+
+# %% ../../nbs/api/models/keyed.ipynb #200a3d30
 _UNKEYED = "draws random numbers that cannot be keyed by row, as the dropout inside an RNN does"
 
 
@@ -137,7 +147,9 @@ def _judge(
         return Cut.NONE, "carries state from one batch to the next, which a resumed run will not have"
     if not _same(together[:1], run(x[[0, 0, 0]], range(3))[:1]):
         return Cut.NONE, "mixes the rows of a batch, as BatchNorm does, somewhere other than in a head"
-    if not _same(together, torch.cat([run(x[row : row + 1], [row]) for row in range(3)])):
+    if not _same(
+        together, torch.cat([run(x[row : row + 1], [row]) for row in range(3)]), 3e-2
+    ):  # Other shapes round otherwise
         return Cut.SINGLE_ROWS, _UNKEYED
     return Cut.ANY, ""
 
@@ -158,13 +170,15 @@ def try_out(module: nn.Module, call: Callable[[Tensor], Tensor], batch: Tensor, 
     x = batch[[0, len(batch) // 2, -1]]
     try:
         with _restored(module) as changed:
-            together = run(x, range(3))
+            with torch.set_grad_enabled(context.training):
+                together = run(x, range(3)).detach()
+            if _keeps_a_loss(module):
+                return Traits(Cut.NONE, "keeps a loss of its own, which belongs to the whole batch", together.shape[-1])
             cut, reason = _judge(run, x, together, changed)
     except (RuntimeError, ValueError, IndexError) as error:
         if is_out_of_memory(error):
             raise
-        with _restored(module):  # A fault of its own is raised again here
-            return Traits(Cut.NONE, "fails on part of a batch", run(batch, range(len(batch))).shape[-1])
+        return Traits(Cut.NONE, f"fails on part of a batch ({str(error).rstrip('.')})")
     if cut is Cut.ANY and any(drew):
         return Traits(Cut.SINGLE_ROWS, _UNKEYED, together.shape[-1])
     return Traits(cut, reason, together.shape[-1])

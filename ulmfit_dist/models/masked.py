@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MASKED', 'special_ids', 'MaskedLM', 'MaskedTransformer']
 
-# %% ../../nbs/api/models/masked.ipynb #a0440e43
+# %% ../../nbs/api/models/masked.ipynb #b4315a04
 from typing import Any
 from collections.abc import Callable
 from fastai.data.core import DataLoaders
@@ -14,7 +14,7 @@ from fastai.learner import Learner
 from ..data.streams import Masking
 from .family import ModelRequest
 from .pretrained import SavedByTransformers
-from .schedule import Stage
+from .lstm_schedule import Stage
 from .family import Startable
 from .family import State
 from ..parallel.context import StepContext
@@ -29,7 +29,7 @@ from .family import Traits
 from ..errors import UlmfitError
 from typing import cast
 from .pretrained import check_request
-from .schedule import epochs_for
+from .lstm_schedule import epochs_for
 from .transformer import fit_to_corpus
 from .pretrained import is_encoder
 from .pretrained import is_transformer

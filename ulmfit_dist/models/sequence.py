@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LSTM_ONLY', 'Framing', 'pool', 'SequenceClassifier', 'sequence_groups', 'TransformerClassifier']
 
-# %% ../../nbs/api/models/sequence.ipynb #28d6e5d4
+# %% ../../nbs/api/models/sequence.ipynb #a0041787
 from typing import Any
 from .transformer import CausalTransformer
 from fastai.data.core import DataLoaders
@@ -18,7 +18,7 @@ from .family import ModelRequest
 from .general import ModuleClassifier
 from pathlib import Path
 from .pretrained import SavedByTransformers
-from .schedule import Stage
+from .lstm_schedule import Stage
 from .family import Startable
 from ..parallel.context import StepContext
 from typing import TYPE_CHECKING
@@ -31,7 +31,7 @@ from typing import cast
 from .pretrained import check_request
 import copy
 from dataclasses import dataclass
-from .schedule import epochs_for
+from .lstm_schedule import epochs_for
 from .pretrained import grow_embedding
 from .pretrained import is_transformer
 from ..tensors import load_tensors

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CausalLM', 'causal_groups', 'fit_to_corpus', 'transformer_learner', 'starting_transformer', 'CausalTransformer']
 
-# %% ../../nbs/api/models/transformer.ipynb #77b97638
+# %% ../../nbs/api/models/transformer.ipynb #c413e14b
 from typing import Any
 from ..data.streams import Blocks
 from .pretrained import CAUSAL
@@ -19,7 +19,7 @@ from .family import ModelRequest
 from fastai.callback.rnn import ModelResetter
 from fastai.callback.rnn import RNNCallback
 from .pretrained import SavedByTransformers
-from .schedule import Stage
+from .lstm_schedule import Stage
 from .family import Startable
 from .family import State
 from ..parallel.context import StepContext
@@ -36,7 +36,7 @@ from typing import cast
 from .pretrained import check_own_tokenizer
 from .pretrained import check_request
 from .transfer import check_same_text
-from .schedule import epochs_for
+from .lstm_schedule import epochs_for
 from .pretrained import grow_embedding
 from .pretrained import is_transformer
 from .pretrained import load_transformer

@@ -30,7 +30,7 @@ class Sums(NamedTuple):
     loss: Tensor
     extra: Tensor
 
-# %% ../../nbs/api/parallel/reducer.ipynb #d700ca83
+# %% ../../nbs/api/parallel/reducer.ipynb #61411861
 class Reducer:
     "Adds up a step's gradients, loss and requests over the ranks."
 
@@ -72,6 +72,13 @@ class Reducer:
             sum_over(layout, self.buffer)
             self.agreed = Requests(*(count > 0 for count in self.tail[1:3].tolist()))
         return self.tail[0].clone()
+
+    def drop_unused(self, model: nn.Module) -> None:
+        "Take away the gradients that are zero on every rank, so that weight decay spares what the model never uses."
+        trained = [(p, p.grad) for p in model.parameters() if p.grad is not None]
+        for (parameter, _), used in zip(trained, torch.stack([grad.any() for _, grad in trained]).tolist()):
+            if not used:
+                parameter.grad = None
 
     def scale(self, times: float) -> None:
         self.buffer.mul_(times)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Inputs', 'Corpora', 'Start', 'fit_ulmfit']
 
-# %% ../../nbs/api/recipe/fit.ipynb #f3202dcc
+# %% ../../nbs/api/recipe/fit.ipynb #7d18ee17
 from ..bundle.store import Bundle
 from ..predict.classify import Classifier
 from ..corpus.store import Corpus
@@ -47,12 +47,12 @@ from ..corpus.prepare import prepare
 from ..bundle.store import read_bundle
 from dataclasses import replace
 from ..bundle.hub import resolve_start
-from ..bundle.publishing import retire_twin
+from ..bundle.writing import retire_twin
 from ..environment import say
 from ..models.registry import starter
 from .stages import train_classifier
 from .stages import train_lm
-from ..bundle.publishing import twin_folder
+from ..bundle.writing import twin_folder
 from .selftrain import unlabelled_in
 from ..parallel.group import wait_for_all
 from ..parallel.watchdog import watching

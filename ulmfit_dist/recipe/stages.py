@@ -6,7 +6,7 @@
 __all__ = ['Result', 'check_patience', 'lm_defaults', 'train_lm', 'classifier_defaults', 'train_classifier', 'run_lm',
            'run_classifier']
 
-# %% ../../nbs/api/recipe/stages.ipynb #8a8fa6ed
+# %% ../../nbs/api/recipe/stages.ipynb #120fb8f6
 from typing import Any
 from ..bundle.store import Bundle
 from ..corpus.store import Corpus
@@ -15,14 +15,14 @@ from ..errors import DivergedError
 from fastai.callback.tracker import EarlyStoppingCallback
 from ..resume.handoff import EncoderHandoff
 from fastai.learner import Learner
-from ..models.schedule import MANY
+from ..models.lstm_schedule import MANY
 from ..train.muon import Muon
 from pathlib import Path
 from ..storage import PathLike
 from ..resume.resumable import Resumable
 from ..resume.record import Run
 from ..train.callbacks import SampledSoftmax
-from ..models.schedule import Stage
+from ..models.lstm_schedule import Stage
 from ..models.family import Startable
 from ..models.family import Task
 from ..options.groups import Training
@@ -34,8 +34,8 @@ from ..data.loaders import clas_dls
 from ..learner import clas_learner
 from ..models.registry import family_of
 from ..learner import fit_slanted
-from ..models.schedule import fitted
-from ..models.schedule import head_width
+from ..models.lstm_schedule import fitted
+from ..models.lstm_schedule import head_width
 from ..options.fields import keywords
 from ..data.loaders import lm_dls
 from ..learner import lm_learner
@@ -62,7 +62,7 @@ def _chosen(run: Run, data: str, defaults: dict[str, Any], training: Training) -
 def _schedule(run: Run, data: str, stages: list[Stage]) -> list[Stage]:
     return [Stage(**stage) for stage in run.choose(f"schedule for {data}", [asdict(stage) for stage in stages])]
 
-# %% ../../nbs/api/recipe/stages.ipynb #a5ebe83d
+# %% ../../nbs/api/recipe/stages.ipynb #5ea8b1ce
 def _fit_stages(learn: Learner, stages: list[Stage], folder: Path, training: Training, rate_flag: str) -> Result:
     "Fit `stages` in turn, resumably, and give the bundle's path with the metrics of the epoch that it holds."
     monitor = "valid_loss" if training.patience else None
@@ -79,9 +79,8 @@ def _fit_stages(learn: Learner, stages: list[Stage], folder: Path, training: Tra
                 cbs = [EarlyStoppingCallback(patience=training.patience)] if monitor and stage is stages[-1] else []
                 fit(stage.epochs, stage.rates, cbs=cbs)
     except DivergedError as error:
-        flags = rate_flag + (" or --wd" if training.wd else "")
         raise DivergedError(
-            f"{error} Run the same command with a lower {flags}; the rate was {stage.lr:.3g}."
+            f"{error} Run the same command with a lower {rate_flag}; the rate was {stage.lr:.3g}."
         ) from None
     epochs = resumable.history.epochs
     scored = [row for row in epochs if monitor and row[monitor] is not None]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LOCK', 'HOLDER', 'check_run_folder', 'sole_writer']
 
-# %% ../../nbs/api/resume/folder.ipynb #7006eb58
+# %% ../../nbs/api/resume/folder.ipynb #fd967341
 from typing import BinaryIO
 from .checkpoint import Checkpoints
 from contextlib import ExitStack
@@ -25,6 +25,7 @@ from contextlib import suppress
 import sys
 import threading
 import time
+import weakref
 from ..storage import writing
 
 # %% ../../nbs/api/resume/folder.ipynb #fc012444
@@ -38,10 +39,23 @@ def check_run_folder(folder: Path) -> None:
             if os.path.lexists(folder / name):
                 raise not_ours(folder / name)
 
-# %% ../../nbs/api/resume/folder.ipynb #6b107d48
+# %% ../../nbs/api/resume/folder.ipynb #8c2fda62
 LOCK = ".ulmfit_dist.lock"
 HOLDER = ".ulmfit_dist.holder"
 _HELD: set[tuple[int, int, Path]] = set()  # By process and thread
+
+
+_OPEN: weakref.WeakSet[BinaryIO] = weakref.WeakSet()
+
+
+def _close_inherited() -> None:
+    "A forked child, which may outlive a killed holder, must not keep its lock."
+    for file in _OPEN:
+        file.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited)
 
 
 def _take(file: BinaryIO) -> bool:
@@ -59,16 +73,7 @@ def _take(file: BinaryIO) -> bool:
         return error.errno not in (errno.EAGAIN, errno.EACCES)
     return True
 
-
-def _release(file: BinaryIO) -> None:
-    "Closing is not enough while a forked child has the file too."
-    if sys.platform != "win32":
-        import fcntl
-
-        with suppress(OSError):
-            fcntl.flock(file, fcntl.LOCK_UN)
-
-# %% ../../nbs/api/resume/folder.ipynb #7bca4ad1
+# %% ../../nbs/api/resume/folder.ipynb #9e6bf5ab
 def _claim(folder: Path, stack: ExitStack) -> None:
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -87,7 +92,7 @@ def _claim(folder: Path, stack: ExitStack) -> None:
         raise UlmfitError(
             f"{folder} is in use by {holder}. Wait for that to end, or stop it, or choose another folder."
         )
-    stack.callback(_release, file)
+    _OPEN.add(file)
     stack.callback((folder / HOLDER).unlink, missing_ok=True)
     with suppress(OSError):
         since = time.strftime("%Y-%m-%d %H:%M")

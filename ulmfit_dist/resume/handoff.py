@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EncoderHandoff']
 
-# %% ../../nbs/api/resume/handoff.ipynb #7a34d14d
+# %% ../../nbs/api/resume/handoff.ipynb #00d8dff4
 from ..errors import DamagedError
 from pathlib import Path
 from ..storage import PathLike
@@ -15,24 +15,26 @@ from ..train.callbacks import TextCallback
 from fastai.callback.tracker import TrackerCallback
 from ..errors import UlmfitError
 from ..bundle.store import bundle_from
-from ..bundle.publishing import check_bundle_folder
+from ..bundle.writing import check_bundle_folder
 from ..errors import check_choice
 from .divergence import check_loss
 from .divergence import check_weights
-from ..storage import file_digest
+from ..storage import fingerprint
+from ..storage import is_json_with
 from ..bundle.store import is_whole
 from ..environment import local_rank
 import numpy as np
 from ..parallel.group import on_main
 from ..environment import on_one_machine
+from ..storage import read_json
 from ..train.runner import runner_of
 
-# %% ../../nbs/api/resume/handoff.ipynb #46b1b716
+# %% ../../nbs/api/resume/handoff.ipynb #03b16f75
 class EncoderHandoff(TextCallback, TrackerCallback):
     "Write the model to the bundle `path` after each epoch, or whenever `monitor` is the best so far."
 
     order = SaveModelCallback.order + 0.5  # So that a fit's end sees what `SaveModelCallback` restores
-    written = False  # By this callback
+    written: str | None = None  # Marks the bundle that it last wrote; checkpoints keep it
 
     def __init__(
         self,
@@ -61,23 +63,26 @@ class EncoderHandoff(TextCallback, TrackerCallback):
                 TrackerCallback.before_fit(self)
 
     def _mark(self) -> str | None:
-        return file_digest(file) if (file := self.folder / "model.safetensors").is_file() else None
+        return (
+            fingerprint(read_json(file).get("digests")) if is_json_with(file := self.folder / "bundle.json") else None
+        )
+
+    def _is_intact(self) -> bool:
+        return is_whole(self.folder) and (self.keeps_best or self.written in (None, self._mark()))
 
     def _write(self) -> None:
         group = self.runner.group
         bundle = bundle_from(self.learn)
-        replacing = not self.written and not self.runner.restored
+        replacing = self.written is None
 
-        def write() -> None:
+        def write() -> str | None:
             check_weights(self.learn.model)
             bundle.save(self.folder) if replacing else bundle.write(self.folder)
+            return self._mark()
 
-        on_main(group, write)
-        self.written = True
-        if group.shared and not on_one_machine():
-            mark = on_main(group, self._mark)
-            if local_rank() == 0 and self._mark() != mark:
-                write()
+        self.written = on_main(group, write)
+        if not on_one_machine() and group.shared and local_rank() == 0 and self._mark() != self.written:
+            write()
 
     def after_epoch(self) -> None:
         if not self.runner.real_fit:
@@ -92,12 +97,12 @@ class EncoderHandoff(TextCallback, TrackerCallback):
             return
         if not self.keeps_best:
             self._write()
-        elif self.runner.restored:
+        elif self.written:
             self.after_skipped_fit()
 
     def after_skipped_fit(self) -> None:
-        "A finished run that is run again writes its bundle only if that is missing or damaged."
-        if on_main(self.runner.group, lambda: is_whole(self.folder)):
+        "A finished run that is run again writes its bundle only if that is missing, damaged or another's."
+        if on_main(self.runner.group, self._is_intact):
             return
         if self.keeps_best and not vars(self).get("new_best"):
             raise DamagedError(

@@ -34,7 +34,7 @@ def _number(value: SupportsFloat) -> float | None:
     except (TypeError, ValueError):
         return None
 
-# %% ../../nbs/api/resume/history.ipynb #4061495f
+# %% ../../nbs/api/resume/history.ipynb #4911c64e
 @dataclass
 class History:
     "A run's epochs and curves, over all its fits and restarts."
@@ -45,6 +45,7 @@ class History:
     epochs: list[dict[str, Any]] = field(default_factory=list)
     points: list[list[Any]] = field(default_factory=list)
     restarts: list[int] = field(default_factory=list)
+    drifting: list[str] = field(default_factory=list)  # The settings that callbacks have changed during a fit
     steps: int = 0
     stride: int = 1  # Steps between points; it doubles whenever there are too many
     seconds: float = 0.0  # Of the epoch in progress

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RECORD_VERSION', 'AFTER_DIVERGING', 'G', 'Run', 'open_run']
 
-# %% ../../nbs/api/resume/record.ipynb #c0bc4fa6
+# %% ../../nbs/api/resume/record.ipynb #e9db6e49
 from typing import Any
 from .checkpoint import Checkpoints
 from ..errors import DamagedError
@@ -23,7 +23,7 @@ from collections.abc import Sequence
 from ..devices import T
 from typing import TypeVar
 from ..errors import UlmfitError
-from ..bundle.publishing import check_bundle_folder
+from ..bundle.writing import check_bundle_folder
 from .folder import check_run_folder
 from contextlib import contextmanager
 import copy
@@ -44,9 +44,9 @@ from dataclasses import replace
 from .folder import sole_writer
 from ..storage import write_manifest
 
-# %% ../../nbs/api/resume/record.ipynb #cc52ccfb
+# %% ../../nbs/api/resume/record.ipynb #866fc7e6
 RECORD_VERSION = 1
-AFTER_DIVERGING = {"lr", "lm_lr", "wd", "precision"}
+AFTER_DIVERGING = {"lr", "lm_lr", "precision"}
 G = TypeVar("G", bound=Options)
 
 
@@ -127,7 +127,7 @@ class Run:
 
         return on_main(self.group, look)
 
-# %% ../../nbs/api/resume/record.ipynb #64db63c2
+# %% ../../nbs/api/resume/record.ipynb #3e9f5525
 def _check_paths(folder: Path, stages: Sequence[Path]) -> None:
     file = folder / "run.json"
     if file.exists() and not is_json_with(file, "format_version", "command", "settings"):
@@ -147,7 +147,7 @@ def _begin(folder: Path, stages: Sequence[Path], new: dict[str, Any]) -> dict[st
     old = read_manifest(folder, "run", RECORD_VERSION) if has_manifest(folder, "run") else {}
     begun = any(
         has_curves(stage) or Checkpoints(stage).exist()
-        for stage in {*stages, *folder.glob("*/"), *folder.glob("backward/*/")}
+        for stage in {*stages, *(stage for stage in (folder / "pretrain", folder / "finetune") if old)}
     )
     if begun and not old:
         return {}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GO_BACK', 'rates_of', 'look_up', 'Saver', 'open_saver']
 
-# %% ../../nbs/api/resume/saver.ipynb #b26ec739
+# %% ../../nbs/api/resume/saver.ipynb #d1f4330d
 from typing import Any
 from .checkpoint import Checkpoints
 from ..errors import DamagedError
@@ -31,7 +31,7 @@ from .checkpoint import remove_checkpoint
 from .snapshot import restore_momentum
 from .snapshot import restore_results
 from ..environment import say
-from .settings import settings_of
+from .fit_settings import settings_of
 from .snapshot import take_momentum
 from .snapshot import take_results
 import time
@@ -47,7 +47,7 @@ def rates_of(learn: Learner) -> list[str]:
     rates = [rate(at) if rate else learn.opt.hypers[-1]["lr"] for at in (0.0, 0.25, 0.5)]
     return [f"{np.ravel(rate)[-1]:.3g}" for rate in rates]
 
-# %% ../../nbs/api/resume/saver.ipynb #22d1d71d
+# %% ../../nbs/api/resume/saver.ipynb #151d1604
 def look_up(
     checkpoints: Checkpoints, fit: int, identity: dict[str, Any], plan: dict[str, Any]
 ) -> dict[str, Any] | None:
@@ -66,7 +66,9 @@ def look_up(
         if earlier["epochs"] != plan["epochs"]:
             changed = f"fit {fit} has {earlier['epochs']} epochs there and {plan['epochs']} here"
             raise MismatchError(f"{run} holds another run: {changed}. {GO_BACK}")
-        if changed := differences(earlier.get("settings", plan["settings"]), plan["settings"], "there", "here"):
+        drifting = manifest["position"].get("drifting", []) if fit else []  # Skipping a fit does not replay those
+        settled = {name: value for name, value in earlier.get("settings", {}).items() if name not in drifting}
+        if changed := differences(settled, {name: plan["settings"].get(name) for name in settled}, "there", "here"):
             raise MismatchError(f"{run} holds another run: in fit {fit}, {changed}. {GO_BACK}")
         if earlier["rates"] != plan["rates"]:
             warnings.warn(f"What {run} holds of fit {fit} was trained at another learning rate.", stacklevel=2)
@@ -79,7 +81,7 @@ def look_up(
     state = checkpoints.read(newest, "state") if latest else None
     return dict(position=position, model=model, state=state, name=newest.name)
 
-# %% ../../nbs/api/resume/saver.ipynb #8b7a7270
+# %% ../../nbs/api/resume/saver.ipynb #f8db847f
 @dataclass
 class Saver:
     "Writes the checkpoints of one fit."
@@ -126,7 +128,10 @@ class Saver:
 
     def save(self, epoch: int, step: int, finished: bool = False) -> None:
         self.fit.workspace.reducer.asked.save = False
-        position = self.plan | dict(epoch=epoch, step=step, finished=finished)
+        now = settings_of(self.runner.learn)
+        drifted = {name for name, value in self.plan["settings"].items() if now[name] != value}
+        self.history.drifting = sorted(drifted.union(self.history.drifting))
+        position = self.plan | dict(epoch=epoch, step=step, finished=finished, drifting=self.history.drifting)
         state = take_momentum(self.runner, mid_epoch=step > 0)
 
         def write() -> str:
@@ -161,18 +166,15 @@ class Saver:
             self.tick()
             self.history.add_epoch(fit, dict(zip(recorder.metric_names[1:], recorder.values[-1])))
 
-# %% ../../nbs/api/resume/saver.ipynb #35d62dc2
+# %% ../../nbs/api/resume/saver.ipynb #2b5f47ec
 def open_saver(folder: Path, runner: Runner, fit: FitState, history: History) -> Saver:
     "The saver of the fit that is about to start in `folder`, after fits with that `history`."
     learn = runner.learn
     checkpoints = Checkpoints(folder)
     identity = identity_of(learn)
-    plan = dict(
-        fit=runner.fits, epochs=learn.n_epoch, rates=rates_of(learn), settings=settings_of(learn, runner.fits == 0)
-    )
+    plan = dict(fit=runner.fits, epochs=learn.n_epoch, rates=rates_of(learn), settings=settings_of(learn))
     found = on_main(runner.group, lambda: look_up(checkpoints, runner.fits, identity, plan))
     if found:
-        runner.restored = True
         history = History(**found["model"]["history"])
     elif runner.fits == 0:
         history = History()

@@ -43,14 +43,14 @@ def identity_of(learn: Learner) -> dict[str, Any]:
     facts["the model's shape"] = f"{shapes[:6]} ({sum(tensor.numel() for tensor in weights.values()):,} numbers)"
     return facts | {"the starting model": vars(learn).get("started_from"), "the guessed labels": dl.texts.guesses}
 
-# %% ../../nbs/api/resume/snapshot.ipynb #06290900
+# %% ../../nbs/api/resume/snapshot.ipynb #2d13d046
 def _stateful(learn: Learner) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
     "Each callback that remembers something, with a name for it and the attributes that matter."
     seen: Counter[str] = Counter()
     for cb in learn.cbs:
         if isinstance(cb, TrackerCallback | ParamScheduler):
             seen[cb.name] += 1
-            yield f"{cb.name} {seen[cb.name]}", cb, ("best", "new_best", "wait", "hps")
+            yield f"{cb.name} {seen[cb.name]}", cb, ("best", "new_best", "wait", "hps", "written")
 
 
 def take_results(learn: Learner) -> dict[str, Any]:

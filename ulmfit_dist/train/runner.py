@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RUNNER', 'FitState', 'Loop', 'Runner', 'run_step', 'runner_of']
 
-# %% ../../nbs/api/train/runner.ipynb #67f0bf3e
+# %% ../../nbs/api/train/runner.ipynb #30f58f31
 from ..data.loaders import Adoption
 from collections.abc import Callable
 from fastai.callback.core import CancelBackwardException
@@ -21,7 +21,7 @@ from .planner import Planner
 from ..models.family import State
 from ..parallel.context import StepContext
 from .callbacks import TextCallback
-from .token_task import TokenTask
+from ..models.family import TokenFamily
 from .steps import Workspace
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -73,7 +73,7 @@ def _announce(learn: Learner, context: StepContext, planner: Planner) -> None:
             f"process(es) on {context.device.type}, {at_once} rows at a time, in {precision}."
         )
 
-# %% ../../nbs/api/train/runner.ipynb #3eb32148
+# %% ../../nbs/api/train/runner.ipynb #a81b10e8
 class Runner:
     "Runs the steps of one text learner."
 
@@ -84,7 +84,7 @@ class Runner:
         self.last_adoption: Adoption | None = None
         self.attached = ExitStack()  # What `to_distributed` opened
         self.fits = 0  # Fits finished so far; `lr_find` is not one
-        self.restored = False  # Whether the learner has taken up a saved run
+        self.ruined: str | None = None  # Marks the weights with which a fit diverged
         self.fit: FitState | None = None
         self.loop: Loop | None = None
         self.lone = Carried()  # Between calls of `one_batch` outside any loop
@@ -137,7 +137,7 @@ class Runner:
         loop = self.loop or Loop(new_workspace(self.learn, self.adoption, measures=False), None, self.lone)
         run_step(self.learn, loop, self.fit, self.fits)
 
-# %% ../../nbs/api/train/runner.ipynb #310c8e9b
+# %% ../../nbs/api/train/runner.ipynb #48f43a3f
 def run_step(learn: Learner, loop: Loop, fit: FitState | None, number: int) -> None:
     "One step of the fit numbered `number`, with fastai's events."
     context, task = set_up_step(learn, loop.workspace, loop.carried, number, loop.layout or Layout())
@@ -158,13 +158,15 @@ def run_step(learn: Learner, loop: Loop, fit: FitState | None, number: int) -> N
 
     def backward() -> None:
         learn.loss = task.backward(context, learn.loss_grad, learn.loss)
+        if family_of(learn).is_opaque:
+            context.reducer.drop_unused(learn.model)
 
     if context.training:
         learn._with_events(backward, "backward", CancelBackwardException)
     if fit:
         fit.tokens += task.n_tokens
         if fit.check_loss and learn.yb:
-            per_token = isinstance(task, TokenTask) and smoothing_of(learn.loss_func) is not None
+            per_token = isinstance(family_of(learn), TokenFamily) and smoothing_of(learn.loss_func) is not None
             fit.check_loss(learn, float(learn.loss.mean()), per_token)
     if context.training:
         learn._with_events(lambda: step_optimizer(learn.opt), "step", CancelStepException)
