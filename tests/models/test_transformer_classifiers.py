@@ -8,14 +8,17 @@ import pytest
 import torch
 from fastai.text.all import Callback
 from harness import Job, cli, flat, gap, on_ranks, recorded, steps, weather
+from safetensors.torch import load_file
 
 from ulmfit_dist.all import (
+    Corpus,
     Resumable,
     UlmfitError,
     bundle_from,
     clas_dls,
     clas_learner,
     docstrings,
+    fit_ulmfit,
     generate,
     lm_dls,
     lm_learner,
@@ -196,3 +199,58 @@ def test_lm_epochs_0_skips_the_language_model_and_mistakes_are_named(models, cor
         assert not Path(run, "finetune").exists() and load_bundle(run).head
     assert "--bidirectional" in cli(f"fit t.csv r --from {models['bert']} --bidirectional", 2)
     assert "--tok hf:" in cli(f"classify {corpus.path} r --from {models['bert']}", 2)
+
+
+TAUGHT = "fit few.csv {} --unlabelled t.csv --teacher {} --lm-epochs 1 --epochs 4 --lr 3e-3 --save-every 2 --workers 1"
+
+
+def test_a_taught_run_is_the_same_after_kills_and_close_on_two_processes(models):
+    def until(file):
+        import os
+
+        from fastai.learner import Learner
+
+        stock = Learner.one_batch
+        Learner.one_batch = lambda learn, i, batch: os._exit(9) if Path(file).exists() else stock(learn, i, batch)
+        cli(TAUGHT.format("killed", models["sentence"]))
+
+    weather(600), weather(60, name="few.csv")
+    result = json.loads(cli(TAUGHT.format("run", models["sentence"])))
+    assert load_bundle("run").kind == "classifier" and load_bundle(result["teacher"]["bundle"]).kind == "sequence"
+    assert (
+        result["accuracy"] > 0.8
+        and result["teacher"]["accuracy"] > 0.6
+        and result["bytes"]
+        and Path("run/teacher/fold2").is_dir()
+    )
+    labelled, text = Corpus("run/corpora/labelled"), Corpus("run/corpora/text")
+    (outputs,) = load_file("run/teacher/outputs/00000000.safetensors").values()
+    known = {*labelled.train.hashes, *labelled.valid.hashes}
+    assert set(labelled.valid.hashes) & set(text.train.hashes) and len(outputs) == sum(
+        h not in known for h in text.train.hashes
+    )
+    for file in "teacher/fold1/curves.json", "teacher/outputs", "finetune/curves.json", "curves.json":
+        assert Job(1, until, f"killed/{file}").outcomes() == [None]
+    Path("killed/teacher/outputs/00000000.safetensors").write_bytes(b"")
+    cli(TAUGHT.format("killed", models["sentence"]))
+    assert cli("predict killed t.csv") == cli("predict run t.csv")
+    shared = json.loads(on_ranks(2, lambda: cli(TAUGHT.format("shared", models["sentence"])))[0])
+    assert shared["valid_loss"] == pytest.approx(result["valid_loss"], abs=1e-3) and "classifier" in cli("inspect run")
+    assert "--teacher" in cli(TAUGHT.format("run", "none"), 2)
+
+
+def test_other_teachers_and_one_that_cannot_be_had(models, monkeypatch, capsys):
+    weather(300), weather(60, name="few.csv")
+    first = json.loads(cli(TAUGHT.format("first", models["gpt2"])))
+    assert (
+        first["teacher"]["way"] == "fine-tuned"
+        and json.loads(cli(TAUGHT.format("second", "first")))["teacher"]["way"] == "as given"
+    )
+    assert "--teacher cannot be had" in cli(TAUGHT.format("third", "hf:./nowhere"), 2)
+    assert "--unlabelled" in cli(f"fit few.csv fourth --teacher {models['bert']}", 2)
+    monkeypatch.setattr("ulmfit_dist.recipe.teacher.SHORT", "./nowhere")
+    options = dict(unlabelled="t.csv", teacher="auto", size="tiny", lm_epochs=1, epochs=2, workers=1)
+    alone = fit_ulmfit("few.csv", "fifth", **options)
+    assert "teacher" not in alone and "without a teacher" in capsys.readouterr().err
+    monkeypatch.setattr("ulmfit_dist.recipe.teacher.SHORT", models["sentence"][3:])
+    assert fit_ulmfit("few.csv", "fifth", **options) == alone

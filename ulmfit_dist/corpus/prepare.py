@@ -286,7 +286,7 @@ def _make(
     shop.keep = keep | {name for name, _ in ledger.shards}
     return recipe
 
-# %% ../../nbs/api/corpus/prepare.ipynb #5f132488
+# %% ../../nbs/api/corpus/prepare.ipynb #b2f51f7a
 def prepare(
     source: Source,
     valid: Source | None,
@@ -296,12 +296,18 @@ def prepare(
     tokenizing: Tokenizing,
     seed: int,
     trained_on: str | None = None,  # The fingerprint that the corpus must keep, since a run has begun on it
+    mark_fields: bool | None = None,  # How several text columns are joined, if not as the tokenizer would
 ) -> Corpus:
     "`prepare_corpus`, once its arguments are resolved."
     if reading.valid_pct and valid:
         raise UlmfitError("--valid and --valid-pct both say what to validate on. Pass one of them.")
     path = path.expanduser().absolute()
-    text = _Text(Reader.of(reading, tokenizer.uses_rules, once()), source, valid, reading.valid_pct)
+    text = _Text(
+        Reader.of(reading, tokenizer.uses_rules if mark_fields is None else mark_fields, once()),
+        source,
+        valid,
+        reading.valid_pct,
+    )
     share = float(0.1 if reading.valid_pct is None and valid is None else reading.valid_pct or 0)
     settings = _Settings(int(tokenizing.max_vocab), int(tokenizing.min_freq), reading.label_kind, int(seed), share)
     options = fingerprint([tokenizer.spec, tokenizer.vocab, settings, _versions(tokenizer.spec["kind"])])

@@ -233,11 +233,15 @@ class Family(Generic[M]):
     def read(self, folder: Path) -> dict[str, Tensor]:
         return load_tensors(folder / "model.safetensors")
 
-# %% ../../nbs/api/models/family.ipynb #34ed643f
+# %% ../../nbs/api/models/family.ipynb #a981a718
 class Startable(Family[M]):
     "A family that makes its own learners."
 
     student_config: dict[str, Any] | None = None  # For self-training; None if that is not done by default
+
+    def linear_head(self, model: M) -> nn.Linear | None:
+        "The classifier's whole head, if that is one layer on vectors that are useful without training."
+        return None
 
     def adapts(self, start: object) -> bool:
         "Whether `fit` by default trains `start` on the target text before the classifier."

@@ -81,7 +81,7 @@ class Framing:
         tail = ids.new_tensor([*self.closing, self.pad_id])[past.clamp(0, len(self.closing))]
         return torch.where(past < 0, framed, tail), ((past < len(self.closing)) | (past == -ends)).long()
 
-# %% ../../nbs/api/models/sequence.ipynb #fc486e6d
+# %% ../../nbs/api/models/sequence.ipynb #6eb6f318
 def pool(states: Tensor, mask: Tensor, way: str) -> Tensor:
     "A vector for each row of `states`, in one of sentence-transformers' ways."
     if way == "cls":
@@ -110,10 +110,16 @@ class SequenceClassifier(nn.Module):
             raise UlmfitError(f"max_len is {max_len}, which leaves no room beside the model's own tokens.")
         self.framing = Framing(opening, closing, room, cast(int, tokenizer.eos_id), tokenizer.padding_id)
 
-    def forward(self, ids: Tensor) -> Tensor:
+    def embed(self, ids: Tensor) -> Tensor:
+        "A sentence encoder's vector for each row."
         ids, mask = self.framing(ids)
-        out = self.hf(input_ids=ids, attention_mask=mask)
-        return out.logits if self.head is None else self.head(pool(out[0], mask, self.sentence["pooling"]))
+        return pool(self.hf(input_ids=ids, attention_mask=mask)[0], mask, self.sentence["pooling"])
+
+    def forward(self, ids: Tensor) -> Tensor:
+        if self.head:
+            return self.head(self.embed(ids))
+        ids, mask = self.framing(ids)
+        return self.hf(input_ids=ids, attention_mask=mask).logits
 
 
 def sequence_groups(model: SequenceClassifier) -> list[list[nn.Parameter]]:
@@ -153,7 +159,7 @@ def _with_new_head(
     grow_embedding(hf, len(tokenizer.vocab))
     return hf
 
-# %% ../../nbs/api/models/sequence.ipynb #9bfd7b70
+# %% ../../nbs/api/models/sequence.ipynb #ef23bde9
 LSTM_ONLY = ("lin_ftrs", "ps", "seq_len", "alpha", "beta")
 
 
@@ -214,6 +220,9 @@ class TransformerClassifier(SavedByTransformers, Startable[SequenceClassifier], 
     def starts_from(self, start: object) -> bool:
         names = (self.name, MaskedTransformer.name, CausalTransformer.name)
         return start.kind in names if isinstance(start, Description) else is_transformer(start)
+
+    def linear_head(self, model: Any) -> nn.Linear | None:
+        return model.head
 
     def adapts(self, start: object) -> bool:
         return not settings_of_start(start)  # A sentence encoder has no head for words, and would forget its pooling

@@ -167,7 +167,7 @@ class Training(Options):
         None, "checkpoint this often, besides every epoch and ten minutes", whole(), "STEPS", result=False
     )
 
-# %% ../../nbs/api/options/groups.ipynb #6c0b9311
+# %% ../../nbs/api/options/groups.ipynb #4005600c
 @dataclass(frozen=True)
 class Recipe(Options):
     "The stages of `fit`. Its epochs, lr, drop_mult and wd are the classifier's."
@@ -175,6 +175,11 @@ class Recipe(Options):
     bidirectional: bool = option(False, "train both directions and average them", SWITCH)
     self_training: int | None = option(
         None, "rounds of training on guessed labels; by default 2 if labels are scarce", whole(0, 100), "ROUNDS"
+    )
+    teacher: object = option(
+        "none",
+        "auto, none, hf:NAME or a bundle: a model that learns the labels first, and teaches the LSTM",
+        metavar="TEACHER",
     )
     pretrain_epochs: int | None = option(None, "epochs on the general text", whole(1, 10**6), "N")
     lm_epochs: int | None = option(

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['FIRST_COLLECTIVE', 'PATIENCE', 'join_group', 'in_step', 'sum_over', 'copy_from_main', 'from_each', 'wait_for_all',
-           'on_main', 'check_agreement']
+           'on_main', 'shared_out', 'check_agreement']
 
 # %% ../../nbs/api/parallel/group.ipynb #5f7b6c90
 from contextlib import AbstractContextManager
@@ -150,7 +150,7 @@ def from_each(layout: Layout, value: Any) -> list[Any]:
 def wait_for_all(layout: Layout) -> None:
     from_each(layout, None)
 
-# %% ../../nbs/api/parallel/group.ipynb #b5be4c5a
+# %% ../../nbs/api/parallel/group.ipynb #9a593fd8
 def _portable(error: BaseException) -> BaseException:
     "`error`, or its words where it would not survive the journey."
     try:
@@ -178,6 +178,15 @@ def on_main(layout: Layout, work: Callable[[], T]) -> T:
     tensors = tensors or {name: torch.empty(shape, dtype=dtype) for name, (shape, dtype) in shapes.items()}
     copy_from_main(layout, tensors.values())
     return unpack(tree, tensors)
+
+
+def shared_out(layout: Layout, items: list[T], work: Callable[[list[T]], Tensor], width: int) -> Tensor:
+    "`work(items)`, which gives a row of `width` numbers for each, with each rank doing a share."
+    rows = torch.zeros(len(items), width)
+    share = work(mine) if (mine := items[layout.rank :: layout.world_size]) else rows[:0]
+    for rank, part in enumerate(from_each(layout, share)):
+        rows[rank :: layout.world_size] = part
+    return rows
 
 
 def check_agreement(layout: Layout, facts: dict[str, Any]) -> None:

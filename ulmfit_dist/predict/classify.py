@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Classifier', 'predict_texts']
 
-# %% ../../nbs/api/predict/classify.ipynb #2758d889
+# %% ../../nbs/api/predict/classify.ipynb #8534b385
 from typing import Any
 from ..bundle.store import Bundle
 from ..models.family import DocumentFamily
@@ -22,12 +22,13 @@ from ..devices import checked
 from ..bundle.hub import load_bundle
 from ..devices import local_device
 from ..data.layout import micro_batches
+from torch import nn
 import numpy as np
 from torch.nn.utils.rnn import pad_sequence
 from ..devices import retried
 import torch
 
-# %% ../../nbs/api/predict/classify.ipynb #906b1129
+# %% ../../nbs/api/predict/classify.ipynb #f1665464
 class Classifier:
     "A saved classifier. One trained in both directions averages their outputs."
 
@@ -59,6 +60,14 @@ class Classifier:
             body = self.family.body(model, StepContext((0,), len(x), self.device, rnn_outputs=True), x)
             outputs.append(self.labels.loss().activation(body.head(body.forward(at_once, 0))).cpu())
         return sum(outputs[1:], outputs[0]) / len(outputs)
+
+    def inputs_of(self, layer: nn.Module, documents: list[np.ndarray]) -> Tensor:
+        "What one of the model's layers is given for each of `documents`."
+        seen: list[Tensor] = []
+        with layer.register_forward_pre_hook(lambda layer, inputs: seen.append(inputs[0].cpu())):
+            self.outputs(documents)
+        order = sorted(range(len(documents)), key=lambda i: len(documents[i]))
+        return torch.cat(seen)[-len(documents) :][torch.tensor(order).argsort()]
 
     def outputs(self, documents: list[np.ndarray], bs: int = 64) -> Tensor:
         "Probabilities, or regression values, for documents of token ids: `bs` at a time, or as many as fit."

@@ -63,7 +63,7 @@ def _score(bundle: Bundle, corpus: Corpus) -> dict[str, Any]:
     ]
     return found
 
-# %% ../../nbs/api/report/review.ipynb #bb67cfdf
+# %% ../../nbs/api/report/review.ipynb #1b540336
 def _stage(name: str, folder: Path) -> dict[str, Any]:
     stage = {"name": name, "epochs": read_metrics(folder), **read_json(folder / "curves.json")}
     bundle = read_bundle(folder) if has_manifest(folder / "bundle", "bundle") else None
@@ -80,7 +80,13 @@ def _stage(name: str, folder: Path) -> dict[str, Any]:
 
 def review_run(run: PathLike) -> dict[str, Any]:
     "Each stage of `run` with its epochs, curves and model, and what its corpus and its bundle add to those."
-    order = ["pretrain", "finetune", *sorted((p.name for p in Path(run).glob("round*")), key=lambda n: (len(n), n)), ""]
+    order = [
+        "teacher/tuned",
+        "pretrain",
+        "finetune",
+        *sorted((p.name for p in Path(run).glob("round*")), key=lambda n: (len(n), n)),
+        "",
+    ]
     names = [str(Path(way, stage)) for way in ("", "backward") for stage in order]
     stages = [_stage(name, Path(run) / name) for name in names if has_curves(Path(run) / name)]
     if not stages:

@@ -85,7 +85,7 @@ def _continued(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> dict[s
         raise MismatchError(f"{folder} holds another run: {'; '.join(changes)}. {GO_BACK}")
     return old
 
-# %% ../../nbs/api/resume/record.ipynb #63aab242
+# %% ../../nbs/api/resume/record.ipynb #caa70414
 @dataclass(frozen=True)
 class Run:
     "An open run, or one of its stages."
@@ -105,9 +105,15 @@ class Run:
         )
         return replace(options, **{name: self.record["settings"][name] for name in kept})
 
+    def _key(self, what: str) -> str:
+        return f"{self.folder.relative_to(self.top).as_posix()}: {what}"
+
+    def has_chosen(self, what: str) -> bool:
+        return self._key(what) in self.record.get("chosen", {})
+
     def choose(self, what: str, value: T) -> T:
         "What this stage first chose for `what`: `value`, if that is now."
-        key = f"{self.folder.relative_to(self.top).as_posix()}: {what}"
+        key = self._key(what)
         if self.record and key not in self.record["chosen"]:
             self.update(chosen=self.record["chosen"] | {key: _plain(value)})
         return self.record["chosen"][key] if self.record else value
