@@ -68,6 +68,8 @@ def installed(tmp_path_factory):
 @pytest.mark.parametrize("tutorial", sorted((ROOT / "nbs/tutorials").glob("*.ipynb")), ids=lambda file: file.stem)
 def test_a_tutorial_works_as_its_page_shows_it(installed, tutorial):
     folder, notebook = installed("wheel"), json.loads(tutorial.read_text(encoding="utf-8"))
+    for cell in notebook["cells"]:  # A failing `!command` would pass unnoticed
+        cell["source"] = re.sub(r"(?s)^#\| eval: false\n!", "%%bash\n", "".join(cell["source"]))
     notebook["cells"] = [cell for cell in notebook["cells"] if "| hide" not in "".join(cell["source"])]
     Path("tutorial.ipynb").write_text(text := json.dumps(notebook))
     extra = "[transformers]" * ("pip install '.[transformers]'" in text)

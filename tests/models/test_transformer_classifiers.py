@@ -201,7 +201,7 @@ def test_lm_epochs_0_skips_the_language_model_and_mistakes_are_named(models, cor
     assert "--tok hf:" in cli(f"classify {corpus.path} r --from {models['bert']}", 2)
 
 
-TAUGHT = "fit few.csv {} --unlabelled t.csv --teacher {} --lm-epochs 1 --epochs 4 --lr 3e-3 --save-every 2 --workers 1"
+TAUGHT = "fit few.csv {} --unlabelled t.csv --teacher {} --lm-epochs 1 --epochs 4 --lr 3e-3 --save-every 9 --workers 1"
 
 
 def test_a_taught_run_is_the_same_after_kills_and_close_on_two_processes(models):
@@ -214,7 +214,7 @@ def test_a_taught_run_is_the_same_after_kills_and_close_on_two_processes(models)
         Learner.one_batch = lambda learn, i, batch: os._exit(9) if Path(file).exists() else stock(learn, i, batch)
         cli(TAUGHT.format("killed", models["sentence"]))
 
-    weather(600), weather(60, name="few.csv")
+    weather(180), weather(60, name="few.csv")
     result = json.loads(cli(TAUGHT.format("run", models["sentence"])))
     assert load_bundle("run").kind == "classifier" and load_bundle(result["teacher"]["bundle"]).kind == "sequence"
     assert (
@@ -224,11 +224,11 @@ def test_a_taught_run_is_the_same_after_kills_and_close_on_two_processes(models)
         and Path("run/teacher/fold2").is_dir()
     )
     labelled, text = Corpus("run/corpora/labelled"), Corpus("run/corpora/text")
-    (outputs,) = load_file("run/teacher/outputs/00000000.safetensors").values()
+    outputs = torch.cat([block for file in Path("run/teacher/outputs").iterdir() for block in load_file(file).values()])
     known = {*labelled.train.hashes, *labelled.valid.hashes}
-    assert set(labelled.valid.hashes) & set(text.train.hashes) and len(outputs) == sum(
-        h not in known for h in text.train.hashes
-    )
+    assert set(labelled.valid.hashes) & set(text.train.hashes)
+    asked = Corpus("run/corpora/student-text").train.hashes
+    assert len(outputs) == sum(h not in known for h in asked) > 2 * len(text.train)
     for file in "teacher/fold1/curves.json", "teacher/outputs", "finetune/curves.json", "curves.json":
         assert Job(1, until, f"killed/{file}").outcomes() == [None]
     Path("killed/teacher/outputs/00000000.safetensors").write_bytes(b"")
@@ -240,14 +240,13 @@ def test_a_taught_run_is_the_same_after_kills_and_close_on_two_processes(models)
 
 
 def test_other_teachers_and_one_that_cannot_be_had(models, monkeypatch, capsys):
-    weather(300), weather(60, name="few.csv")
+    weather(100), weather(60, name="few.csv")
     first = json.loads(cli(TAUGHT.format("first", models["gpt2"])))
     assert (
         first["teacher"]["way"] == "fine-tuned"
         and json.loads(cli(TAUGHT.format("second", "first")))["teacher"]["way"] == "as given"
     )
     assert "--teacher cannot be had" in cli(TAUGHT.format("third", "hf:./nowhere"), 2)
-    assert "--unlabelled" in cli(f"fit few.csv fourth --teacher {models['bert']}", 2)
     monkeypatch.setattr("ulmfit_dist.recipe.teacher.SHORT", "./nowhere")
     options = dict(unlabelled="t.csv", teacher="auto", size="tiny", lm_epochs=1, epochs=2, workers=1)
     alone = fit_ulmfit("few.csv", "fifth", **options)

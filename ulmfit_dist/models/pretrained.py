@@ -155,7 +155,7 @@ def check_request(dls: DataLoaders, request: ModelRequest) -> None:
             "A transformer reads a prepared corpus forwards, not --backwards. Make its loaders with lm_dls or clas_dls."
         )
 
-# %% ../../nbs/api/models/pretrained.ipynb #7134bb05
+# %% ../../nbs/api/models/pretrained.ipynb #0d0bd1a8
 def blocks_of(model: nn.Module) -> nn.ModuleList:
     return max((m for m in model.modules() if isinstance(m, nn.ModuleList)), key=len, default=nn.ModuleList())
 
@@ -171,7 +171,12 @@ def positions_of(hf: "PreTrainedModel") -> int | None:
 def transformer_footprint(hf: "PreTrainedModel", seq_len: int) -> Footprint:
     config = hf.config
     block = 40 * config.hidden_size + 4 * config.num_attention_heads * seq_len
-    kept = 2 * config.hidden_size if hf.is_gradient_checkpointing else block
+    recomputes = (
+        hf.is_activation_checkpointing
+        if hasattr(type(hf), "is_activation_checkpointing")
+        else hf.is_gradient_checkpointing
+    )
+    kept = 2 * config.hidden_size if recomputes else block
     return Footprint(2 * max(p.numel() for p in hf.parameters()), block + config.num_hidden_layers * kept)
 
 

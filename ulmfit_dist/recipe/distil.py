@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_DOCUMENTS', 'BLOCK', 'SHARPNESS', 'folder_size', 'score', 'Teaching', 'teach']
 
-# %% ../../nbs/api/recipe/distil.ipynb #8fc34f5d
+# %% ../../nbs/api/recipe/distil.ipynb #f7a43b0a
 from typing import Any
 from ..predict.classify import Classifier
 from ..corpus.store import Corpus
@@ -14,6 +14,7 @@ from .stages import Lesson
 from typing import NamedTuple
 from pathlib import Path
 from ..resume.record import Run
+from .corpora import TeachingCorpora
 from torch import Tensor
 from ..data.texts import Texts
 from ..options.groups import Training
@@ -109,29 +110,31 @@ def _outputs(run: Run, text: Corpus, rows: np.ndarray, width: int) -> Tensor:
         blocks.append(block)
     return torch.cat(blocks)
 
-# %% ../../nbs/api/recipe/distil.ipynb #0f9d0f24
+# %% ../../nbs/api/recipe/distil.ipynb #5d60734e
 class Teaching(NamedTuple):
     "What a student gets from its teacher."
 
     facts: dict[str, Any]
-    rows: np.ndarray  # Of the text
+    text: Corpus  # In the student's tokens
+    rows: np.ndarray  # Of that text
     outputs: np.ndarray
 
-    def lesson(self, texts: Texts, text: Corpus, kind: str | None) -> Lesson:
-        "For the labelled `texts`, with `text` in the student's own tokens."
+    def lesson(self, texts: Texts, kind: str | None) -> Lesson:
+        "The labelled `texts`, and those that the teacher has read."
         real = texts.targets_of(np.arange(len(texts)))
         outputs = self.outputs
         if kind == "single":
             real = np.eye(outputs.shape[1], dtype=np.float32)[real]
             outputs = outputs**SHARPNESS / (outputs**SHARPNESS).sum(1, keepdims=True)
         mark = hashlib.sha256(outputs.tobytes()).hexdigest()[:16]
-        return Lesson(with_more(texts, text, self.rows, np.concatenate([real, outputs]), mark), soft=True)
+        return Lesson(with_more(texts, self.text, self.rows, np.concatenate([real, outputs]), mark), soft=True)
 
 
-def teach(run: Run, text: Corpus, labelled: Corpus, start: object, training: Training) -> Teaching:
-    "Train the teacher in `run`, on corpora in its own tokens, and have it read the unlabelled text."
+def teach(run: Run, corpora: TeachingCorpora, start: object, training: Training) -> Teaching:
+    "Train the teacher in `run`, and have it read the unlabelled text."
     say(f"Training the teacher in {run.folder}.")
+    labelled, text, student_text = corpora
     facts = _teacher_of(run, labelled, start, training)
     rows = np.sort(rng_of(training.seed, "taught").permutation(unlabelled_in(text, labelled))[:MOST_DOCUMENTS])
     facts = {"bundle": str(run.folder / "bundle")} | {name: value for name, value in facts.items() if name != "corpus"}
-    return Teaching(facts, rows, _outputs(run, text, rows, len(labelled.classes)).numpy())
+    return Teaching(facts, student_text, rows, _outputs(run, text, rows, len(labelled.classes)).numpy())

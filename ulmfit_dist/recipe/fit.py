@@ -106,7 +106,7 @@ def _check_corpora(corpora: Corpora, training: Training, rounds: int) -> None:
     if rounds and (corpora.labelled.label_kind != "single" or not len(unlabelled_in(corpora.text, corpora.labelled))):
         raise UlmfitError("--self-training takes a number of rounds, single labels, and text from --unlabelled.")
 
-# %% ../../nbs/api/recipe/fit.ipynb #41a0a95b
+# %% ../../nbs/api/recipe/fit.ipynb #1cecc340
 def _one_direction(
     run: Run,
     corpora: Corpora,
@@ -130,7 +130,7 @@ def _one_direction(
     first, *others = [*(run.stage(f"round{i}") for i in range(rounds)), run]
     say(f"Training the classifier in {first.folder}.")
     texts = texts_of(corpora.labelled, "train", training.backwards, labelled=True)
-    lesson = teaching.lesson(texts, corpora.text, corpora.labelled.label_kind) if teaching else None
+    lesson = teaching.lesson(texts, corpora.labelled.label_kind) if teaching else None
     result = train_classifier(corpora.labelled, first, start, training, lesson)
     for i, stage in enumerate(others, 1):
         say(f"Self-training, round {i} of {rounds}, in {stage.folder}.")
@@ -172,34 +172,26 @@ def _check_outputs(folder: Path, inputs: Inputs, stages: list[str]) -> None:
         if file.exists() and not is_json_with(file, "made_from", "pairs") and not has_curves(file.parent):
             raise not_ours(file)
 
-# %% ../../nbs/api/recipe/fit.ipynb #01d63f6e
+# %% ../../nbs/api/recipe/fit.ipynb #25d997b2
 def _directions(recipe: Recipe, training: Training) -> list[bool]:
     return [False, True] if recipe.bidirectional else [training.backwards]
 
 
 def _teacher(run: Run, teacher: object, corpora: Corpora, lang: str) -> Start | None:
     "What the teacher starts from, if there is to be one."
-    has_text = len(unlabelled_in(corpora.text, corpora.labelled)) > 0
-    if teacher == "auto" and not has_text:
-        say("There is no unlabelled text for a teacher to label, so there is no teacher. Add some with --unlabelled.")
-        teacher = run.choose("teacher", None)
-    elif teacher == "auto":
+    if teacher == "auto":
         length = float(np.median(corpora.labelled.train.lengths))
         teacher = run.choose(
             "teacher", None if run.has_chosen("teacher") else on_main(run.group, lambda: auto_teacher(lang, length))
         )
     if teacher in (None, "none"):
         return None
-    if not has_text:
-        raise UlmfitError(
-            "--teacher needs text without labels to teach from. Pass --unlabelled, or use the model itself with --from."
-        )
     try:
         return _start(teacher, False, Tokenizing(lang=lang))
     except UlmfitError as error:
         raise UlmfitError(f"--teacher cannot be had. {str(error).replace('--from', '--teacher')}") from error
 
-# %% ../../nbs/api/recipe/fit.ipynb #cfc43b4f
+# %% ../../nbs/api/recipe/fit.ipynb #9daa7570
 def _fit(
     run: Run,
     inputs: Inputs,
@@ -223,13 +215,13 @@ def _fit(
         recipe = replace(recipe, lm_epochs=0)
     _check_corpora(corpora, training, rounds)
     if teacher and teacher.tokenizer:
-        theirs = prepare_for_teacher(run, inputs, corpora, teacher.tokenizer, reading, tokenizing, training.seed)
+        theirs = prepare_for_teacher(
+            run, inputs, corpora.labelled, teacher.tokenizer, reading, tokenizing, training.seed
+        )
         training = replace(training, size=training.size or run.choose("size", None if start.model else "tiny"))
     wait_for_all(run.group)
     with watching():
-        teaching = (
-            teach(run.stage("teacher"), theirs.text, theirs.labelled, teacher.model, training) if teacher else None
-        )
+        teaching = teach(run.stage("teacher"), theirs, teacher.model, training) if teacher else None
         folders = [run, replace(run, folder=twin_folder(run.folder))]
         results = [
             _one_direction(
