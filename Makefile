@@ -6,6 +6,8 @@ INSTALL ?= -c constraints.txt -e '.[dev]'
 FLOORS := $(shell grep -oE '[][a-z_-]+>=[0-9.]+' settings.ini | sed "s/>=/==/; s/.*/'&'/")
 CORE_TESTS := tests/data tests/train/test_parity.py tests/train/test_memory.py tests/train/test_layouts.py \
   tests/models tests/bundle tests/corpus/test_prepare.py tests/test_formats.py
+# Old torch draws other dropout masks and samples, so it cannot repeat the numbers stored in tests/formats.
+CORE_CASES := (not test_classifier_losses or 0-False) and not ends_as_it_would_have and not (an_export_of and muon)
 # Quarto from conda-forge must run activated. Without any Quarto, nbdev would try a download and sudo.
 QUARTO := $(if $(shell command -v quarto),,micromamba run -p $(abspath .quarto-env))
 
@@ -54,7 +56,7 @@ test-cuda: setup
 
 test-oldest:
 	$(MAKE) setup VENV=.venv-oldest INSTALL="$(FLOORS) -e '.[test]'"
-	.venv-oldest/bin/pytest -q --disable-warnings $(CORE_TESTS) -m 'not slow and not realdata' -k 'not test_classifier_losses or 0-False'
+	.venv-oldest/bin/pytest -q --disable-warnings $(CORE_TESTS) -m 'not slow and not realdata' -k '$(CORE_CASES)'
 
 quarto:
 	@command -v quarto >/dev/null || test -x .quarto-env/bin/quarto || micromamba create -y -q -p $(abspath .quarto-env) -c conda-forge quarto \

@@ -90,6 +90,9 @@ def classifier(start, frame=FRAME, **options):
 
 @pytest.mark.parametrize("name", ["bert", "sentence", "gpt2", "masked"])
 def test_with_dropout_any_layout_and_a_resumed_run_agree(models, name, capsys):
+    if name == "gpt2":
+        pytest.importorskip("transformers", "5", reason="Older causal masks overflow in float64")
+
     def work(micro_bs, *cbs):
         if name == "masked":
             dls = lm_dls(prepare_corpus(FRAME, "corpus", tok=models["roberta"], workers=1), 7, 24)
@@ -204,6 +207,11 @@ def test_lm_epochs_0_skips_the_language_model_and_mistakes_are_named(models, cor
 TAUGHT = "fit few.csv {} --unlabelled t.csv --teacher {} --lm-epochs 1 --epochs 4 --lr 3e-3 --save-every 9 --workers 1"
 
 
+def taught_outputs(run):
+    files = sorted(Path(run, "teacher/outputs").iterdir())
+    return torch.cat([block for file in files for block in load_file(file).values()])
+
+
 def test_a_taught_run_is_the_same_after_kills_and_close_on_two_processes(models):
     def until(file):
         import os
@@ -224,7 +232,7 @@ def test_a_taught_run_is_the_same_after_kills_and_close_on_two_processes(models)
         and Path("run/teacher/fold2").is_dir()
     )
     labelled, text = Corpus("run/corpora/labelled"), Corpus("run/corpora/text")
-    outputs = torch.cat([block for file in Path("run/teacher/outputs").iterdir() for block in load_file(file).values()])
+    outputs = taught_outputs("run")
     known = {*labelled.train.hashes, *labelled.valid.hashes}
     assert set(labelled.valid.hashes) & set(text.train.hashes)
     asked = Corpus("run/corpora/student-text").train.hashes
@@ -235,7 +243,10 @@ def test_a_taught_run_is_the_same_after_kills_and_close_on_two_processes(models)
     cli(TAUGHT.format("killed", models["sentence"]))
     assert cli("predict killed t.csv") == cli("predict run t.csv")
     shared = json.loads(on_ranks(2, lambda: cli(TAUGHT.format("shared", models["sentence"])))[0])
-    assert shared["valid_loss"] == pytest.approx(result["valid_loss"], abs=1e-3) and "classifier" in cli("inspect run")
+    assert gap(taught_outputs("shared"), outputs) < 1e-4 and shared["accuracy"] > 0.8
+    # Sooner or later, rounding tips a max-pool or a ReLU, and the two students go their own ways
+    curves = (json.loads(Path(run, "curves.json").read_text())["points"][:10] for run in ("run", "shared"))
+    assert gap(*([loss for _, loss, _ in points] for points in curves)) < 1e-4 and "classifier" in cli("inspect run")
     assert "--teacher" in cli(TAUGHT.format("run", "none"), 2)
 
 

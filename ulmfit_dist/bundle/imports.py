@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_vocab', 'read_state', 'is_fastai_model', 'import_fastai']
 
-# %% ../../nbs/api/bundle/imports.ipynb #d3eed3cf
+# %% ../../nbs/api/bundle/imports.ipynb #011f5ea1
 from typing import Any
 from .store import Bundle
 from fastcore.foundation import L
@@ -19,13 +19,14 @@ from torch import Tensor
 from ..errors import UlmfitError
 from ..models.lstm_shapes import architecture
 from ..corpus.tokenizers.kinds import from_fastai
+import codecs
 import numpy as np
 import pickle
 import re
 from ..storage import read_json
 import torch
 
-# %% ../../nbs/api/bundle/imports.ipynb #180acab8
+# %% ../../nbs/api/bundle/imports.ipynb #073fa883
 class _VocabUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> type:
         if (module, name) == ("fastcore.foundation", "L"):
@@ -50,7 +51,7 @@ def read_vocab(path: PathLike) -> list[str]:
 def read_state(path: PathLike) -> Mapping[str, Any]:
     "The `state_dict` in a file that `save` or `save_encoder` wrote."
     scalar = np.float64(0).__reduce__()[0]  # With `L`, what fastai's optimizer state is made of
-    torch.serialization.add_safe_globals([L, scalar, np.dtype, type(np.dtype("float64"))])  # type: ignore[list-item]
+    torch.serialization.add_safe_globals([L, scalar, codecs.encode, np.dtype, type(np.dtype("float64"))])  # type: ignore[list-item]
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:

@@ -31,7 +31,7 @@ def _tell_others(key: str, words: str) -> None:
     with suppress(RuntimeError):
         connect(3).set(key, f"rank {global_rank()} {words}")
 
-# %% ../../nbs/api/parallel/leaving.ipynb #ea9e83b3
+# %% ../../nbs/api/parallel/leaving.ipynb #d1af2561
 def _leave(pid: int) -> None:
     if os.getpid() != pid or multiprocessing.parent_process() and not dist.is_initialized():
         return
@@ -49,6 +49,8 @@ def _leave(pid: int) -> None:
         if "left" not in watch.news:
             _tell_others("left", "has left")
         if dist.is_initialized():
+            # Old torch holds the GIL while it waits for gloo's threads, which need it to free their last tensors
+            time.sleep(TICK / 2)
             dist.destroy_process_group()
 
 
