@@ -81,7 +81,7 @@ class Framing:
         tail = ids.new_tensor([*self.closing, self.pad_id])[past.clamp(0, len(self.closing))]
         return torch.where(past < 0, framed, tail), ((past < len(self.closing)) | (past == -ends)).long()
 
-# %% ../../nbs/api/models/sequence.ipynb #6eb6f318
+# %% ../../nbs/api/models/sequence.ipynb #8fed5499
 def pool(states: Tensor, mask: Tensor, way: str) -> Tensor:
     "A vector for each row of `states`, in one of sentence-transformers' ways."
     if way == "cls":
@@ -92,7 +92,7 @@ def pool(states: Tensor, mask: Tensor, way: str) -> Tensor:
         return states.masked_fill(mask[..., None] == 0, -torch.inf).amax(1)
     return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
-
+# %% ../../nbs/api/models/sequence.ipynb #386b81b6
 class SequenceClassifier(nn.Module):
     "Wraps `hf`: a model for sequence classification, or with `sentence` settings a bare one, which gets a head."
 
