@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CausalLM', 'causal_groups', 'fit_to_corpus', 'transformer_learner', 'starting_transformer', 'CausalTransformer']
 
-# %% ../../nbs/api/models/transformer.ipynb #c413e14b
+# %% ../../nbs/api/models/transformer.ipynb #bbd9807e
 from typing import Any
 from ..data.streams import Blocks
 from .pretrained import CAUSAL
@@ -46,6 +46,7 @@ from contextlib import nullcontext
 from .pretrained import positions_of
 from ..data.layout import seed_of
 from ..tensors import seeded
+import inspect
 import torch
 from ..data.loaders import with_stream
 
@@ -95,7 +96,7 @@ def fit_to_corpus(hf: "PreTrainedModel", vocab_size: int, seq_len: int, reserved
         )
     grow_embedding(hf, vocab_size)
 
-# %% ../../nbs/api/models/transformer.ipynb #1c613828
+# %% ../../nbs/api/models/transformer.ipynb #31d89635
 class _TransformerTokens:
     state: State | None = None
 
@@ -121,14 +122,18 @@ class _CachedReader:
         self.limit = getattr(model.hf.config, "max_position_embeddings", 1 << 20)
         self.seen: list[int] = []
         self.cache = None
+        # Newer versions of transformers have renamed it
+        self.cache_name = "cache" if "cache" in inspect.signature(model.hf.forward).parameters else "past_key_values"
 
     def __call__(self, ids: list[int]) -> Tensor:
         self.seen = self.seen + ids
         if len(self.seen) > self.limit:
             self.seen = ids = self.seen[-(self.limit // 2) :]
             self.cache = None
-        out = self.hf(input_ids=torch.tensor([ids], device=self.hf.device), past_key_values=self.cache, use_cache=True)
-        self.cache = out.past_key_values
+        out = self.hf(
+            input_ids=torch.tensor([ids], device=self.hf.device), use_cache=True, **{self.cache_name: self.cache}
+        )
+        self.cache = getattr(out, self.cache_name)
         return out.logits[0, -1]
 
 # %% ../../nbs/api/models/transformer.ipynb #6786b4ed
