@@ -15,6 +15,7 @@ website:
           - api/all.ipynb
           - api/learner.ipynb
           - api/options/groups.ipynb
+          - api/options/reading.ipynb
           - api/launch.ipynb
           - section: Commands
             contents: api/cli/*.ipynb

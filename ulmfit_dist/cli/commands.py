@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['COMMANDS', 'main']
 
-# %% ../../nbs/api/cli/commands.ipynb #b03b8b98
+# %% ../../nbs/api/cli/commands.ipynb #7737d02d
 from typing import Any
 from .flags import COMMAND_LINES
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from ..launch import MAX_PROCS
 from ..environment import NO_GPUS
 from pathlib import Path
 from ..options.groups import Predicting
-from ..options.groups import Reading
+from ..options.reading import Reading
 from ..options.groups import Sampling
 from collections.abc import Sequence
 from ..errors import UlmfitError

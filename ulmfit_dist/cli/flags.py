@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = ['EXTRAS', 'COMMAND_LINES', 'Command', 'make_parser']
 
-# %% ../../nbs/api/cli/flags.ipynb #86550149
+# %% ../../nbs/api/cli/flags.ipynb #e7b255df
 from typing import Any
 from ..options.groups import Forecast
 from typing import NamedTuple
 from ..options.fields import Options
 from ..options.groups import Predicting
-from ..options.groups import Reading
+from ..options.reading import Reading
 from ..options.groups import Recipe
 from ..options.fields import SWITCH
 from ..options.groups import Sampling
 from collections.abc import Sequence
-from ..options.groups import Tokenizing
+from ..options.reading import Tokenizing
 from ..options.groups import Training
 import argparse
 from ..options.fields import flag_of

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plan_tokenizer', 'prepare', 'prepare_corpus']
 
-# %% ../../nbs/api/corpus/prepare.ipynb #0d154c23
+# %% ../../nbs/api/corpus/prepare.ipynb #62647bd9
 from typing import Any
 from .store import Corpus
 from .tables import Document
@@ -18,11 +18,11 @@ from pathlib import Path
 from ..storage import PathLike
 from .tokenizers.kinds import PieceTokenizer
 from .readers import Reader
-from ..options.groups import Reading
+from ..options.reading import Reading
 from .tokenizers.kinds import SPECIALS
 from .sources import Source
 from .tokenizers.kinds import TextTokenizer
-from ..options.groups import Tokenizing
+from ..options.reading import Tokenizing
 from ..errors import UlmfitError
 from .files import WORKSHOP
 from .tokenizers.kinds import WordTokenizer

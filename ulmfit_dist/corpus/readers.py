@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Reader', 'once', 'read_documents']
 
-# %% ../../nbs/api/corpus/readers.ipynb #b1064663
+# %% ../../nbs/api/corpus/readers.ipynb #c5af2aa0
 from typing import Any
 from collections.abc import Callable
 from .tables import Columns
@@ -15,7 +15,7 @@ from .files import File
 from collections.abc import Iterable
 from collections.abc import Iterator
 from collections.abc import Mapping
-from ..options.groups import Reading
+from ..options.reading import Reading
 from collections.abc import Sequence
 from .sources import Source
 from ..errors import UlmfitError

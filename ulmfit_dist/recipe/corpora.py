@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['TRAINED_IN', 'TEACHERS', 'Inputs', 'Corpora', 'prepare_corpora', 'TeachingCorpora', 'prepare_for_teacher']
 
-# %% ../../nbs/api/recipe/corpora.ipynb #096a8d60
+# %% ../../nbs/api/recipe/corpora.ipynb #ea8b29c8
 from ..corpus.store import Corpus
 from collections.abc import Iterator
 from typing import NamedTuple
 from ..corpus.readers import Reader
-from ..options.groups import Reading
+from ..options.reading import Reading
 from ..resume.record import Run
 from ..corpus.sources import Source
 from ..corpus.tokenizers.kinds import TextTokenizer
-from ..options.groups import Tokenizing
+from ..options.reading import Tokenizing
 from ..errors import UlmfitError
 from dataclasses import dataclass
 from ..corpus.shards import hash_text

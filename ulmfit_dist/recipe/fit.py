@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Start', 'fit_ulmfit']
 
-# %% ../../nbs/api/recipe/fit.ipynb #5333a5bf
+# %% ../../nbs/api/recipe/fit.ipynb #df497421
 from ..bundle.store import Bundle
 from .corpora import Corpora
 from ..corpus.store import Corpus
@@ -16,7 +16,7 @@ from ..errors import MismatchError
 from typing import NamedTuple
 from pathlib import Path
 from ..storage import PathLike
-from ..options.groups import Reading
+from ..options.reading import Reading
 from ..options.groups import Recipe
 from .stages import Result
 from ..resume.record import Run
@@ -28,7 +28,7 @@ from .corpora import TRAINED_IN
 from ..models.family import Task
 from .distil import Teaching
 from ..corpus.tokenizers.kinds import TextTokenizer
-from ..options.groups import Tokenizing
+from ..options.reading import Tokenizing
 from ..options.groups import Training
 from ..errors import UlmfitError
 from .teacher import auto_teacher
