@@ -1,55 +1,71 @@
-"""Test accuracy from a few labels with `--teacher auto`, the rest of the training text being unlabelled.
+"""Test accuracy of `fit` with no flags but `--unlabelled`, which gets the rest of the training text.
 
-Each seed draws another sample of labels. TF-IDF gets the same labels.
+Each seed draws another sample of labels. TF-IDF gets the same labels. CASES="trec-100 imdb-1000" runs only those.
 """
 
 import os
+import shutil
 import time
+from functools import cache
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from accuracy_trec import read
 from classifiers import Task, tfidf
-from common import DATA, once, work_folder
+from common import DATA, imdb, once, work_folder
 
 from ulmfit_dist.all import fit_ulmfit, predict_texts
 
-SEEDS = int(os.environ.get("SEEDS", 3))
+SEEDS = {"imdb-100": 1, "imdb-1000": 1, "swedish-500": 1, "trec-all": 1, "banking77-all": 1}
+SEEDS |= {f"{name}-{labels}": 3 for name in ("banking77", "trec") for labels in (100, 1000)}
 
 
+@cache
 def tables(name: str) -> list[pd.DataFrame]:
     "The training and the test table."
+    splits = "train", "test"
     if name == "banking77":
-        return [
-            pd.read_csv(DATA / name / f"{split}.csv", header=0, names=["text", "label"]) for split in ("train", "test")
-        ]
-    return [read("train"), read("test")]
+        return [pd.read_csv(DATA / name / f"{split}.csv", header=0, names=["text", "label"]) for split in splits]
+    if name == "swedish":  # Which of six debates a sentence is from
+        files = [DATA / name / f"argumentation-sentences_{split}.jsonl" for split in splits]
+        frames = [pd.read_json(file, lines=True) for file in files]
+        return [pd.DataFrame({"text": frame.sentence, "label": frame.topic}) for frame in frames]
+    if name == "imdb":
+        reviews = imdb()
+        return [pd.DataFrame(reviews[split], columns=["text", "label"]) for split in splits]
+    return [read(split) for split in splits]
 
 
-def measure(name: str, labels: int, seed: int, train: pd.DataFrame, test: pd.DataFrame) -> dict[str, Any]:
-    train, began = train.sample(frac=1, random_state=seed), time.monotonic()
-    run = work_folder("few_labels") / f"{name}-{labels}-{seed}"
-    result = fit_ulmfit(train[:labels], run, unlabelled=list(train.text[labels:]), teacher="auto")
-    found = dict(
-        seconds=round(time.monotonic() - began),
-        bytes=result["bytes"],
-        teacher_bytes=result["teacher"]["bytes"],
-        way=result["teacher"]["way"],
-    )
-    guesses = {"tfidf": tfidf(Task(train[:labels], tuple(test.text), None, seed, run))}
-    for who, bundle in ("student", result["bundle"]), ("teacher", result["teacher"]["bundle"]):
-        guesses[who] = [guess["label"] for guess in predict_texts(bundle, test.text)]
+def measure(name: str, labels: str, seed: int, train: pd.DataFrame, test: pd.DataFrame, **flags: Any) -> dict[str, Any]:
+    train = train.sample(frac=1, random_state=seed)
+    n = len(train) if labels == "all" else int(labels)
+    run = work_folder("few_labels") / "-".join([name, labels, str(seed), *flags])
+    earlier = next(run.parent.glob("imdb-*/teacher/outputs"), None) if name == "imdb" else None
+    if earlier and not run.exists():  # The frozen teacher reads the same reviews whatever has a label
+        shutil.copytree(earlier, run / "teacher" / "outputs")
+    fresh, began, cpu = not run.exists(), time.monotonic(), time.process_time()
+    result = fit_ulmfit(train[:n], run, unlabelled=list(train.text[n:]) or None, **flags)
+    found = dict(bytes=result["bytes"], estimate=result["accuracy"], threads=torch.get_num_threads())
+    if fresh:
+        found |= dict(seconds=round(time.monotonic() - began), cpu_seconds=round(time.process_time() - cpu))
+    bundles = {"fit": result["bundle"]}
+    if teacher := result.get("teacher"):
+        found |= dict(teacher_bytes=teacher["bytes"], way=teacher["way"])
+        bundles |= {"teacher": teacher["bundle"]} if name != "imdb" else {}  # There it would take hours on a CPU
+    guesses = {who: [guess["label"] for guess in predict_texts(bundle, test.text)] for who, bundle in bundles.items()}
+    guesses["tfidf"] = tfidf(Task(train[:n], tuple(test.text), None, seed, run))
     return found | {who: float(np.mean(test.label.to_numpy() == guessed)) for who, guessed in guesses.items()}
 
 
 def run() -> dict[str, Any]:
     found: dict[str, Any] = {}
-    for seed in range(SEEDS):
-        for name in "banking77", "trec":
-            for labels in 100, 1000:
-                file = work_folder("few_labels") / f"{name}-{labels}-{seed}.json"
-                found.setdefault(f"{name}, {labels:,}", []).append(
-                    once(file, measure, name, labels, seed, *tables(name))
-                )
+    for case in os.environ.get("CASES", "").split() or SEEDS:
+        name, labels = case.split("-")
+        for seed in range(SEEDS[case]):
+            file = work_folder("few_labels") / f"{case}-{seed}.json"
+            figures = once(file, lambda *case: measure(*case, *tables(case[0])), name, labels, seed)
+            found.setdefault(case, []).append(figures)
+            print(case, figures, flush=True)
     return found

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['lm_learner', 'clas_learner', 'fit_slanted']
 
-# %% ../nbs/api/learner.ipynb #1910ce3a
+# %% ../nbs/api/learner.ipynb #7a497da5
 from .train.callbacks import AccumulateGradients
 from typing import Any
 from collections.abc import Callable
@@ -25,15 +25,14 @@ from fastai.callback.schedule import SchedLin
 from collections.abc import Sequence
 from .models.family import Task
 from fastai.text.learner import TextLearner
-from fastai.data.external import URLs
 from .errors import UlmfitError
+from .bundle.hub import WT103
 from fastai.metrics import accuracy
 from fastai.metrics import accuracy_multi
 from .options.fields import check_keywords
 from .devices import checked
 from fastai.callback.schedule import combine_scheds
 from .data.describe import describe_text
-from .bundle.imports import import_fastai
 import inspect
 from .environment import is_launched
 from .models.pretrained import is_transformer
@@ -49,24 +48,15 @@ from .tensors import seeded
 from .models.registry import starter
 from fastai.text.learner import text_classifier_learner
 import torch
-from fastai.data.external import untar_data
 import ulmfit_dist.compat.patches  # noqa: F401
 
-# %% ../nbs/api/learner.ipynb #55d1f87d
+# %% ../nbs/api/learner.ipynb #e38ab7da
 def _resolve_start(dls: DataLoaders, start_from: Any, pretrained: bool) -> object:
     "`start_from` as a bundle, unless a family takes it as it is."
     if is_transformer(start_from) or start_from is None and not pretrained:
         return start_from
     tokenizer, backwards = describe_text(dls)
-    if start_from is not None:
-        return load_bundle(start_from, tokenizer.spec.get("lang", "en"), backwards)
-    try:
-        folder = untar_data(URLs.WT103_BWD if backwards else URLs.WT103_FWD, c_key="model")
-    except OSError as error:
-        raise UlmfitError(
-            f"Could not download fastai's WT103 model ({error}). Pass its folder as start_from."
-        ) from error
-    return import_fastai(folder, backwards=backwards)
+    return load_bundle(WT103 if start_from is None else start_from, tokenizer.spec.get("lang", "en"), backwards)
 
 # %% ../nbs/api/learner.ipynb #ae88e221
 def _assemble(
@@ -94,12 +84,12 @@ def _check_arguments(function: Callable[..., object], given: Iterable[str], *tak
     known = {name for taker in (function, *takers) for name in inspect.signature(taker).parameters}
     check_keywords(function.__name__, given, known | {"alpha", "beta"})
 
-# %% ../nbs/api/learner.ipynb #7a91e607
+# %% ../nbs/api/learner.ipynb #a1500fdc
 def lm_learner(
     dls: DataLoaders,  # From `lm_dls`, or fastai's own
     size: str | None = None,  # 'tiny', 'small' or 'base'; by default that of `start_from`, or 'base'
     config: dict[str, Any] | None = None,  # Changes to fastai's `awd_lstm_lm_config`, or to a transformer's own
-    start_from: object = None,  # A bundle, a run, a fastai model, a Hub id; 'hf:NAME', a `transformers` model or config
+    start_from: object = None,  # A bundle, run, fastai model, Hub id or 'wt103'; 'hf:NAME', or such a model or config
     micro_bs: int | str | None = None,  # Rows at a time on each process, or 'auto'
     drop_mult: float = 1.0,  # Scales the LSTM's dropout
     *,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LSTMLanguageModel', 'LSTMClassifier']
 
-# %% ../../nbs/api/models/awd_lstm.ipynb #0a18c42d
+# %% ../../nbs/api/models/awd_lstm.ipynb #8f950242
 from fastai.text.models.awdlstm import AWD_LSTM
 from typing import Any
 from collections.abc import Callable
@@ -56,6 +56,7 @@ from torch import nn
 import numpy as np
 from dataclasses import replace
 from .lstm_schedule import student_stages
+from .lstm_schedule import taught_stages
 from fastai.text.learner import text_classifier_learner
 import torch
 from .transfer import transfer
@@ -211,7 +212,7 @@ class LSTMLanguageModel(_LSTM, TokenFamily):
     def stages(self, model: SequentialRNN, steps_per_epoch: int, pretrained: bool) -> list[Stage]:
         return lm_stages(_n_weights(model), steps_per_epoch, pretrained)
 
-# %% ../../nbs/api/models/awd_lstm.ipynb #b6f66821
+# %% ../../nbs/api/models/awd_lstm.ipynb #2c7d77db
 def _linears(model: SequentialRNN) -> list[nn.Linear]:
     return [layer for layer in model[1].modules() if isinstance(layer, nn.Linear)]
 
@@ -268,3 +269,9 @@ class LSTMClassifier(_LSTM, DocumentFamily):
 
     def student_stages(self, model: SequentialRNN, steps_per_epoch: int) -> list[Stage]:
         return student_stages(_n_weights(model), steps_per_epoch)
+
+    def taught_stages(self, model: SequentialRNN, steps_per_epoch: int) -> list[Stage]:
+        return taught_stages(_n_weights(model), steps_per_epoch)
+
+    def embedding(self, model: SequentialRNN) -> nn.Embedding:
+        return encoder_of(model).encoder

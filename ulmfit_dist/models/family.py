@@ -233,7 +233,7 @@ class Family(Generic[M]):
     def read(self, folder: Path) -> dict[str, Tensor]:
         return load_tensors(folder / "model.safetensors")
 
-# %% ../../nbs/api/models/family.ipynb #a981a718
+# %% ../../nbs/api/models/family.ipynb #6092ad3a
 class Startable(Family[M]):
     "A family that makes its own learners."
 
@@ -241,6 +241,10 @@ class Startable(Family[M]):
 
     def linear_head(self, model: M) -> nn.Linear | None:
         "The classifier's whole head, if that is one layer on vectors that are useful without training."
+        return None
+
+    def embedding(self, model: M) -> nn.Embedding | None:
+        "The table of its words' vectors, if a teacher's may be put there."
         return None
 
     def adapts(self, start: object) -> bool:
@@ -261,6 +265,10 @@ class Startable(Family[M]):
     def student_stages(self, model: M, steps_per_epoch: int) -> list[Stage]:
         "The schedule of a round of self-training."
         return self.stages(model, steps_per_epoch, pretrained=True)
+
+    def taught_stages(self, model: M, steps_per_epoch: int) -> list[Stage]:
+        "The schedule for learning from a teacher's outputs."
+        return self.student_stages(model, steps_per_epoch)
 
     def callbacks(self) -> list[Callback]:
         "What the commands add to its learner."

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['LARGE', 'TUTORIAL_SPREAD', 'MANY', 'Stage', 'epochs_for', 'fitted', 'lm_stages', 'classifier_stages',
-           'student_stages', 'head_width']
+           'student_stages', 'taught_stages', 'head_width']
 
 # %% ../../nbs/api/models/lstm_schedule.ipynb #67e36460
 import math
@@ -62,7 +62,7 @@ def lm_stages(
         stages = [Stage(epochs_for(3000, steps_per_epoch, 1, 20), peak / 2 if pretrained else peak)]
     return stages
 
-# %% ../../nbs/api/models/lstm_schedule.ipynb #81e29db5
+# %% ../../nbs/api/models/lstm_schedule.ipynb #ae1391d9
 def classifier_stages(
     n_weights: int,  # In the LSTM layers
     n_outputs: int,
@@ -89,6 +89,14 @@ def student_stages(n_weights: int, steps_per_epoch: int) -> list[Stage]:
     if n_weights >= LARGE:
         return fitted(classifier_stages(n_weights, 2, steps_per_epoch, True), epochs + 1, None)
     return [Stage(epochs, 2e-2 * _slower(n_weights))]
+
+
+def taught_stages(n_weights: int, steps_per_epoch: int) -> list[Stage]:
+    "The fits of a classifier that learns from a teacher's outputs."
+    epochs = epochs_for(1500, steps_per_epoch, 3, 6)
+    if n_weights >= LARGE:
+        return fitted(classifier_stages(n_weights, 2, steps_per_epoch, True), epochs, None)
+    return [Stage(epochs, 1.5e-2 * _slower(n_weights))]
 
 
 def head_width(n_outputs: int) -> int:

@@ -159,7 +159,7 @@ def _with_new_head(
     grow_embedding(hf, len(tokenizer.vocab))
     return hf
 
-# %% ../../nbs/api/models/sequence.ipynb #ef23bde9
+# %% ../../nbs/api/models/sequence.ipynb #4d72ae1b
 LSTM_ONLY = ("lin_ftrs", "ps", "seq_len", "alpha", "beta")
 
 
@@ -252,10 +252,11 @@ class TransformerClassifier(SavedByTransformers, Startable[SequenceClassifier], 
     def stages(self, model: Any, steps_per_epoch: int, pretrained: bool) -> list[Stage]:
         n_weights = sum(p.numel() for p in blocks_of(model.hf).parameters())
         peak = min(1e-3, 5e-5 * (85e6 / n_weights) ** 0.5)  # BERT's blocks have 85 million
+        lowest = 1 if model.head else 0  # Most of a sentence encoder's weights are embeddings, which few labels reach
         return [
             Stage(1, 5e-3, -1),
             Stage(1, 2 * peak, -3, 2.0),
-            Stage(epochs_for(400, steps_per_epoch, 3, 8), peak, 0, 2.0),
+            Stage(epochs_for(400, steps_per_epoch, 3, 8), peak, lowest, 2.0),
         ]
 
     def student_stages(self, model: Any, steps_per_epoch: int) -> list[Stage]:

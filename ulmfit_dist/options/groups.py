@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['SEED', 'Training', 'Recipe', 'Sampling', 'Predicting', 'Forecast']
 
-# %% ../../nbs/api/options/groups.ipynb #9b024102
+# %% ../../nbs/api/options/groups.ipynb #59653964
+from .reading import Column
 from .fields import Options
 from .fields import Rule
 from .fields import SWITCH
@@ -49,12 +50,16 @@ _DROPOUT = number("at least 0 and below 2", lambda factor: 0 <= factor < 2)
 _SIZE = one_of("tiny", "small", "base")
 _ROWS = whole(1, 10**6)
 
-# %% ../../nbs/api/options/groups.ipynb #061cb3d7
+# %% ../../nbs/api/options/groups.ipynb #b1ffe9ba
 @dataclass(frozen=True)
 class Training(Options):
     "How a model is trained. What has no default here follows the model and the data."
 
-    size: str | None = option(None, "tiny, small or base; by default that of the starting model, or base", _SIZE)
+    size: str | None = option(
+        None,
+        "tiny, small or base; by default that of the starting model, or else base, or what suits the text in fit",
+        _SIZE,
+    )
     epochs: int | None = option(None, "epochs in all, the frozen ones included", whole(1, 10**6), "N")
     lr: float | None = option(None, "the peak learning rate of the unfrozen model", _RATE)
     bs: int | None = option(None, "rows in one step, over all processes", _ROWS, "ROWS")
@@ -69,6 +74,9 @@ class Training(Options):
         None, "stop when the validation loss stalls this long; keep the best model", whole(), "EPOCHS"
     )
     backwards: bool = option(False, "read each document from its end", SWITCH)
+    balance: bool = option(
+        False, "weight the loss so that every class counts the same", SWITCH, only=("classify", "fit")
+    )
     precision: str = option("fp32", "fp32, fp16 or bf16", one_of("fp32", "fp16", "bf16"))
     fast: bool | None = option(
         None, "train the language model on a sampled softmax; fit does by default", SWITCH, only=("lm", "fit")
@@ -89,19 +97,26 @@ class Training(Options):
         None, "checkpoint this often, besides every epoch and ten minutes", whole(), "STEPS", result=False
     )
 
-# %% ../../nbs/api/options/groups.ipynb #4005600c
+# %% ../../nbs/api/options/groups.ipynb #fad7db30
 @dataclass(frozen=True)
 class Recipe(Options):
     "The stages of `fit`. Its epochs, lr, drop_mult and wd are the classifier's."
 
     bidirectional: bool = option(False, "train both directions and average them", SWITCH)
     self_training: int | None = option(
-        None, "rounds of training on guessed labels; by default 2 if labels are scarce", whole(0, 100), "ROUNDS"
+        None,
+        "rounds of training on guessed labels; by default 2 if labels are scarce and there is no teacher",
+        whole(0, 100),
+        "ROUNDS",
     )
     teacher: object = option(
-        "none",
-        "auto, none, hf:NAME or a bundle: a model that learns the labels first, and teaches the LSTM",
+        None,
+        "auto, none, hf:NAME or a bundle: a model that learns the labels first and teaches the LSTM; "
+        "by default auto, where labels are few",
         metavar="TEACHER",
+    )
+    unlabelled_col: Column | None = option(
+        None, "the text column of --unlabelled; by default --text-col if it has that", metavar="COLUMN"
     )
     pretrain_epochs: int | None = option(None, "epochs on the general text", whole(1, 10**6), "N")
     lm_epochs: int | None = option(

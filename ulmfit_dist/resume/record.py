@@ -85,7 +85,7 @@ def _continued(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> dict[s
         raise MismatchError(f"{folder} holds another run: {'; '.join(changes)}. {GO_BACK}")
     return old
 
-# %% ../../nbs/api/resume/record.ipynb #caa70414
+# %% ../../nbs/api/resume/record.ipynb #4238194a
 @dataclass(frozen=True)
 class Run:
     "An open run, or one of its stages."
@@ -128,7 +128,7 @@ class Run:
         "The fingerprint of the corpus of the first of `stages` that has saved anything."
 
         def look() -> str | None:
-            begun = [self.top / name for name in stages if has_curves(self.top / name)]
+            begun = [self.folder / name for name in stages if has_curves(self.folder / name)]
             return read_json(begun[0] / "curves.json")["fingerprint"] if begun else None
 
         return on_main(self.group, look)
