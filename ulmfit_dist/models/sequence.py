@@ -159,7 +159,7 @@ def _with_new_head(
     grow_embedding(hf, len(tokenizer.vocab))
     return hf
 
-# %% ../../nbs/api/models/sequence.ipynb #4d72ae1b
+# %% ../../nbs/api/models/sequence.ipynb #b9bd35e8
 LSTM_ONLY = ("lin_ftrs", "ps", "seq_len", "alpha", "beta")
 
 
@@ -256,7 +256,7 @@ class TransformerClassifier(SavedByTransformers, Startable[SequenceClassifier], 
         return [
             Stage(1, 5e-3, -1),
             Stage(1, 2 * peak, -3, 2.0),
-            Stage(epochs_for(400, steps_per_epoch, 3, 8), peak, lowest, 2.0),
+            Stage(epochs_for(120 if model.head else 400, steps_per_epoch, 3, 8), peak, lowest, 2.0),
         ]
 
     def student_stages(self, model: Any, steps_per_epoch: int) -> list[Stage]:

@@ -97,7 +97,7 @@ def variations(texts: Iterable[str], seed: int, share: float = 1.0, borrowed: Se
         copies.append("".join(other_word() if rng.random() < 1 / 7 else word for word in words).strip())
     return copies
 
-# %% ../../nbs/api/recipe/augment.ipynb #c7933841
+# %% ../../nbs/api/recipe/augment.ipynb #b4439467
 class Syllabus(NamedTuple):
     "All that one student reads."
 
@@ -106,8 +106,8 @@ class Syllabus(NamedTuple):
 
 
 def syllabus(pool: Pool, corpus: Corpus, fold: Fold, seed: int, borrowed: Sequence[str]) -> Syllabus:
-    "Nothing in it comes from what `fold` holds out. A student that is only there to be scored gets half as much."
-    share = 0.5 if len(fold.held) else 1.0
+    "Nothing in it comes from what `fold` holds out. A student that is only there to be scored gets less."
+    share = 0.4 if len(fold.held) else 1.0
     labelled = [pool.labelled[key] for key in corpus.train.hashes[fold.train].tolist() if key in pool.labelled]
     real = within(pool.unlabelled, share)
     return Syllabus(labelled, real + variations([*labelled, *real], seed, share, borrowed))

@@ -44,7 +44,7 @@ from .heads import squared_error
 import torch
 from .stages import train_classifier
 
-# %% ../../nbs/api/recipe/teacher.ipynb #80473ef4
+# %% ../../nbs/api/recipe/teacher.ipynb #fd3df825
 TEACHER_STAGES = ["teacher", "teacher/tuned", *(f"teacher/fold{i}" for i in range(MOST_FOLDS))]
 
 
@@ -65,8 +65,8 @@ class Teacher:
 
 def _teacher(bundle: Bundle, mark: str, run: Run) -> Teacher:
     classifier = Classifier(bundle)
-    # A few thousand tokens at a time take some 100 MB, and are the quickest on a CPU
-    n_tokens = 2048 if classifier.device.type == "cpu" else 8192
+    # So few tokens at a time fit any budget that the model does, and are the quickest on a CPU
+    n_tokens = 1024 if classifier.device.type == "cpu" else 8192
     family = classifier.family
     layer = family.linear_head(classifier.models[0]) if isinstance(family, Startable) else None
     memo = partial(Memo, run.folder / "outputs", run.group, mark)
