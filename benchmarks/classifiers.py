@@ -62,7 +62,8 @@ def ulmfit(task: Task) -> list[str]:
     earlier = next(task.root.glob(f"ulmfit-*-{task.seed}/finetune/bundle"), None)
     if earlier and not run.exists():  # The text is the same whatever has a label, so `fit` finds this stage finished
         shutil.copytree(earlier.parent, run / "finetune")
-    return task.guesses(fit_ulmfit(task.train, run, unlabelled=task.unlabelled, size="tiny", seed=task.seed)["bundle"])
+    flags = dict(teacher="none", valid_pct=0.1, seed=task.seed)
+    return task.guesses(fit_ulmfit(task.train, run, unlabelled=task.unlabelled, **flags)["bundle"])
 
 
 def without_self_training(task: Task) -> list[str]:

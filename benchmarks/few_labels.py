@@ -1,6 +1,7 @@
 """Test accuracy of `fit` with no flags but `--unlabelled`, which gets the rest of the training text.
 
 Each seed draws another sample of labels. TF-IDF gets the same labels. CASES="trec-100 imdb-1000" runs only those.
+FOLDS=0 saves time by passing --valid-pct 0, which gives the same bundle without the folds that score it.
 """
 
 import os
@@ -19,7 +20,9 @@ from common import DATA, imdb, once, work_folder
 from ulmfit_dist.all import fit_ulmfit, predict_texts
 
 SEEDS = {"imdb-100": 1, "imdb-1000": 1, "swedish-500": 1, "trec-all": 1, "banking77-all": 1}
+SEEDS |= {"trec-all-transformer": 1, "trec-1000-transformer": 1}
 SEEDS |= {f"{name}-{labels}": 3 for name in ("banking77", "trec") for labels in (100, 1000)}
+TRANSFORMER = "hf:sentence-transformers/all-MiniLM-L12-v2"
 
 
 @cache
@@ -42,12 +45,14 @@ def measure(name: str, labels: str, seed: int, train: pd.DataFrame, test: pd.Dat
     train = train.sample(frac=1, random_state=seed)
     n = len(train) if labels == "all" else int(labels)
     run = work_folder("few_labels") / "-".join([name, labels, str(seed), *flags])
+    if os.environ.get("FOLDS") == "0" and n < 2000 and not run.exists():
+        flags["valid_pct"] = 0
     earlier = next(run.parent.glob("imdb-*/teacher/outputs"), None) if name == "imdb" else None
     if earlier and not run.exists():  # The frozen teacher reads the same reviews whatever has a label
         shutil.copytree(earlier, run / "teacher" / "outputs")
     fresh, began, cpu = not run.exists(), time.monotonic(), time.process_time()
     result = fit_ulmfit(train[:n], run, unlabelled=list(train.text[n:]) or None, **flags)
-    found = dict(bytes=result["bytes"], estimate=result["accuracy"], threads=torch.get_num_threads())
+    found = dict(flags=flags, bytes=result["bytes"], estimate=result["accuracy"], threads=torch.get_num_threads())
     if fresh:
         found |= dict(seconds=round(time.monotonic() - began), cpu_seconds=round(time.process_time() - cpu))
     bundles = {"fit": result["bundle"]}
@@ -62,10 +67,13 @@ def measure(name: str, labels: str, seed: int, train: pd.DataFrame, test: pd.Dat
 def run() -> dict[str, Any]:
     found: dict[str, Any] = {}
     for case in os.environ.get("CASES", "").split() or SEEDS:
-        name, labels = case.split("-")
+        name, labels, *transformer = case.split("-")
+        flags = {"start_from": TRANSFORMER} if transformer else {}
         for seed in range(SEEDS[case]):
             file = work_folder("few_labels") / f"{case}-{seed}.json"
-            figures = once(file, lambda *case: measure(*case, *tables(case[0])), name, labels, seed)
+            figures = once(
+                file, lambda *case, **flags: measure(*case, *tables(case[0]), **flags), name, labels, seed, **flags
+            )
             found.setdefault(case, []).append(figures)
             print(case, figures, flush=True)
     return found

@@ -32,6 +32,14 @@ def _one_cpu_thread_in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def _no_hub(request, monkeypatch):
+    "Only slow tests download. For the others, `--teacher auto` finds nothing, as on a machine without a network."
+    if not request.node.get_closest_marker("slow"):
+        for name in "SHORT", "LONG", "MULTILINGUAL":
+            monkeypatch.setattr(f"ulmfit_dist.recipe.teachers.{name}", "./no/teacher")
+
+
 @pytest.fixture(scope="session")
 def bpe_corpus(tmp_path_factory):
     from ulmfit_dist.all import docstrings, prepare_corpus
@@ -51,3 +59,11 @@ def tiny_gpt2(bpe_corpus, tmp_path_factory):
     GPT2LMHeadModel(GPT2Config(vocab_size=len(bpe_corpus.vocab), **shape)).save_pretrained(folder)
     bpe_corpus.tokenizer.to_hf().save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory, tiny_gpt2):
+    "'hf:FOLDER' for a bert, a roberta, a sentence encoder and a gpt2."
+    from transformers_made import make_models
+
+    return make_models(tmp_path_factory.mktemp("transformers")) | {"gpt2": f"hf:{tiny_gpt2}"}

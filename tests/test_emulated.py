@@ -1,5 +1,6 @@
 "The CUDA paths, on a device that is emulated."
 
+import itertools
 import json
 import warnings
 
@@ -76,25 +77,25 @@ def test_training_and_resuming_give_the_cpus_losses(corpus, bpe_corpus, tiny_gpt
     )
 
 
-@pytest.mark.parametrize("kind, most", [("lm", 8), ("classifier", 8)])
-def test_waits_for_the_device_do_not_grow_with_micro_batches(corpus, kind, most):
+def test_a_step_waits_for_the_device_once(corpus, bpe_corpus, tiny_gpt2):
     def work():
-        counts = []
-        for micro_bs in None, 1:
+        counts = {}
+        for kind, micro_bs in itertools.product(["lm", "fast", "classifier", "transformer"], [None, 5]):
             seen = []
-            steps(
-                SMALL[kind](
-                    corpus,
-                    micro_bs=micro_bs,
-                    cbs=Callback(before_batch=lambda cb, seen=seen: seen.append(emulated.syncs.total())),
-                ),
-                4,
-            )
-            counts.append(seen[-1] - seen[-2])
+            cbs = [Callback(before_batch=lambda cb, seen=seen: seen.append(emulated.syncs.copy())), GradientClip()]
+            cbs += [Resumable(f"{kind}{micro_bs}")] + [SampledSoftmax(50)] * (kind == "fast")
+            if kind == "transformer":
+                learn = recorded(
+                    lm_learner(lm_dls(bpe_corpus, 7, 32), None, None, f"hf:{tiny_gpt2}", micro_bs, cbs=cbs)
+                )
+            else:
+                learn = SMALL.get(kind, small_lm)(corpus, micro_bs=micro_bs, cbs=cbs)
+            steps(learn, 3)
+            counts[kind, micro_bs] = dict(seen[-1] - seen[-2])
         return counts
 
-    print(counts := on_the_device(work))
-    assert 0 < counts[0] == counts[1] <= most
+    counts = on_the_device(work)
+    assert all(waits == {"tolist": 1} for waits in counts.values()), counts
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -102,7 +103,10 @@ def test_the_commands(precision):
     def work():
         weather(100)
         result = json.loads(
-            cli(f"fit t.csv r --size tiny --lm-epochs 1 --epochs 3 --bidirectional --workers 1 --precision {precision}")
+            cli(
+                "fit t.csv r --size tiny --lm-epochs 1 --epochs 3 --bidirectional --teacher none --valid-pct 0.1 "
+                f"--workers 1 --precision {precision}"
+            )
         )
         return result["accuracy"], len(cli("predict r t.csv").splitlines()), cli("inspect r")
 

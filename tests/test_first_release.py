@@ -53,9 +53,9 @@ def numbers(procs, env=None):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("procs", [1, 2, 3])
-def test_losses_weights_and_optimizer_state_are_the_same_to_the_bit(release, procs):
-    assert len(expected := numbers(procs, release)) == 12 and numbers(procs) == expected
+def test_losses_weights_and_optimizer_state_are_the_same_to_the_bit(release):
+    "On one process. Several add their gradients in another order than the release did; test_layouts.py has those."
+    assert len(expected := numbers(1, release)) == 12 and numbers(1) == expected
 
 
 @pytest.mark.slow

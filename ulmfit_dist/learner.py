@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['lm_learner', 'clas_learner', 'fit_slanted']
 
-# %% ../nbs/api/learner.ipynb #7a497da5
+# %% ../nbs/api/learner.ipynb #d38c63c3
 from .train.callbacks import AccumulateGradients
 from typing import Any
 from collections.abc import Callable
@@ -23,8 +23,10 @@ from fastai.callback.schedule import ParamScheduler
 from fastai.metrics import Perplexity
 from fastai.callback.schedule import SchedLin
 from collections.abc import Sequence
+from .train.callbacks import StepOptions
 from .models.family import Task
 from fastai.text.learner import TextLearner
+from .options.groups import Training
 from .errors import UlmfitError
 from .bundle.hub import WT103
 from fastai.metrics import accuracy
@@ -58,15 +60,9 @@ def _resolve_start(dls: DataLoaders, start_from: Any, pretrained: bool) -> objec
     tokenizer, backwards = describe_text(dls)
     return load_bundle(WT103 if start_from is None else start_from, tokenizer.spec.get("lang", "en"), backwards)
 
-# %% ../nbs/api/learner.ipynb #ae88e221
-def _assemble(
-    task: Task,
-    dls: DataLoaders,
-    request: ModelRequest,
-    micro_bs: int | str | None,
-    max_memory: int | str | None,
-    arguments: dict[str, Any],
-) -> Learner:
+# %% ../nbs/api/learner.ipynb #355ccaf1
+def _assemble(task: Task, dls: DataLoaders, request: ModelRequest, arguments: dict[str, Any]) -> Learner:
+    Training(lora=request.lora)
     if (family := starter(task, request.start)) is None:
         raise UlmfitError(f"A {task.value} cannot start from this kind of model. Check start_from (--from).")
     if torch.device(dls.device or "cpu").type == "cuda":  # Loaders that were built before a launch point at GPU 0
@@ -74,9 +70,14 @@ def _assemble(
     with seeded(seed_of(seed_of_loader(dls.train), "weights")):
         learn = family.learner(dls, request, arguments)
     learn.model.to(learn.dls.device)
+    return learn
+
+
+def _step_callbacks(micro_bs: int | str | None, max_memory: int | str | None, options: StepOptions) -> list[Callback]:
+    cbs: list[Callback] = [Pace()]
     if micro_bs is not None or max_memory is not None:
-        learn.add_cb(AccumulateGradients("auto" if micro_bs is None else micro_bs, max_memory))
-    return learn.add_cb(Pace())
+        cbs.append(AccumulateGradients("auto" if micro_bs is None else micro_bs, max_memory))
+    return cbs + [options] * (vars(options) != vars(StepOptions()))
 
 
 def _check_arguments(function: Callable[..., object], given: Iterable[str], *takers: Callable[..., object]) -> None:
@@ -84,7 +85,7 @@ def _check_arguments(function: Callable[..., object], given: Iterable[str], *tak
     known = {name for taker in (function, *takers) for name in inspect.signature(taker).parameters}
     check_keywords(function.__name__, given, known | {"alpha", "beta"})
 
-# %% ../nbs/api/learner.ipynb #a1500fdc
+# %% ../nbs/api/learner.ipynb #0aeadd19
 def lm_learner(
     dls: DataLoaders,  # From `lm_dls`, or fastai's own
     size: str | None = None,  # 'tiny', 'small' or 'base'; by default that of `start_from`, or 'base'
@@ -98,6 +99,10 @@ def lm_learner(
     freeze: bool | None = None,  # Train only the embedding at first; by default, when starting from an LSTM
     from_scratch: bool = False,  # Take only the architecture of 'hf:NAME'
     gradient_checkpointing: bool = False,  # Recompute a transformer's blocks instead of keeping their activations
+    lora: int | None = None,  # Train only adapters of this rank in a transformer's blocks
+    optimizer_bits: int = 32,  # Or 8, for a quarter of Adam's memory
+    reduce_precision: str = "fp32",  # Or 'bf16', to send half the bytes between processes
+    shard_optimizer: bool | None = None,  # Share Adam's state out among processes; by default where memory is short
     **kwargs: object,  # For fastai's `Learner`: `cbs`, `metrics`, `loss_func`, `wd`, `alpha` and so on
 ) -> LMLearner:
     "A language-model learner with `ChunkedLoss`."
@@ -107,10 +112,11 @@ def lm_learner(
     arguments = {"metrics": [accuracy, Perplexity()], **kwargs, "cbs": [ChunkedLoss(), *L(kwargs.get("cbs"))]}
     arguments["loss_func"] = kwargs.get("loss_func") or CrossEntropyLossFlat()
     start = _resolve_start(dls, start_from, pretrained)
-    request = ModelRequest(start, size, config, drop_mult, freeze, from_scratch, gradient_checkpointing)
-    return _assemble(Task.NEXT_TOKEN, dls, request, micro_bs, max_memory, arguments)
+    request = ModelRequest(start, size, config, drop_mult, freeze, from_scratch, gradient_checkpointing, lora)
+    cbs = _step_callbacks(micro_bs, max_memory, StepOptions(optimizer_bits, reduce_precision, shard_optimizer))
+    return _assemble(Task.NEXT_TOKEN, dls, request, arguments).add_cbs(cbs)
 
-# %% ../nbs/api/learner.ipynb #5e3f559f
+# %% ../nbs/api/learner.ipynb #1e7782bd
 def clas_learner(
     dls: DataLoaders,  # From `clas_dls`, or fastai's own
     start_from: object = None,  # For its encoder: a bundle, a run, a fastai model, a Hub id; 'hf:NAME' or such a model
@@ -122,6 +128,10 @@ def clas_learner(
     max_memory: int | str | None = None,  # A budget for each process, such as '3GB'
     pretrained: bool = False,  # Start from fastai's English WT103 model
     freeze: bool | None = None,  # Train only the head at first; by default, when starting from a model
+    lora: int | None = None,  # Train only adapters of this rank in a transformer's blocks
+    optimizer_bits: int = 32,  # Or 8, for a quarter of Adam's memory
+    reduce_precision: str = "fp32",  # Or 'bf16', to send half the bytes between processes
+    shard_optimizer: bool | None = None,  # Share Adam's state out among processes; by default where memory is short
     **kwargs: object,  # For `text_classifier_learner`: `seq_len`, `max_len`, `lin_ftrs`, `cbs`, `metrics` and so on
 ) -> TextLearner:
     "A classifier learner, with a new head."
@@ -129,8 +139,9 @@ def clas_learner(
         raise UlmfitError("These are a language model's loaders. Make a classifier's with clas_dls(corpus).")
     _check_arguments(clas_learner, kwargs, text_classifier_learner, Learner.__init__)
     metric = {"single": accuracy, "multi": accuracy_multi, "regression": mse}[labels_in(dls, 1).kind]
-    request = ModelRequest(_resolve_start(dls, start_from, pretrained), size, config, drop_mult, freeze)
-    return _assemble(Task.DOCUMENT, dls, request, micro_bs, max_memory, {"metrics": metric, **kwargs})
+    request = ModelRequest(_resolve_start(dls, start_from, pretrained), size, config, drop_mult, freeze, lora=lora)
+    cbs = _step_callbacks(micro_bs, max_memory, StepOptions(optimizer_bits, reduce_precision, shard_optimizer))
+    return _assemble(Task.DOCUMENT, dls, request, {"metrics": metric, **kwargs}).add_cbs(cbs)
 
 # %% ../nbs/api/learner.ipynb #28381c01
 def fit_slanted(

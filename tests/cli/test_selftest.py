@@ -21,9 +21,9 @@ def test_it_holds_on_a_cpu_and_names_what_it_skipped():
     "file, sound, faulty, failure",
     [
         (
-            "parallel/group.py",
-            "dist.all_reduce(tensor)",
-            "dist.all_reduce(tensor, dist.ReduceOp.MAX)",
+            "parallel/exchange.py",
+            "dist.all_reduce(self.carrier, async_op=True)",
+            "dist.all_reduce(self.carrier, dist.ReduceOp.MAX, async_op=True)",
             "One process against 2",
         ),
         ("resume/snapshot.py", 'load_optimizer(learn, saved["opt"])', "pass", "Kill and resume"),

@@ -105,10 +105,10 @@ def test_validation_counts_every_item_once(corpus):
 def test_gradients_are_reduced_once_a_step(corpus, kind):
     def work():
         learn, sizes, all_reduce = SMALL[kind](corpus, micro_bs=2), [], dist.all_reduce
-        dist.all_reduce = lambda tensor: (sizes.append(tensor.numel()), all_reduce(tensor))
+        dist.all_reduce = lambda tensor, **how: (sizes.append(tensor.numel()), all_reduce(tensor, **how))[1]
         steps(learn, 5)
         return sizes, sum(p.numel() for p in learn.model.parameters())
 
     sizes, n_parameters = on_ranks(2, work)[0]
-    assert sum(size >= n_parameters for size in sizes) == 5
-    assert len(sizes) == (5 if kind == "lm" else 10)  # A classifier also exchanges its pooled vectors
+    besides = 13 * 20 * 16 * 2 + 3 if kind == "lm" else 13 * 48 + 3  # Looked-up rows and features; pooled vectors
+    assert n_parameters < sum(sizes) / 5 <= n_parameters + besides

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['keyed_loaders', 'synchronise', 'distributed', 'run_fit', 'Rollback']
 
-# %% ../../nbs/api/compat/context.ipynb #eab9a9f5
+# %% ../../nbs/api/compat/context.ipynb #b1662b0d
 from ..train.callbacks import AccumulateGradients
 from collections.abc import Callable
 from fastai.callback.core import CancelEpochException
@@ -21,6 +21,7 @@ from ..resume.resumable import Resumable
 from ..train.runner import Runner
 from ..models.family import TokenFamily
 from ..errors import UlmfitError
+from ..train.callbacks import ValidateEvery
 from .adoption import adopt
 from ..train.memory import capped
 from ..parallel.group import check_agreement
@@ -41,12 +42,14 @@ from contextlib import nullcontext
 from ..tensors import pack
 from ..resume.divergence import remembering_divergence
 from ..tensors import save_tensors
+from ..train.steps import settle_optimizer
 import tempfile
 import torch
 from ..tensors import unpack
 from ..parallel.group import wait_for_all
 from ..parallel.watchdog import watching
 from ..tensors import weights_of
+from ..train.optimizer import whole_state
 from ..data.loaders import with_stream
 
 # %% ../../nbs/api/compat/context.ipynb #e89f066b
@@ -113,7 +116,7 @@ def _check_trainable(runner: Runner) -> None:
             "After changing the model, call learn.create_opt(); make a loss's own parameters part of the model."
         )
 
-# %% ../../nbs/api/compat/context.ipynb #cfd52244
+# %% ../../nbs/api/compat/context.ipynb #fc0c80be
 def run_fit(runner: Runner, with_events: Callable[[Callable[[], None]], None]) -> None:
     "One call of `fit`; `with_events` fires `before_fit` and `after_fit` around what it is given."
     learn = runner.learn
@@ -128,11 +131,16 @@ def run_fit(runner: Runner, with_events: Callable[[Callable[[], None]], None]) -
         with remembering_divergence(runner):
             for learn.epoch in range(fit.epoch, learn.n_epoch):  # noqa: B020
                 learn._with_events(learn._do_epoch, "epoch", CancelEpochException)
+                while fit.paused_at is not None and not fit.validated:
+                    fit.validated = True
+                    learn._with_events(learn._do_epoch, "epoch", CancelEpochException)
+                if fit.paused_at is not None:  # A callback has cancelled the rest of the epoch
+                    fit.step, fit.paused_at = 0, None
 
     with ExitStack() as stack:
         if runner.adoption and runner.adoption.n_acc != getattr(accumulation, "n_acc", None):
             stack.enter_context(_readopted(runner))
-        if resumable or accumulation:
+        if resumable or accumulation or last_of(learn, ValidateEvery):
             stack.enter_context(keyed_loaders(runner))
         _check_trainable(runner)
         fit = FitState(new_workspace(learn, runner.adoption), searching)
@@ -141,8 +149,12 @@ def run_fit(runner: Runner, with_events: Callable[[Callable[[], None]], None]) -
         synchronise(runner, fit=runner.fits, epochs=learn.n_epoch)
         learn.model.to(device := checked(torch.device(learn.dls.device or "cpu")))
         stack.enter_context(capped(device, getattr(last_of(learn, AccumulateGradients), "max_memory", None)))
+        settle_optimizer(learn, fit.workspace, runner.group)
         if resumable is None or stack.enter_context(resumable.guarding(runner, fit)):
             with_events(epochs)
+            if fit.workspace.shares and not searching:
+                fit.workspace.reducer.release()
+                learn.opt.load_state_dict(whole_state(learn.opt, fit.workspace.shares))
     runner.fits += not searching
 
 

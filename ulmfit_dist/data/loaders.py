@@ -6,7 +6,7 @@
 __all__ = ['KeyedLoader', 'DistributedLMDataLoader', 'DocumentLoader', 'Adoption', 'CorpusLoaders', 'with_stream',
            'check_enough_tokens', 'lm_dls', 'clas_dls']
 
-# %% ../../nbs/api/data/loaders.ipynb #f54e313e
+# %% ../../nbs/api/data/loaders.ipynb #c3390672
 from typing import Any
 from ..corpus.store import Corpus
 from fastai.data.core import DataLoaders
@@ -25,6 +25,7 @@ from fastai.text.data import TensorText
 from .dataset import TextDataset
 from .texts import Texts
 from fastai.data.core import TfmdDL
+from concurrent.futures import ThreadPoolExecutor
 from ..errors import UlmfitError
 from .texts import as_corpus
 from .dataset import as_tensor
@@ -39,8 +40,23 @@ from .layout import rng_of
 from .texts import texts_of
 import torch
 from .streams import training_edges
+from ..tensors import with_host_copy
 
-# %% ../../nbs/api/data/loaders.ipynb #eeea7307
+# %% ../../nbs/api/data/loaders.ipynb #17f9fa3a
+def _pinned_ahead(batches: Iterator[list[torch.Tensor]]) -> Iterator[list[torch.Tensor]]:
+    "`batches` in pinned memory. A thread makes the next while the device works on this one."
+
+    def make() -> list[torch.Tensor]:
+        return [tensor.pin_memory() for tensor in next(batches, [])]
+
+    # Without its own device, a thread would start CUDA on the first
+    with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(torch.cuda.current_device(),)) as thread:
+        coming = thread.submit(make)
+        while batch := coming.result():
+            coming = thread.submit(make)
+            yield batch
+
+# %% ../../nbs/api/data/loaders.ipynb #6deb145b
 class KeyedLoader(TfmdDL):
     "What both loaders share: a position that can be set, and fastai's ways of showing a batch."
 
@@ -75,12 +91,10 @@ class KeyedLoader(TfmdDL):
 
     def batches(self, start: int = 0) -> Iterator[tuple[torch.Tensor, ...]]:
         "The epoch's batches from step `start` on, on the loader's device."
-        for arrays in self.arrays(start):
-            batch = [torch.from_numpy(array) for array in arrays]
-            if self.device is not None and self.device.type != "cpu":
-                pin = self.device.type == "cuda"
-                batch = [(t.pin_memory() if pin else t).to(self.device, non_blocking=pin) for t in batch]
-            yield self._retain_dl(batch)
+        device = torch.device(self.device or "cpu")
+        batches = ([torch.from_numpy(array) for array in arrays] for arrays in self.arrays(start))
+        for batch in _pinned_ahead(batches) if device.type == "cuda" else batches:
+            yield self._retain_dl(batch if device.type == "cpu" else [with_host_copy(t, device) for t in batch])
 
     def __iter__(self) -> Iterator[tuple[torch.Tensor, ...]]:
         return self.batches()

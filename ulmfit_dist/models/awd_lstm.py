@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LSTMLanguageModel', 'LSTMClassifier']
 
-# %% ../../nbs/api/models/awd_lstm.ipynb #8f950242
+# %% ../../nbs/api/models/awd_lstm.ipynb #4892e59c
 from fastai.text.models.awdlstm import AWD_LSTM
 from typing import Any
 from collections.abc import Callable
@@ -19,6 +19,7 @@ from ..data.loaders import KeyedLoader
 from fastai.learner import Learner
 from fastai.text.models.core import LinearDecoder
 from .family import ModelRequest
+from .lora import ONLY_TRANSFORMERS
 from .pooling import Pooler
 from fastai.text.models.core import PoolingLinearClassifier
 from .lstm_shapes import SIZES
@@ -65,7 +66,7 @@ from ..data.describe import vocabularies
 from ..tensors import weights_of
 from .lstm_layers import zero_state
 
-# %% ../../nbs/api/models/awd_lstm.ipynb #155f05a1
+# %% ../../nbs/api/models/awd_lstm.ipynb #17c855e1
 def _is(module: object, cls: type[nn.Module]) -> bool:
     return isinstance(module, cls) and type(module).forward is cls.forward
 
@@ -75,8 +76,14 @@ def _n_weights(model: SequentialRNN) -> int:
     return sum(p.numel() for p in encoder_of(model).rnns.parameters())
 
 
+def _widths(model: SequentialRNN) -> list[int]:
+    return [max(rnn.module.input_size, rnn.module.hidden_size) for rnn in encoder_of(model).rnns]
+
+
 def _config(dls: DataLoaders, request: ModelRequest) -> dict[str, Any]:
     "The shape of the starting model or of `size`, with the request's changes on top."
+    if request.lora:
+        raise UlmfitError(ONLY_TRANSFORMERS)
     if request.size is not None:
         check_choice("size", request.size, SIZES)
     check_config(request.config or {}, request.drop_mult, len(vocabularies(dls)[0]))
@@ -94,7 +101,7 @@ def _started(learn: Learner, request: ModelRequest) -> Learner:
         learn.freeze()
     return learn
 
-# %% ../../nbs/api/models/awd_lstm.ipynb #955bed01
+# %% ../../nbs/api/models/awd_lstm.ipynb #aebbc1fa
 class _LSTM(Startable):
     "What the two families share."
 
@@ -115,9 +122,8 @@ class _LSTM(Startable):
         return self.identity(model) | {"pad_token": encoder_of(model).pad_token}
 
     def footprint(self, model: SequentialRNN, seq_len: int) -> Footprint:
-        lstms = encoder_of(model).rnns
-        widths = [max(rnn.module.input_size, rnn.module.hidden_size) for rnn in lstms]
-        sizes = [sum(p.numel() for p in rnn.parameters()) for rnn in lstms]
+        widths = _widths(model)
+        sizes = [sum(p.numel() for p in rnn.parameters()) for rnn in encoder_of(model).rnns]
         return Footprint(int(1.5 * sum(sizes) + 3 * max(sizes)), 17 * sum(widths) + 10 * max(widths))
 
 # %% ../../nbs/api/models/awd_lstm.ipynb #1c3a06b6
@@ -144,9 +150,10 @@ class _LSTMTokens:
     def finish(self) -> None:
         self.encoder.finish()
 
-# %% ../../nbs/api/models/awd_lstm.ipynb #83dfe7db
+# %% ../../nbs/api/models/awd_lstm.ipynb #14562668
 class LSTMLanguageModel(_LSTM, TokenFamily):
     name = "lm"
+    overlaps = adds_rows = True
 
     def owns(self, model: nn.Module) -> bool:
         return _is(model, SequentialRNN) and len(parts := [*model.children()]) == 2 and _is(parts[0], AWD_LSTM)
@@ -161,6 +168,13 @@ class LSTMLanguageModel(_LSTM, TokenFamily):
     def decoder(self, model: SequentialRNN) -> nn.Linear | None:
         head = model[1]
         return head.decoder if _is(head, LinearDecoder) and _is(head.decoder, nn.Linear) else None
+
+    def lookup(self, model: SequentialRNN) -> nn.Embedding:
+        return model[0].encoder
+
+    def footprint(self, model: SequentialRNN, seq_len: int) -> Footprint:
+        widths = _widths(model)  # Nothing is kept from one chunk to the next, as it is for a classifier
+        return super().footprint(model, seq_len)._replace(per_token=10 * sum(widths) + 4 * max(widths))
 
     def examine(self, model: SequentialRNN, ids: Tensor, context: StepContext) -> Traits:
         if self.decoder(model):

@@ -83,7 +83,7 @@ class Description:
         "The weights of the first part of a sequential model, such as an `AWD_LSTM`, under its own keys."
         return {re.sub(r"^0\.(module\.)?", "", name): t for name, t in self.weights.items() if name.startswith("0.")}
 
-# %% ../../nbs/api/models/family.ipynb #c3cb6252
+# %% ../../nbs/api/models/family.ipynb #f064500a
 @dataclass(frozen=True)
 class ModelRequest:
     "What `lm_learner` or `clas_learner` was asked for."
@@ -95,6 +95,7 @@ class ModelRequest:
     freeze: bool | None = None
     from_scratch: bool = False
     gradient_checkpointing: bool = False
+    lora: int | None = None
 
 
 class Footprint(NamedTuple):
@@ -174,7 +175,7 @@ def _structure(model: nn.Module) -> list[object]:
     ]
     return [*settings, *((name, tensor.shape) for name, tensor in weights_of(model).items())]
 
-# %% ../../nbs/api/models/family.ipynb #64c49519
+# %% ../../nbs/api/models/family.ipynb #4db7a3af
 M = TypeVar("M", bound=nn.Module)
 
 
@@ -185,6 +186,7 @@ class Family(Generic[M]):
     task: Task
     format_version = 2  # Of its bundles; the first release knew only its own three kinds
     is_fastai = False  # Whether stock fastai has the same model
+    overlaps = False  # Whether one backward pass adds to each gradient once, so that it can be sent on arrival
     is_opaque = False  # Whether all that is known of the model is what calling it shows
 
     def owns(self, model: nn.Module) -> bool:
@@ -202,6 +204,14 @@ class Family(Generic[M]):
     def identity(self, model: M) -> dict[str, object]:
         "The facts of its shape that a mismatch should be told in."
         return {}
+
+    def fixed(self, model: M) -> set[str]:
+        "The names of the weights that stay as they came, and that checkpoints therefore leave out."
+        return set()
+
+    def lora_saves(self, model: M) -> int:
+        "How many of the weights that are trained now would not be, with adapters."
+        return 0
 
     def describe(self, model: M) -> dict[str, Any]:
         "The `config` of its bundle: plain JSON from which `build` can make it again."
@@ -274,11 +284,12 @@ class Startable(Family[M]):
         "What the commands add to its learner."
         return []
 
-# %% ../../nbs/api/models/family.ipynb #ac685d35
+# %% ../../nbs/api/models/family.ipynb #f21d9d86
 class TokenFamily(Family[M]):
     "A family of language models."
 
     task = Task.NEXT_TOKEN
+    adds_rows = False  # Whether the body gives the gradient of its `lookup` to the reducer's `add_rows`
     writes = True  # Whether it can continue a text; if not, only some of a batch's tokens are targets
 
     def stream(self, model: M) -> Stream:
@@ -290,6 +301,10 @@ class TokenFamily(Family[M]):
 
     def decoder(self, model: M) -> nn.Linear | None:
         "The layer that takes the body's features to logits; None if they are logits already."
+        return None
+
+    def lookup(self, model: M) -> nn.Embedding | None:
+        "The embedding, if the body takes nothing of it but the rows of the batch's ids."
         return None
 
     def reader(self, model: M) -> Callable[[list[int]], Tensor]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['rnn_parts', 'logits_in', 'whole_penalty', 'rough_footprint', 'ModuleLanguageModel', 'ModuleClassifier']
 
-# %% ../../nbs/api/models/general.ipynb #b37a4e3e
+# %% ../../nbs/api/models/general.ipynb #39450365
 from typing import Any
 from collections.abc import Callable
 from .family import DocumentBody
@@ -24,6 +24,7 @@ from .keyed import keyed
 from ..data.layout import micro_batches
 from torch import nn
 from fastcore.imports import noop
+from contextlib import nullcontext
 import torch
 from torch.utils._pytree import tree_flatten
 from torch.utils._pytree import tree_unflatten
@@ -109,7 +110,7 @@ class ModuleLanguageModel(TokenFamily):
 
         return read
 
-# %% ../../nbs/api/models/general.ipynb #44ea4284
+# %% ../../nbs/api/models/general.ipynb #dc424544
 class _ModuleDocuments:
     def __init__(self, family: "ModuleClassifier", model: nn.Module, context: StepContext, ids: Tensor) -> None:
         self.family = family
@@ -154,7 +155,8 @@ class _ModuleDocuments:
             output = kept or self._run(rows)
             total = (output.features * grad[rows.start : rows.stop]).sum() + scale * whole_penalty(self.context, output)
             if total.requires_grad:
-                total.backward()
+                with nullcontext() if self.runs else self.context.reducer.last_pass():
+                    total.backward()
 
     def head(self, features: Tensor) -> object:
         parts = features.split([shape.numel() for shape in self.shapes], 1)

@@ -108,7 +108,7 @@ class _MaskedTokens:
     def finish(self) -> None:
         pass
 
-# %% ../../nbs/api/models/masked.ipynb #f65560b6
+# %% ../../nbs/api/models/masked.ipynb #583b6052
 class MaskedTransformer(SavedByTransformers, Startable[MaskedLM], TokenFamily[MaskedLM]):
     name = "masked"
     writes = False
@@ -156,7 +156,7 @@ class MaskedTransformer(SavedByTransformers, Startable[MaskedLM], TokenFamily[Ma
 
     def stages(self, model: MaskedLM, steps_per_epoch: int, pretrained: bool) -> list[Stage]:
         return [
-            Stage(epochs_for(300, steps_per_epoch, 1, 3), 5e-5)
+            Stage(epochs_for(300, steps_per_epoch, 1, 3), 5e-4 if self.fixed(model) else 5e-5)
             if pretrained
             else Stage(epochs_for(5000, steps_per_epoch, 1, 20), 5e-4)
         ]

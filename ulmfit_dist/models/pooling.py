@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['left_aligned', 'window_start', 'ChunkReader', 'Pooler', 'as_fastai_batch', 'Windows', 'read_alone']
 
-# %% ../../nbs/api/models/pooling.ipynb #1ea1138b
+# %% ../../nbs/api/models/pooling.ipynb #e212595a
 from abc import ABC
 from .lstm_layers import Encoder
 from fastai.text.models.core import SentenceEncoder
@@ -17,19 +17,20 @@ from abc import abstractmethod
 from .family import activation_penalty
 from dataclasses import dataclass
 from ..data.layout import micro_batches
+from ..tensors import on_host
 from torch.nn.utils.rnn import pad_sequence
 from dataclasses import replace
 from .general import rnn_parts
+from ..tensors import sent_to
 from .keyed import through
 import torch
 from .lstm_layers import zero_state
 
-# %% ../../nbs/api/models/pooling.ipynb #c8c4d721
+# %% ../../nbs/api/models/pooling.ipynb #c35392a0
 def left_aligned(x: Tensor, pad_id: int) -> tuple[Tensor, list[int]]:
     "`x` with all padding moved to the right, and each row's length."
-    padding = x == pad_id
-    order = padding.to(torch.uint8).argsort(dim=1, stable=True)
-    return x.gather(1, order), (~padding).sum(1).clamp(min=1).tolist()
+    order = (x == pad_id).to(torch.uint8).argsort(dim=1, stable=True)
+    return x.gather(1, order), (on_host(x) != pad_id).sum(1).clamp(min=1).tolist()
 
 
 def window_start(length: int, seq_len: int, max_len: int | None) -> int:
@@ -51,7 +52,7 @@ class _Chunk:
     after: Tensor
     out: Tensor | None = None  # With its graph, if that was kept
 
-# %% ../../nbs/api/models/pooling.ipynb #072a14da
+# %% ../../nbs/api/models/pooling.ipynb #f01358e9
 class ChunkReader(ABC):
     "Encodes this rank's documents for one step, and later takes their gradient back."
 
@@ -63,7 +64,7 @@ class ChunkReader(ABC):
         self.x, self.lengths = left_aligned(ids, body.pad_idx)
         self.n_tokens = sum(self.lengths)
         self.firsts = [window_start(length, body.bptt, body.max_len) for length in self.lengths]
-        self.ends, self.starts = (torch.tensor(v, device=ids.device) for v in (self.lengths, self.firsts))
+        self.ends, self.starts = (sent_to(ids.device, v) for v in (self.lengths, self.firsts))
         self.trains = context.training and any(p.requires_grad for p in body.parameters())
         self.chunks: list[_Chunk] = []
 
@@ -105,7 +106,7 @@ class ChunkReader(ABC):
 
     def _read(self, members: list[int]) -> None:
         "Run rows, which come longest first, through all their chunks."
-        rows = torch.tensor(members).to(self.x.device, non_blocking=True)
+        rows = sent_to(self.x.device, members)
         longest = self.lengths[members[0]]
         state, previous = zero_state(self.body.module, len(members)), None
         for start in range(0, longest, self.body.bptt):
@@ -142,7 +143,7 @@ class ChunkReader(ABC):
             ((out * self._gradient(c, grad)).sum() + penalty * scale).backward()
         self.encoder.finish()
 
-# %% ../../nbs/api/models/pooling.ipynb #c13748c7
+# %% ../../nbs/api/models/pooling.ipynb #f6a13de1
 class Pooler(ChunkReader):
     "A `DocumentBody` whose features are the pooled vectors."
 
@@ -151,7 +152,7 @@ class Pooler(ChunkReader):
         self.highest_at = torch.zeros_like(self.highest, dtype=torch.long)
 
     def _read(self, members: list[int]) -> None:
-        self.highest.index_fill_(0, torch.tensor(members).to(self.x.device, non_blocking=True), -torch.inf)
+        self.highest.index_fill_(0, sent_to(self.x.device, members), -torch.inf)
         super()._read(members)
 
     def _collect(self, rows: Tensor, start: int, out: Tensor) -> None:

@@ -7,7 +7,7 @@ __all__ = ['CAUSAL', 'load_transformer', 'new_transformer', 'save_transformer', 
            'is_encoder', 'check_request', 'blocks_of', 'positions_of', 'transformer_footprint', 'grow_embedding',
            'weights_mark', 'SavedByTransformers', 'sentence_settings', 'settings_of_start']
 
-# %% ../../nbs/api/models/pretrained.ipynb #b53b909f
+# %% ../../nbs/api/models/pretrained.ipynb #c94aa78e
 from typing import Any
 from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders
@@ -18,6 +18,7 @@ from collections.abc import Iterator
 from ..errors import MismatchError
 from .family import ModelRequest
 from types import ModuleType
+from .lora import ONLY_TRANSFORMERS
 from pathlib import Path
 from typing import TYPE_CHECKING
 from torch import Tensor
@@ -29,6 +30,7 @@ from contextlib import contextmanager
 from ..storage import fingerprint
 from ..corpus.tokenizers.kinds import from_hf
 from ..errors import hub_trouble
+from .lora import is_fixed
 from ..tensors import loads_pickles_safely
 from ..errors import nearest
 from torch import nn
@@ -36,10 +38,11 @@ from functools import partial
 import re
 from ..storage import read_json
 from ..errors import require
+from .lora import save_merged
 from ..environment import say
 from contextlib import suppress
 
-# %% ../../nbs/api/models/pretrained.ipynb #8ed00f8a
+# %% ../../nbs/api/models/pretrained.ipynb #c591c8d8
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel
 
@@ -115,7 +118,10 @@ def new_transformer(config: "PretrainedConfig", auto: str = CAUSAL) -> "PreTrain
 def save_transformer(hf: "PreTrainedModel", tokenizer: TextTokenizer, folder: Path) -> None:
     "Write what `from_pretrained` reads."
     with _quietly():
-        hf.save_pretrained(folder)
+        if any(map(is_fixed, hf.parameters())):
+            save_merged(hf, folder)
+        else:
+            hf.save_pretrained(folder)
         if not tokenizer.uses_rules:
             tokenizer.to_hf().save_pretrained(folder)
 
@@ -128,7 +134,7 @@ def check_own_tokenizer(name: str, tokenizer: TextTokenizer) -> None:
     if tokenizer.vocab[: len(own)] != own:
         raise MismatchError(f"The corpus has another tokenizer than {name}. Prepare it with --tok hf:{name}.")
 
-# %% ../../nbs/api/models/pretrained.ipynb #fdda8d85
+# %% ../../nbs/api/models/pretrained.ipynb #2cb0163c
 def is_transformer(start: object) -> bool:
     "Whether `start` is 'hf:NAME', or a model or a configuration of `transformers`."
     return start.startswith("hf:") if isinstance(start, str) else hasattr(start, "save_pretrained")
@@ -148,6 +154,8 @@ def is_encoder(start: object) -> bool:
 
 
 def check_request(dls: DataLoaders, request: ModelRequest) -> None:
+    if request.lora and request.from_scratch:
+        raise UlmfitError(ONLY_TRANSFORMERS.replace("or start from hf:NAME", "or --from-scratch"))
     if request.size is not None:
         raise UlmfitError("size (--size) is for an LSTM. A transformer's shape comes from its name and config.")
     if not isinstance(dls.train_ds, TextDataset) or dls.train.texts.backwards:
@@ -155,7 +163,7 @@ def check_request(dls: DataLoaders, request: ModelRequest) -> None:
             "A transformer reads a prepared corpus forwards, not --backwards. Make its loaders with lm_dls or clas_dls."
         )
 
-# %% ../../nbs/api/models/pretrained.ipynb #0d0bd1a8
+# %% ../../nbs/api/models/pretrained.ipynb #0b427c11
 def blocks_of(model: nn.Module) -> nn.ModuleList:
     return max((m for m in model.modules() if isinstance(m, nn.ModuleList)), key=len, default=nn.ModuleList())
 
@@ -177,7 +185,9 @@ def transformer_footprint(hf: "PreTrainedModel", seq_len: int) -> Footprint:
         else hf.is_gradient_checkpointing
     )
     kept = 2 * config.hidden_size if recomputes else block
-    return Footprint(2 * max(p.numel() for p in hf.parameters()), block + config.num_hidden_layers * kept)
+    return Footprint(
+        2 * max(p.numel() for p in hf.parameters() if not is_fixed(p)), block + config.num_hidden_layers * kept
+    )
 
 
 def grow_embedding(hf: "PreTrainedModel", vocab_size: int) -> None:
@@ -195,12 +205,22 @@ def weights_mark(hf: "PreTrainedModel") -> str:
     "Names the weights that a run starts from, wherever their folder is."
     return fingerprint([p.detach().flatten()[:16].tolist() for p in blocks_of(hf).parameters()])
 
-# %% ../../nbs/api/models/pretrained.ipynb #f45fdcf7
+# %% ../../nbs/api/models/pretrained.ipynb #609a9f37
 class SavedByTransformers:
     "For a family whose model keeps a `transformers` model as `hf`, and whose bundles `from_pretrained` opens."
 
+    overlaps = True
+
     def open(self, description: Description) -> "PreTrainedModel":
         raise NotImplementedError
+
+    def fixed(self, model: nn.Module) -> set[str]:
+        return {name for name, p in model.named_parameters() if is_fixed(p)}
+
+    def lora_saves(self, model: nn.Module) -> int:
+        trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+        adapters = sum(8 * sum(p.shape) for p in blocks_of(model).parameters() if p.ndim == 2)
+        return 0 if self.fixed(model) else max(0, trained - adapters)
 
     def footprint(self, model: Any, seq_len: int) -> Footprint:
         return transformer_footprint(model.hf, seq_len)

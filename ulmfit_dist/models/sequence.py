@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LSTM_ONLY', 'Framing', 'pool', 'SequenceClassifier', 'sequence_groups', 'TransformerClassifier']
 
-# %% ../../nbs/api/models/sequence.ipynb #a0041787
+# %% ../../nbs/api/models/sequence.ipynb #3a20785e
 from typing import Any
 from .transformer import CausalTransformer
 from fastai.data.core import DataLoaders
@@ -26,6 +26,7 @@ from torch import Tensor
 from ..corpus.tokenizers.kinds import TextTokenizer
 from .family import Traits
 from ..errors import UlmfitError
+from .lora import add_adapters
 from .pretrained import blocks_of
 from typing import cast
 from .pretrained import check_request
@@ -37,6 +38,7 @@ from .pretrained import is_transformer
 from ..tensors import load_tensors
 from .pretrained import load_transformer
 from ..tensors import load_weights
+from .lora import merged
 from .pretrained import new_transformer
 from torch import nn
 import numpy as np
@@ -51,6 +53,7 @@ from .transformer import starting_transformer
 import torch
 from .pretrained import weights_mark
 from ..tensors import weights_of
+from .lora import without_fixed
 
 # %% ../../nbs/api/models/sequence.ipynb #06ab4d68
 if TYPE_CHECKING:
@@ -92,7 +95,7 @@ def pool(states: Tensor, mask: Tensor, way: str) -> Tensor:
         return states.masked_fill(mask[..., None] == 0, -torch.inf).amax(1)
     return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
-# %% ../../nbs/api/models/sequence.ipynb #386b81b6
+# %% ../../nbs/api/models/sequence.ipynb #4e8ae42a
 class SequenceClassifier(nn.Module):
     "Wraps `hf`: a model for sequence classification, or with `sentence` settings a bare one, which gets a head."
 
@@ -128,9 +131,9 @@ def sequence_groups(model: SequenceClassifier) -> list[list[nn.Parameter]]:
     parameters = list(model.parameters())
     inside = {id(p) for block in blocks for p in block}
     first = next(i for i, p in enumerate(parameters) if id(p) in inside)
-    return [parameters[:first], *blocks, [p for p in parameters[first:] if id(p) not in inside]]
+    return without_fixed([parameters[:first], *blocks, [p for p in parameters[first:] if id(p) not in inside]])
 
-# %% ../../nbs/api/models/sequence.ipynb #0333307c
+# %% ../../nbs/api/models/sequence.ipynb #e23bbff2
 def _auto(sentence: dict[str, Any]) -> str:
     return "AutoModel" if sentence else "AutoModelForSequenceClassification"
 
@@ -155,11 +158,13 @@ def _with_new_head(
     }
     config.update(dict(problem_type=problems[labels.kind], pad_token_id=tokenizer.padding_id, use_cache=False))
     hf = new_transformer(config, _auto(sentence))
-    hf.base_model.load_state_dict(body.state_dict(), strict=False)  # One of the two may lack a pooler
+    hf.base_model.load_state_dict(
+        body.state_dict() | dict(merged(body)), strict=False
+    )  # One of the two may lack a pooler
     grow_embedding(hf, len(tokenizer.vocab))
     return hf
 
-# %% ../../nbs/api/models/sequence.ipynb #b9bd35e8
+# %% ../../nbs/api/models/sequence.ipynb #91ebf4c5
 LSTM_ONLY = ("lin_ftrs", "ps", "seq_len", "alpha", "beta")
 
 
@@ -243,13 +248,18 @@ class TransformerClassifier(SavedByTransformers, Startable[SequenceClassifier], 
                 "and are cut there."
             )
         arguments = {name: value for name, value in arguments.items() if name not in LSTM_ONLY}
+        mark = weights_mark(hf)
+        if request.lora:
+            add_adapters(hf, blocks_of(hf), request.lora, trained=sequence_groups(model)[-1])
         learn = Learner(dls, model, **{"splitter": sequence_groups, "moms": (0.9,) * 3, "train_bn": False} | arguments)
-        learn.started_from = weights_mark(hf)
+        learn.started_from = mark
         if request.freeze is not False:
             learn.freeze()
         return learn
 
     def stages(self, model: Any, steps_per_epoch: int, pretrained: bool) -> list[Stage]:
+        if self.fixed(model):
+            return [Stage(1, 5e-3, -1), Stage(epochs_for(400, steps_per_epoch, 3, 8), 1e-3)]
         n_weights = sum(p.numel() for p in blocks_of(model.hf).parameters())
         peak = min(1e-3, 5e-5 * (85e6 / n_weights) ** 0.5)  # BERT's blocks have 85 million
         lowest = 1 if model.head else 0  # Most of a sentence encoder's weights are embeddings, which few labels reach

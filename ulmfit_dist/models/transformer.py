@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CausalLM', 'causal_groups', 'fit_to_corpus', 'transformer_learner', 'starting_transformer', 'CausalTransformer']
 
-# %% ../../nbs/api/models/transformer.ipynb #bbd9807e
+# %% ../../nbs/api/models/transformer.ipynb #b675f7ed
 from typing import Any
 from ..data.streams import Blocks
 from .pretrained import CAUSAL
@@ -31,6 +31,7 @@ from .family import TokenBody
 from .family import TokenFamily
 from .family import TokenOutput
 from ..errors import UlmfitError
+from .lora import add_adapters
 from .pretrained import blocks_of
 from typing import cast
 from .pretrained import check_own_tokenizer
@@ -38,6 +39,7 @@ from .pretrained import check_request
 from .transfer import check_same_text
 from .lstm_schedule import epochs_for
 from .pretrained import grow_embedding
+import inspect
 from .pretrained import is_transformer
 from .pretrained import load_transformer
 from .pretrained import new_transformer
@@ -46,11 +48,11 @@ from contextlib import nullcontext
 from .pretrained import positions_of
 from ..data.layout import seed_of
 from ..tensors import seeded
-import inspect
 import torch
 from ..data.loaders import with_stream
+from .lora import without_fixed
 
-# %% ../../nbs/api/models/transformer.ipynb #2aaaccf5
+# %% ../../nbs/api/models/transformer.ipynb #32a7ae6d
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
@@ -82,7 +84,8 @@ def causal_groups(model: nn.Module) -> list[list[nn.Parameter]]:
     "Layer groups for gradual unfreezing: one per block, then, as in fastai, the embeddings with the decoder."
     blocks = blocks_of(model)
     inside = {id(p) for p in blocks.parameters()}
-    return [list(block.parameters()) for block in blocks] + [[p for p in model.parameters() if id(p) not in inside]]
+    rest = [p for p in model.parameters() if id(p) not in inside]
+    return without_fixed([*(list(block.parameters()) for block in blocks), rest])
 
 # %% ../../nbs/api/models/transformer.ipynb #304b0dfa
 def fit_to_corpus(hf: "PreTrainedModel", vocab_size: int, seq_len: int, reserved: int = 0) -> None:
@@ -136,9 +139,11 @@ class _CachedReader:
         self.cache = getattr(out, self.cache_name)
         return out.logits[0, -1]
 
-# %% ../../nbs/api/models/transformer.ipynb #6786b4ed
+# %% ../../nbs/api/models/transformer.ipynb #4c424959
 def transformer_learner(dls: DataLoaders, model: Any, request: ModelRequest, arguments: dict[str, Any]) -> Learner:
     "A language-model learner for `model`, which wraps a transformer."
+    if request.lora:
+        add_adapters(model.hf, blocks_of(model.hf), request.lora)
     if request.gradient_checkpointing:
         model.hf.gradient_checkpointing_enable({"use_reentrant": False})
     learn = LMLearner(dls, model, alpha=0.0, beta=0.0, **{"splitter": causal_groups, "moms": (0.9,) * 3} | arguments)
@@ -166,7 +171,7 @@ def starting_transformer(
         check_own_tokenizer(name, tokenizer)
     return hf, name
 
-# %% ../../nbs/api/models/transformer.ipynb #58a5a24f
+# %% ../../nbs/api/models/transformer.ipynb #a37651ec
 class CausalTransformer(SavedByTransformers, Startable[CausalLM], TokenFamily[CausalLM]):
     name = "causal"
     format_version = 1
@@ -182,6 +187,9 @@ class CausalTransformer(SavedByTransformers, Startable[CausalLM], TokenFamily[Ca
 
     def decoder(self, model: CausalLM) -> nn.Linear:
         return model.decoder
+
+    def lookup(self, model: CausalLM) -> nn.Embedding:
+        return model.hf.get_input_embeddings()
 
     def reader(self, model: CausalLM) -> Callable[[list[int]], Tensor]:
         return _CachedReader(model)
@@ -206,4 +214,8 @@ class CausalTransformer(SavedByTransformers, Startable[CausalLM], TokenFamily[Ca
         return learn
 
     def stages(self, model: nn.Module, steps_per_epoch: int, pretrained: bool) -> list[Stage]:
-        return [Stage(3, 1e-4) if pretrained else Stage(epochs_for(5000, steps_per_epoch, 1, 10), 1e-3)]
+        return [
+            Stage(3, 5e-4 if self.fixed(model) else 1e-4)
+            if pretrained
+            else Stage(epochs_for(5000, steps_per_epoch, 1, 10), 1e-3)
+        ]

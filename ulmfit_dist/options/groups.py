@@ -21,7 +21,7 @@ from .fields import parse_size
 from contextlib import suppress
 from .fields import whole
 
-# %% ../../nbs/api/options/groups.ipynb #a13dd67c
+# %% ../../nbs/api/options/groups.ipynb #00aafa49
 def _rows_or_auto(text: str) -> int | str:
     return int(text) if text.isdecimal() else text
 
@@ -48,9 +48,10 @@ _RATE = number("above 0 and below 1e12, such as 1e-2", lambda rate: 0 < rate < 1
 _DECAY = number("at least 0 and at most 1000, such as 0.01", lambda decay: 0 <= decay <= 1000)
 _DROPOUT = number("at least 0 and below 2", lambda factor: 0 <= factor < 2)
 _SIZE = one_of("tiny", "small", "base")
+_BITS = Rule("8 or 32", lambda bits: bits in (8, 32), int)
 _ROWS = whole(1, 10**6)
 
-# %% ../../nbs/api/options/groups.ipynb #b1ffe9ba
+# %% ../../nbs/api/options/groups.ipynb #a234c1d8
 @dataclass(frozen=True)
 class Training(Options):
     "How a model is trained. What has no default here follows the model and the data."
@@ -84,6 +85,16 @@ class Training(Options):
     muon: bool = option(
         False, "update the language model's LSTM by Muon, which wants a high rate", SWITCH, only=("lm", "fit")
     )
+    lora: int | None = option(
+        None, "train only adapters of this rank in a transformer's blocks", whole(1, 4096), "RANK"
+    )
+    optimizer_bits: int = option(32, "32, or 8 for a quarter of Adam's memory", _BITS, "BITS")
+    reduce_precision: str = option(
+        "fp32", "fp32, or bf16 to send half the bytes between processes", one_of("fp32", "bf16")
+    )
+    validate_every: int | None = option(
+        None, "validate this often, besides every epoch; --patience then counts validations", whole(), "STEPS"
+    )
     from_scratch: bool = option(False, "take only the architecture of --from hf:NAME", SWITCH, only=("lm",))
     config: dict[str, object] | None = option(
         None, "changes to the model's configuration", _CONFIG, "JSON", only=("lm",)
@@ -93,11 +104,15 @@ class Training(Options):
     )
     micro_bs: int | str = option("auto", "rows at a time on each process", _MICRO_BS, "ROWS", result=False)
     max_memory: int | str | None = option(None, "a budget for each process, such as 3GB", _MEMORY, "SIZE", result=False)
+    shard_optimizer: bool | None = option(
+        None, "share Adam's state out among the processes; by default where memory is short", SWITCH, result=False
+    )
+    log: str | None = option(None, "tensorboard or wandb", one_of("tensorboard", "wandb"), result=False)
     save_every: int | None = option(
         None, "checkpoint this often, besides every epoch and ten minutes", whole(), "STEPS", result=False
     )
 
-# %% ../../nbs/api/options/groups.ipynb #fad7db30
+# %% ../../nbs/api/options/groups.ipynb #c168d1f4
 @dataclass(frozen=True)
 class Recipe(Options):
     "The stages of `fit`. Its epochs, lr, drop_mult and wd are the classifier's."
@@ -151,3 +166,8 @@ class Forecast(Options):
     vocab: int = option(60000, "words", whole(2), "N")
     bs: int = option(64, "rows in a step", _ROWS, "N")
     seq_len: int = option(72, "tokens in a row", _ROWS, "N")
+    model: str | None = option(None, "a causal transformer, in place of the LSTM", metavar="hf:NAME", flag="--from")
+    lora: int | None = option(None, "with adapters of this rank", whole(1, 4096), "RANK")
+    optimizer_bits: int = option(32, "32 or 8", _BITS, "BITS")
+    procs: int = option(1, "processes that share out the optimizer's state", whole(1, 10**6), "N")
+    max_memory: int | str | None = option(None, "say what fits in this much; by default the first GPU", _MEMORY, "SIZE")

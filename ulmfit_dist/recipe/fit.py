@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fit_ulmfit']
 
-# %% ../../nbs/api/recipe/fit.ipynb #51601853
+# %% ../../nbs/api/recipe/fit.ipynb #c93444a7
 from typing import Any
 from ..bundle.store import Bundle
 from ..predict.classify import Classifier
@@ -20,6 +20,7 @@ from collections.abc import Iterator
 from .folds import MOST_FOLDS
 from .course import Material
 from ..errors import MismatchError
+from ..models.lora import ONLY_TRANSFORMERS
 from pathlib import Path
 from ..storage import PathLike
 from ..corpus.readers import Reader
@@ -263,7 +264,7 @@ def _fit(run: Run, course: Course, starts: list[Start], training: Training) -> R
     texts = (document.text for document in course.inputs.own_texts(course.reading, course.tokenizer.uses_rules))
     return result | scores_of(run, result, labelled, folds, texts)
 
-# %% ../../nbs/api/recipe/fit.ipynb #7726f6e8
+# %% ../../nbs/api/recipe/fit.ipynb #7445e6e7
 @keywords("fit")
 def fit_ulmfit(
     source: object,  # Labelled text: anything that `prepare_corpus` reads
@@ -290,6 +291,8 @@ def fit_ulmfit(
     )
     training = replace(training, fast=training.fast is not False)
     starts = [start_of(start_from, backwards, tokenizing) for backwards in _directions(recipe, training)]
+    if training.lora and starts[0].family.is_fastai:
+        raise UlmfitError(ONLY_TRANSFORMERS)
     stages = _stage_names(recipe, inputs)
     _check_outputs(Path(run), inputs, stages)
     with open_run(run, "fit", [recipe, reading, tokenizing, training], others | {"from": start_from}, stages) as opened:

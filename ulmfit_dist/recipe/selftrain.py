@@ -36,7 +36,7 @@ def surest(probabilities: np.ndarray, shares: np.ndarray) -> dict[int, int]:
     ]
     return {row: label for _, row, label in sorted(picks)}  # A row that two classes want goes to the likelier
 
-# %% ../../nbs/api/recipe/selftrain.ipynb #2195c329
+# %% ../../nbs/api/recipe/selftrain.ipynb #e74e52c9
 def unlabelled_in(text: Corpus, labelled: Corpus) -> np.ndarray:
     "The training documents of `text` that have no label and do not validate in `labelled`."
     known = np.concatenate([labelled.train.hashes[labelled.train.labelled], labelled.valid.hashes])
@@ -56,7 +56,7 @@ def guess_labels(teacher: Path, text: Corpus, labelled: Corpus, file: Path, *key
 
     def guess() -> list[list[int]]:
         made_from = fingerprint(
-            [file_digest(teacher / "model.safetensors"), text.fingerprint, labelled.fingerprint, key]
+            [file_digest(max(teacher.glob("model*.safetensors"))), text.fingerprint, labelled.fingerprint, key]
         )
         if not is_json_with(file, "made_from", "pairs") or read_json(file)["made_from"] != made_from:
             rows = rng_of(*key, "unlabelled").permutation(unlabelled_in(text, labelled))[:SAMPLE]

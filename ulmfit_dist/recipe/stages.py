@@ -6,7 +6,7 @@
 __all__ = ['Result', 'check_patience', 'lm_defaults', 'train_lm', 'classifier_defaults', 'Lesson', 'class_weights',
            'train_classifier', 'run_lm', 'run_classifier']
 
-# %% ../../nbs/api/recipe/stages.ipynb #639fd695
+# %% ../../nbs/api/recipe/stages.ipynb #7b2d6402
 from typing import Any
 from fastai.losses import BCEWithLogitsLossFlat
 from ..bundle.store import Bundle
@@ -16,6 +16,7 @@ from fastai.data.core import DataLoaders
 from ..errors import DivergedError
 from fastai.callback.tracker import EarlyStoppingCallback
 from ..resume.handoff import EncoderHandoff
+from contextlib import ExitStack
 from fastai.learner import Learner
 from ..models.lstm_schedule import MANY
 from ..train.muon import Muon
@@ -24,6 +25,7 @@ from pathlib import Path
 from ..storage import PathLike
 from ..resume.resumable import Resumable
 from ..resume.record import Run
+from ..resume.logs import RunLog
 from ..train.callbacks import SampledSoftmax
 from ..models.lstm_schedule import Stage
 from ..models.family import Startable
@@ -31,6 +33,7 @@ from ..models.family import Task
 from ..data.texts import Texts
 from ..options.groups import Training
 from ..errors import UlmfitError
+from ..train.callbacks import ValidateEvery
 from ..data.texts import as_corpus
 from dataclasses import asdict
 from typing import cast
@@ -40,6 +43,7 @@ from ..models.registry import family_of
 from ..learner import fit_slanted
 from ..models.lstm_schedule import fitted
 from ..models.lstm_schedule import head_width
+from ..environment import is_main
 from ..options.fields import keywords
 from ..data.loaders import lm_dls
 from ..learner import lm_learner
@@ -55,7 +59,7 @@ import sys
 from ..train.progress import to_terminal
 import torch
 
-# %% ../../nbs/api/recipe/stages.ipynb #f48153f5
+# %% ../../nbs/api/recipe/stages.ipynb #aea4bae9
 Result = dict[str, Any]
 
 
@@ -65,21 +69,31 @@ def _chosen(run: Run, data: str, defaults: dict[str, Any], training: Training) -
     return chosen | {name: value for name in chosen if (value := getattr(training, name, None)) is not None}
 
 
+def _step_options(training: Training) -> dict[str, Any]:
+    "Those that both learners take."
+    names = "micro_bs", "max_memory", "lora", "optimizer_bits", "reduce_precision", "shard_optimizer"
+    return {name: getattr(training, name) for name in names}
+
+
 def _schedule(run: Run, data: str, stages: list[Stage]) -> list[Stage]:
     return [Stage(**stage) for stage in run.choose(f"schedule for {data}", [asdict(stage) for stage in stages])]
 
-# %% ../../nbs/api/recipe/stages.ipynb #5ea8b1ce
+# %% ../../nbs/api/recipe/stages.ipynb #49e1792e
 def _fit_stages(learn: Learner, stages: list[Stage], folder: Path, training: Training, rate_flag: str) -> Result:
     "Fit `stages` in turn, resumably, and give the bundle's path with the metrics of the epoch that it holds."
     monitor = "valid_loss" if training.patience else None
     check_patience(training, len(learn.dls.valid))
     resumable = Resumable(folder, training.save_every)
     to_terminal(learn).add_cbs([resumable, EncoderHandoff(folder / "bundle", monitor)])
+    if training.validate_every:
+        learn.add_cb(ValidateEvery(training.validate_every))
     if training.precision != "fp32":
         getattr(learn, f"to_{training.precision}")()
     fit = partial(fit_slanted, learn) if training.schedule == "slanted" else learn.fit_one_cycle
     try:
-        with learn.distrib_ctx(), redirect_stdout(sys.stderr):
+        with learn.distrib_ctx(), redirect_stdout(sys.stderr), ExitStack() as stack:
+            if training.log and is_main():
+                learn.add_cb(stack.enter_context(RunLog(training.log, resumable)))
             for stage in stages:
                 learn.freeze_to(stage.freeze_to)
                 cbs = [EarlyStoppingCallback(patience=training.patience)] if monitor and stage is stages[-1] else []
@@ -100,7 +114,7 @@ def check_patience(training: Training, n_valid: int) -> None:
     if training.patience and not n_valid:
         raise UlmfitError("There is no validation data for --patience to follow. Leave it out, or raise --valid-pct.")
 
-# %% ../../nbs/api/recipe/stages.ipynb #fa5003a0
+# %% ../../nbs/api/recipe/stages.ipynb #0fa61604
 def lm_defaults(n_tokens: int, seq_len: int) -> dict[str, Any]:
     "The `bs`, and the learner's arguments, for that much text. A small corpus needs steps more than rows."
     drop_mult = 0.1 if n_tokens > 10**7 else 0.3 if n_tokens > 10**6 else 1.0
@@ -116,11 +130,10 @@ def train_lm(corpus: Corpus, run: Run, start_from: object, training: Training, r
         dls,
         config=training.config,
         start_from=start_from,
-        micro_bs=training.micro_bs,
-        max_memory=training.max_memory,
         from_scratch=training.from_scratch,
         gradient_checkpointing=training.gradient_checkpointing,
         cbs=[SampledSoftmax()] * bool(training.fast) + [Muon()] * training.muon,
+        **_step_options(training),
         **chosen,
     )
     family = cast(Startable, family_of(learn))
@@ -173,7 +186,7 @@ def _loss(corpus: Corpus, dls: DataLoaders, smoothing: float, balance: bool, sof
         return BCEWithLogitsLossFlat(pos_weight=weight)
     return CrossEntropyLossFlat(weight=weight)  # Smoothing would be weighted too, and favour the rarest class
 
-# %% ../../nbs/api/recipe/stages.ipynb #8c8c2d52
+# %% ../../nbs/api/recipe/stages.ipynb #de4cca66
 def train_classifier(
     corpus: Corpus,
     run: Run,
@@ -198,9 +211,7 @@ def train_classifier(
             dls.loaders[i] = dls[i].new(replace(dls[i].dataset, texts=texts))
     if loss := _loss(corpus, dls, chosen.pop("label_smoothing"), training.balance, soft):
         chosen["loss_func"] = loss
-    learn = clas_learner(
-        dls, start_from, training.micro_bs, max_memory=training.max_memory, seq_len=training.seq_len, **chosen
-    )
+    learn = clas_learner(dls, start_from, seq_len=training.seq_len, **_step_options(training), **chosen)
     family = cast(Startable, family_of(learn))
     learn.add_cbs(family.callbacks())
     if guesses:  # A student has its own schedule

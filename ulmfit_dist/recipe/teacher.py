@@ -85,7 +85,7 @@ def _saved_teacher(bundle: Bundle, run: Run) -> Teacher:
     samples = [tensor.flatten()[:64].tolist() for _, tensor in sorted(bundle.weights.items())]
     return _teacher(bundle, fingerprint(manifest.get("digests") or samples), run)
 
-# %% ../../nbs/api/recipe/teacher.ipynb #5a104153
+# %% ../../nbs/api/recipe/teacher.ipynb #aed7a4c0
 def _merit(outputs: np.ndarray, targets: np.ndarray) -> float:
     return float((outputs.argmax(1) == targets).sum()) if targets.ndim == 1 else -squared_error(outputs, targets)
 
@@ -100,7 +100,18 @@ class Faculty:
         self.tunes = tunes
         self.labels = Labels(str(corpus.label_kind), corpus.classes)
         self.folds = {"tuned": all_of(corpus)} | {f"fold{i}": f for i, f in enumerate(folds_of(corpus, training.seed))}
-        kept = "seed", "balance", "micro_bs", "max_memory", "save_every", "precision"
+        kept = (
+            "seed",
+            "balance",
+            "micro_bs",
+            "max_memory",
+            "save_every",
+            "precision",
+            "optimizer_bits",
+            "reduce_precision",
+            "shard_optimizer",
+            "log",
+        )
         self.training = Training(**{name: getattr(training, name) for name in kept})
 
     @cached_property

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['STYLE', 'check_report_path', 'write_report']
 
-# %% ../../nbs/api/report/page.ipynb #d68f3431
+# %% ../../nbs/api/report/page.ipynb #b6be7a83
 from typing import Any
 from matplotlib.figure import Figure
 from collections.abc import Iterable
 from collections.abc import Iterator
+from ..resume.history import PLACE
 from pathlib import Path
 from ..storage import PathLike
 from collections.abc import Sequence
@@ -53,14 +54,14 @@ def _matrix(names: Sequence[str], counts: list[list[int]]) -> str:
         lines.append(_tag("th", f"{i + 1}. {name}") + "".join(cells))
     return f"<div class=scroll><table class=matrix>{''.join(f'<tr>{line}</tr>' for line in lines)}</table></div>"
 
-# %% ../../nbs/api/report/page.ipynb #c745aa4f
+# %% ../../nbs/api/report/page.ipynb #7dbe2801
 def _curves(stage: dict[str, Any]) -> str:
     "Loss, the main metric and the learning rate, by step; dotted lines mark restarts."
     figure, epochs = Figure(figsize=(11, 2.9), layout="constrained"), stage["epochs"]
     loss, metric, rate = figure.subplots(1, 3)
     steps, losses, rates = zip(*stage["points"]) if stage["points"] else ((), (), ())
     ends = [row["step"] for row in epochs]
-    names = [n for n in (epochs[-1] if epochs else {}) if n not in ("epoch", "fit", "step", "seconds")]
+    names = [n for n in (epochs[-1] if epochs else {}) if n not in PLACE]
     loss.plot(steps, losses, label="training")
     loss.plot(ends, [row.get("valid_loss") for row in epochs], "o-", markersize=4, label="validation")
     loss.legend()

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['MAX_DOCUMENTS', 'HeldOut', 'review_run', 'headline', 'warnings_of', 'format_review']
 
-# %% ../../nbs/api/report/review.ipynb #4d0175bb
+# %% ../../nbs/api/report/review.ipynb #0388d9ec
 from typing import Any
 from ..bundle.store import Bundle
 from ..predict.classify import Classifier
 from ..corpus.store import Corpus
 from typing import NamedTuple
+from ..resume.history import PLACE
 from pathlib import Path
 from ..storage import PathLike
 from ..corpus.store import Split
@@ -134,7 +135,7 @@ def review_run(run: PathLike) -> dict[str, Any]:
         )
     return {"path": str(run), "stages": stages}
 
-# %% ../../nbs/api/report/review.ipynb #46e5e585
+# %% ../../nbs/api/report/review.ipynb #4bece4b6
 def headline(stage: dict[str, Any]) -> list[str]:
     "A stage's result in sentences, each figure beside what it should be compared with."
     if not stage["epochs"]:
@@ -143,8 +144,8 @@ def headline(stage: dict[str, Any]) -> list[str]:
     stats = stage.get("stats")
     restarts = len(stage["restarts"])
     seconds = sum(row["seconds"] for row in stage["epochs"])
-    lines = [f"{len(stage['epochs'])} epoch(s), {last['step']:,} steps, {seconds:,.0f} seconds, {restarts} restart(s)."]
-    values = [f"{k} {v:.4g}" for k, v in last.items() if k not in ("epoch", "fit", "step", "seconds") and v is not None]
+    lines = [f"{last['epoch'] + 1} epoch(s), {last['step']:,} steps, {seconds:,.0f} seconds, {restarts} restart(s)."]
+    values = [f"{k} {v:.4g}" for k, v in last.items() if k not in PLACE and v is not None]
     lines.append(f"Last epoch: {', '.join(values)}.")
     if stats and last.get("perplexity"):
         lines.append(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['describe_code', 'settings_of']
 
-# %% ../../nbs/api/resume/fit_settings.ipynb #39075f7c
+# %% ../../nbs/api/resume/fit_settings.ipynb #fbed0108
 from fastai.losses import BaseLoss
 from types import CodeType
 from types import FunctionType
@@ -15,6 +15,7 @@ from ..train.muon import Muon
 from fastai.callback.rnn import RNNRegularizer
 from numbers import Real
 from ..train.callbacks import SampledSoftmax
+from ..train.callbacks import StepOptions
 from torch import Tensor
 from torch.nn.modules.loss import _Loss
 from ..storage import fingerprint
@@ -76,7 +77,7 @@ def describe_code(value: object, depth: int = 4) -> str:
     )
     return getattr(value, "__name__", type(value).__name__) + (f"({inner})" if inner else "")
 
-# %% ../../nbs/api/resume/fit_settings.ipynb #616d4999
+# %% ../../nbs/api/resume/fit_settings.ipynb #2ba099f4
 def settings_of(learn: Learner) -> dict[str, object]:
     "What, besides the run's identity and the rate, decides the result of the fit that is about to start."
     regulariser = last_of(learn, RNNRegularizer)
@@ -87,6 +88,7 @@ def settings_of(learn: Learner) -> dict[str, object]:
         "wd": describe_code(learn.opt.hypers[-1].get("wd")),
         "alpha and beta": describe_code([regulariser.alpha, regulariser.beta]) if regulariser else None,
         "SampledSoftmax": getattr(last_of(learn, SampledSoftmax), "n_samples", None),
+        "optimizer_bits": 8 if getattr(last_of(learn, StepOptions), "optimizer_bits", 32) == 8 else None,
         "Muon": "on" if last_of(learn, Muon) else None,
         "GradientClip": getattr(last_of(learn, GradientClip), "max_norm", None),
         "the dropout (drop_mult)": sorted({round(p, 6) for p in chances if isinstance(p, float)}),

@@ -29,7 +29,7 @@ from ..environment import on_one_machine
 from ..storage import read_json
 from ..train.runner import runner_of
 
-# %% ../../nbs/api/resume/handoff.ipynb #03b16f75
+# %% ../../nbs/api/resume/handoff.ipynb #e792ff2d
 class EncoderHandoff(TextCallback, TrackerCallback):
     "Write the model to the bundle `path` after each epoch, or whenever `monitor` is the best so far."
 
@@ -89,7 +89,8 @@ class EncoderHandoff(TextCallback, TrackerCallback):
             return
         if self.keeps_best:
             TrackerCallback.after_epoch(self)
-        if self.new_best if self.keeps_best else self.learn.epoch + 1 < self.learn.n_epoch:
+        goes_on = self.runner.real_fit.paused_at is not None or self.learn.epoch + 1 < self.learn.n_epoch
+        if self.new_best if self.keeps_best else goes_on:
             self._write()
 
     def after_fit(self) -> None:

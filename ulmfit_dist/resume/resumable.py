@@ -27,7 +27,7 @@ from .signals import requests_on_signals
 from ..environment import say
 from .folder import sole_writer
 
-# %% ../../nbs/api/resume/resumable.ipynb #869bb4fe
+# %% ../../nbs/api/resume/resumable.ipynb #eefcbd17
 class Resumable(TextCallback):
     "Save the whole state of training in the folder `path`, and continue from it."
 
@@ -71,6 +71,7 @@ class Resumable(TextCallback):
                     saver.drop_unproven()
                     raise
                 finally:
+                    saver.writer.close()
                     self._saver = None
         if saver.received:
             leave(saver.received)
@@ -97,13 +98,14 @@ class Resumable(TextCallback):
             return
         learn = self.learn
         agreed = saver.fit.workspace.reducer.agreed
-        saver.unproven = None
+        saver.unproven = False
         if learn.training:
             self.history.add_step(getattr(learn, "smooth_loss", learn.loss), learn.opt.hypers[-1]["lr"])
         due = learn.training and self.every_steps and learn.train_iter % self.every_steps == 0
         if due or agreed.stop or agreed.save and learn.training:
-            saver.save(learn.epoch, learn.iter + 1 if learn.training else len(learn.dls.train))
+            saver.save(learn.epoch, learn.iter + 1 if learn.training else saver.fit.step or len(learn.dls.train))
         if agreed.stop:
+            saver.wait()
             say(f"Saved to {self.folder}. Run the same again to continue.")
             leave(saver.received)
         saver.tick(self.every_minutes)
@@ -111,10 +113,13 @@ class Resumable(TextCallback):
     def after_epoch(self) -> None:
         if saver := self.saver:
             saver.record_epoch()
-            if self.learn.epoch + 1 < self.learn.n_epoch:
+            if saver.fit.paused_at is not None:
+                saver.save(self.learn.epoch, saver.fit.step, validated=True)
+            elif self.learn.epoch + 1 < self.learn.n_epoch:
                 saver.save(self.learn.epoch + 1, 0)
 
     def after_fit(self) -> None:
         if saver := self.saver:
             saver.record_epoch()  # Early stopping ends the fit before this callback's `after_epoch`
             saver.save(self.learn.n_epoch, 0, finished=True)
+            saver.wait()

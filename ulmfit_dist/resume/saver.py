@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['GO_BACK', 'rates_of', 'look_up', 'Saver', 'open_saver']
 
-# %% ../../nbs/api/resume/saver.ipynb #d1f4330d
+# %% ../../nbs/api/resume/saver.ipynb #00a4698d
+from ..train.callbacks import AccumulateGradients
 from typing import Any
 from .checkpoint import Checkpoints
 from ..errors import DamagedError
@@ -17,6 +18,7 @@ from fastai.callback.schedule import ParamScheduler
 from pathlib import Path
 from fastai.callback.progress import ProgressCallback
 from ..train.runner import Runner
+from .writer import Writer
 from dataclasses import asdict
 from .divergence import check_weights
 from dataclasses import dataclass
@@ -81,7 +83,7 @@ def look_up(
     state = checkpoints.read(newest, "state") if latest else None
     return dict(position=position, model=model, state=state, name=newest.name)
 
-# %% ../../nbs/api/resume/saver.ipynb #f8db847f
+# %% ../../nbs/api/resume/saver.ipynb #ab8a493f
 @dataclass
 class Saver:
     "Writes the checkpoints of one fit."
@@ -96,7 +98,8 @@ class Saver:
     received: list[int] = field(default_factory=list)  # Signals that asked to stop
     saved_at: float = field(default_factory=time.monotonic)
     ticked_at: float = field(default_factory=time.monotonic)
-    unproven: str | None = None  # The newest checkpoint, while no loss has been seen from its weights
+    unproven: bool = False  # Whether no loss has been seen yet from the newest checkpoint's weights
+    writer: Writer = field(default_factory=Writer)
 
     def skip(self, found: dict[str, Any]) -> None:
         "Leave the learner as this fit left it when it finished."
@@ -120,53 +123,68 @@ class Saver:
             learn.opt.set_hyper("lr", rates)
         self.fit.epoch = position["epoch"]
         self.fit.step = position["step"]
-        self.note_saved(found["name"], position["step"])
+        self.fit.validated = position.get("validated", False)
+        self.writer.name = found["name"]
+        self.note_saved(position["step"] == 0 or self.fit.validated)
         self.history.restarts.append(self.history.steps)
         if bar := getattr(last_of(learn, ProgressCallback), "mbar", None):
             bar.update(0)  # fastprogress starts its clock at epoch 0 and at no other
         say(f"Resuming fit {self.runner.fits} at epoch {position['epoch']}, step {position['step']}.")
 
-    def save(self, epoch: int, step: int, finished: bool = False) -> None:
+    def save(self, epoch: int, step: int, finished: bool = False, validated: bool = False) -> None:
         self.fit.workspace.reducer.asked.save = False
         now = settings_of(self.runner.learn)
         drifted = {name for name, value in self.plan["settings"].items() if now[name] != value}
         self.history.drifting = sorted(drifted.union(self.history.drifting))
         position = self.plan | dict(epoch=epoch, step=step, finished=finished, drifting=self.history.drifting)
+        position |= {"validated": True} if validated else {}
         state = take_momentum(self.runner, mid_epoch=step > 0)
+        if validated:  # What was being counted is in the history by now
+            state |= dict(metrics=[], log=None)
 
-        def write() -> str:
+        def write(parts: dict[str, Any]) -> str:
+            History(**parts["model"]["history"]).write(self.checkpoints.root.parent)
+            return self.checkpoints.save(position, self.identity, **parts).name
+
+        def begin() -> None:
             check_weights(self.runner.learn.model)
-            self.history.write(self.checkpoints.root.parent)
             model = take_results(self.runner.learn) | {"history": asdict(self.history)}
-            return self.checkpoints.save(position, self.identity, model=model, state=state).name
+            self.writer.write(write, dict(model=model, state=state))
 
-        self.note_saved(on_main(self.runner.group, write), step)
+        on_main(self.runner.group, begin)
+        self.note_saved(step == 0 or validated)
         self.saved_at = time.monotonic()
 
-    def note_saved(self, name: str, step: int) -> None:
-        validated = step == 0 and len(self.runner.learn.dls.valid) > 0
-        self.unproven = None if validated else name
+    def wait(self) -> None:
+        "Until the newest checkpoint is on disk."
+        on_main(self.runner.group, self.writer.wait)
+
+    def note_saved(self, after_validation: bool) -> None:
+        self.unproven = not (after_validation and len(self.runner.learn.dls.valid))
 
     def drop_unproven(self) -> None:
         "After divergence, a checkpoint whose weights gave the bad loss is not one to go on from."
         if self.unproven and self.runner.group.rank == 0:
-            remove_checkpoint(self.checkpoints.root / self.unproven)
+            self.writer.wait()
+            remove_checkpoint(self.checkpoints.root / str(self.writer.name))
 
     def tick(self, every_minutes: float | None = None) -> None:
         "Count the time since the last tick, and ask for a checkpoint if one is due."
         now = time.monotonic()
         self.history.seconds = self.history.seconds + now - self.ticked_at
         self.ticked_at = now
-        if every_minutes and now - self.saved_at >= 60 * every_minutes:
+        if every_minutes and now - self.saved_at >= 60 * every_minutes or self.writer.has_failed:
             self.fit.workspace.reducer.asked.save = True
 
     def record_epoch(self) -> None:
         recorder, fit = self.runner.learn.recorder, self.plan["fit"]
         if len(recorder.values) > sum(row["fit"] == fit for row in self.history.epochs):
             self.tick()
-            self.history.add_epoch(fit, dict(zip(recorder.metric_names[1:], recorder.values[-1])))
+            self.history.add_epoch(
+                fit, dict(zip(recorder.metric_names[1:], recorder.values[-1])), self.fit.paused_at is not None
+            )
 
-# %% ../../nbs/api/resume/saver.ipynb #2b5f47ec
+# %% ../../nbs/api/resume/saver.ipynb #c5ff5ff4
 def open_saver(folder: Path, runner: Runner, fit: FitState, history: History) -> Saver:
     "The saver of the fit that is about to start in `folder`, after fits with that `history`."
     learn = runner.learn
@@ -179,4 +197,6 @@ def open_saver(folder: Path, runner: Runner, fit: FitState, history: History) ->
     elif runner.fits == 0:
         history = History()
     history.note_corpus(folder, learn.dls.train.texts.path, identity["corpus"])
-    return Saver(runner, fit, checkpoints, history, identity, plan, found)
+    budget = getattr(last_of(learn, AccumulateGradients), "max_memory", None)
+    writer = Writer(budgeted=bool(budget) and next(learn.model.parameters()).device.type == "cpu")
+    return Saver(runner, fit, checkpoints, history, identity, plan, found, writer=writer)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['identity_of', 'take_results', 'restore_results', 'take_momentum', 'load_optimizer', 'restore_momentum']
 
-# %% ../../nbs/api/resume/snapshot.ipynb #8620332e
+# %% ../../nbs/api/resume/snapshot.ipynb #689aa0cf
 from typing import Any
 from fastai.callback.progress import CSVLogger
 from collections import Counter
@@ -13,6 +13,7 @@ from ..models.family import DocumentFamily
 from ..train.runner import FitState
 from collections.abc import Iterator
 from fastai.learner import Learner
+from ..train.optimizer import MOMENTS
 from fastai.learner import Metric
 from fastai.callback.fp16 import MixedPrecision
 from fastai.callback.schedule import ParamScheduler
@@ -29,6 +30,7 @@ from ..parallel.group import sum_over
 import torch
 from ..tensors import unpack
 from ..tensors import weights_of
+from ..train.optimizer import whole_state
 
 # %% ../../nbs/api/resume/snapshot.ipynb #e3d3a861
 def identity_of(learn: Learner) -> dict[str, Any]:
@@ -43,7 +45,7 @@ def identity_of(learn: Learner) -> dict[str, Any]:
     facts["the model's shape"] = f"{shapes[:6]} ({sum(tensor.numel() for tensor in weights.values()):,} numbers)"
     return facts | {"the starting model": vars(learn).get("started_from"), "the guessed labels": dl.texts.guesses}
 
-# %% ../../nbs/api/resume/snapshot.ipynb #2d13d046
+# %% ../../nbs/api/resume/snapshot.ipynb #0c02197c
 def _stateful(learn: Learner) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
     "Each callback that remembers something, with a name for it and the attributes that matter."
     seen: Counter[str] = Counter()
@@ -63,14 +65,14 @@ def take_results(learn: Learner) -> dict[str, Any]:
             state["hps"] = {name: torch.tensor(values, dtype=torch.float64) for name, values in state["hps"].items()}
     smooth = (recorder.smooth_loss.count, recorder.smooth_loss.val)
     trained = [p.requires_grad for p in learn.model.parameters()]
-    return dict(
-        weights=weights_of(learn.model), lists=lists, smooth=smooth, callbacks=callbacks, trained=trained, **curves
-    )
+    fixed = family_of(learn).fixed(learn.model)
+    weights = {name: tensor for name, tensor in weights_of(learn.model).items() if name not in fixed}
+    return dict(weights=weights, lists=lists, smooth=smooth, callbacks=callbacks, trained=trained, **curves)
 
 
 def restore_results(learn: Learner, saved: dict[str, Any]) -> None:
     recorder = learn.recorder
-    load_weights(learn.model, saved["weights"])
+    load_weights(learn.model, saved["weights"], family_of(learn).fixed(learn.model))
     for parameter, trained in zip(learn.model.parameters(), saved["trained"]):
         parameter.requires_grad_(trained)
     vars(recorder).update(saved["lists"], lrs=saved["lrs"].tolist(), losses=list(saved["losses"].clone()))
@@ -83,7 +85,7 @@ def restore_results(learn: Learner, saved: dict[str, Any]) -> None:
         if "hps" in saved["callbacks"].get(key, {}):
             cb.hps = recorder.hps = {name: values.tolist() for name, values in cb.hps.items()}
 
-# %% ../../nbs/api/resume/snapshot.ipynb #8febc1e9
+# %% ../../nbs/api/resume/snapshot.ipynb #be959595
 def _running(metric: Metric) -> dict[str, Any]:
     return {name: value for name, value in vars(metric).items() if name in ("total", "count", "preds", "targs")}
 
@@ -96,12 +98,14 @@ def take_momentum(runner: Runner, mid_epoch: bool) -> dict[str, Any]:
     learn = runner.learn
     state = runner.loop.carried.state if runner.loop and mid_epoch and learn.training else None
     rows = [sum_over(runner.group, t.clone()) for t in state or []]
+    if (fit := runner.fit) and fit.paused_at is not None and mid_epoch:
+        rows = fit.rows or []
     scaler = getattr(learn, "scaler", None) if last_of(learn, MixedPrecision) else None
     for cb in _logs(runner):
         if not cb.file.closed:
             cb.file.flush()  # fastai leaves the header in the buffer
     return dict(
-        opt=learn.opt.state_dict(),
+        opt=whole_state(learn.opt, fit.workspace.shares if fit else None, keeps=runner.group.rank == 0),
         frozen_idx=getattr(learn.opt, "frozen_idx", 0),
         scaler=scaler and scaler.state_dict(),
         rows=rows,
@@ -112,7 +116,7 @@ def take_momentum(runner: Runner, mid_epoch: bool) -> dict[str, Any]:
         csv=[(cb.path / cb.fname).read_text() for cb in _logs(runner)],
     )
 
-# %% ../../nbs/api/resume/snapshot.ipynb #a81e94d4
+# %% ../../nbs/api/resume/snapshot.ipynb #5ee2c58b
 def _placed(value: T, learn: Learner) -> T:
     "`value` with a copy of each tensor on the model's device."
     tensors: dict[str, Tensor] = {}
@@ -120,14 +124,20 @@ def _placed(value: T, learn: Learner) -> T:
     return unpack(tree, {name: tensor.to(device, copy=True) for name, tensor in tensors.items()})
 
 
-def load_optimizer(learn: Learner, state: dict[str, Any]) -> None:
+def load_optimizer(learn: Learner, state: dict[str, Any], shared_out: bool = False) -> None:
+    "Where it is to be `shared_out`, Adam's part stays on the host, and each rank takes its own from there."
     learn.opt.clear_state()  # First, so that two states are never held at once
-    learn.opt.load_state_dict(_placed(state, learn))
+    if shared_out:
+        kept = [{name: one.pop(name).clone() for name in MOMENTS if name in one} for one in state["state"]]
+    state = _placed(state, learn)
+    if shared_out:
+        state["state"] = [one | more for one, more in zip(state["state"], kept)]
+    learn.opt.load_state_dict(state)
 
 
 def restore_momentum(runner: Runner, saved: dict[str, Any], fit: FitState | None) -> None:
     learn = runner.learn
-    load_optimizer(learn, saved["opt"])
+    load_optimizer(learn, saved["opt"], shared_out=bool(runner.fit and runner.fit.workspace.shares))
     learn.opt.frozen_idx = saved["frozen_idx"]
     if fit is None:
         return

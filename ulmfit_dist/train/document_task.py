@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DocumentTask', 'WholeTask']
 
-# %% ../../nbs/api/train/document_task.ipynb #c2c11b2e
+# %% ../../nbs/api/train/document_task.ipynb #bda0f56e
 from typing import Any
 from ..models.family import DocumentBody
 from ..data.texts import IGNORE
@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from .loss import LossFunction
 from .memory import Plan
 from .planner import Planner
+from ..parallel.exchange import Route
 from ..parallel.context import StepContext
 from torch import Tensor
 from contextlib import contextmanager
@@ -45,7 +46,7 @@ def _running_statistics(model: nn.Module, wanted: bool) -> Iterator[None]:
         for norm in norms:
             norm.train()
 
-# %% ../../nbs/api/train/document_task.ipynb #3e2104ba
+# %% ../../nbs/api/train/document_task.ipynb #163b213b
 @dataclass
 class DocumentTask:
     "The prediction is real and has a graph that reaches the features, so any loss works."
@@ -54,6 +55,7 @@ class DocumentTask:
     body: DocumentBody
     loss_function: LossFunction
     planner: Planner
+    overlaps: bool = False  # As its family says
 
     @property
     def n_tokens(self) -> int:
@@ -88,13 +90,13 @@ class DocumentTask:
     def forward(self, context: StepContext, targets: tuple[Tensor, ...]) -> tuple[object, tuple[Tensor, ...]]:
         return self.predict(context), targets
 
-    def loss(self, context: StepContext, pred: object, targets: tuple[Tensor, ...]) -> Tensor:
+    def loss(self, context: StepContext, pred: object, targets: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         with seeded(seed_of(*context.key, "loss"), context.device):
             self.total = self.loss_function(pred, *targets)
-        return self.total.clone()
+        return self.total.clone(), self.total.detach().clone()
 
     def backward(self, context: StepContext, loss_grad: Tensor, loss: Tensor) -> Tensor:
-        "Fill the gradients, and give `loss` as rank 0 has it."
+        "Fill the gradients, and give `loss` as rank 0 has it, on the host."
         grad = factor = None
         if self.body.trains:
             grad, factor = torch.autograd.grad(
@@ -103,21 +105,21 @@ class DocumentTask:
         scale = context.scale if factor is None else factor.as_subclass(Tensor).mean()  # Of AR and TAR too
         tries = itertools.count()
 
-        def local(plan: Plan) -> Tensor:
-            sums = context.reducer.begin(self.model, training=True)
+        def local(plan: Plan) -> None:
+            sums = context.reducer.begin(self.model, True, route=Route(context.layout, self.overlaps))
+            if context.layout.rank == 0:  # First, since a callback's term may reach any parameter
+                loss_grad.backward(retain_graph=True)
+                sums.loss.add_(loss.detach().as_subclass(Tensor).mean())
             if grad is not None:
                 if next(tries):  # A failed attempt has used up the graphs
                     self._encode(context, plan)
                 self.body.backward(grad.as_subclass(Tensor), scale)
-            return sums.loss
 
-        total = self.planner.attempt(local)
-        if context.layout.rank == 0:
-            loss_grad.backward()
-            total += loss.detach().as_subclass(Tensor).mean()
-        return context.reducer.finish(context.layout).to(loss.dtype)
+        self.planner.attempt(local)
+        context.reducer.finish(context.layout)
+        return torch.tensor(context.reducer.loss, dtype=loss.dtype)
 
-# %% ../../nbs/api/train/document_task.ipynb #13bc5361
+# %% ../../nbs/api/train/document_task.ipynb #76ca4873
 @dataclass
 class WholeTask:
     "One call of the model on the whole batch, and one backward pass."
@@ -145,9 +147,10 @@ class WholeTask:
             return pred[real][None], (y[real][None],)
         return pred, targets
 
-    def loss(self, context: StepContext, pred: object, targets: tuple[Tensor, ...]) -> Tensor:
+    def loss(self, context: StepContext, pred: object, targets: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         with context.autocast():
-            return self.loss_function(pred, *targets)
+            total = self.loss_function(pred, *targets)
+        return total, total.detach().clone()
 
     def backward(self, context: StepContext, loss_grad: Tensor, loss: Tensor) -> Tensor:
         (loss_grad + context.scale * whole_penalty(context, self.output)).backward()

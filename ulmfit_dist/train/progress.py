@@ -47,7 +47,7 @@ class Pace(Callback):
         if bar := vars(getattr(learn, "progress", self)).get("pbar"):
             bar.comment = f"{float(learn.smooth_loss):.4f}, {self.status}"
 
-# %% ../../nbs/api/train/progress.ipynb #dbd9e5eb
+# %% ../../nbs/api/train/progress.ipynb #ece7dc04
 class TerminalProgress(Pace):
     "Report training on standard error."
 
@@ -91,7 +91,11 @@ class TerminalProgress(Pace):
             for name, value in zip(recorder.metric_names[1:], recorder.values[-1])
             if value is not None
         ]
-        say(f"Epoch {self.learn.epoch + 1}/{self.learn.n_epoch}: {', '.join(values)} ({self.status})")
+        step = getattr(getattr(runner_of(self.learn), "fit", None), "step", 0)
+        say(
+            f"Epoch {self.learn.epoch + 1}/{self.learn.n_epoch}{f', step {step:,}' * bool(step)}: "
+            f"{', '.join(values)} ({self.status})"
+        )
 
 # %% ../../nbs/api/train/progress.ipynb #509c3a22
 def to_terminal(learn: Learner) -> Learner:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RUNNER', 'FitState', 'Loop', 'Runner', 'run_step', 'runner_of']
 
-# %% ../../nbs/api/train/runner.ipynb #30f58f31
+# %% ../../nbs/api/train/runner.ipynb #35001066
 from ..data.loaders import Adoption
 from collections.abc import Callable
 from fastai.callback.core import CancelBackwardException
@@ -22,6 +22,7 @@ from ..models.family import State
 from ..parallel.context import StepContext
 from .callbacks import TextCallback
 from ..models.family import TokenFamily
+from .callbacks import ValidateEvery
 from .steps import Workspace
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -36,9 +37,10 @@ from ..environment import say
 from .steps import set_up_step
 from .loss import smoothing_of
 from .optimizer import step_optimizer
+from ..parallel.group import sum_over
 from ..environment import world_size
 
-# %% ../../nbs/api/train/runner.ipynb #cf5da0cf
+# %% ../../nbs/api/train/runner.ipynb #36e449c0
 @dataclass
 class FitState:
     "All that lasts for one fit."
@@ -46,8 +48,10 @@ class FitState:
     workspace: Workspace
     searching: bool  # Whether it is `lr_find`, which neither counts nor saves
     epoch: int = 0  # Where it begins
-    step: int = 0
+    step: int = 0  # Where its training goes on, after a restart or a pause
     rows: State | None = None  # Their state there
+    validated: bool = False  # Whether a validation that was due there is over
+    paused_at: float | None = None  # fastai's `pct_train`, while an epoch has paused to validate
     check_loss: Callable[[Learner, float, bool], None] | None = None  # Set by a callback that saves
     tokens: int = 0  # Read so far, by all the ranks
     announced: bool = False
@@ -73,7 +77,7 @@ def _announce(learn: Learner, context: StepContext, planner: Planner) -> None:
             f"process(es) on {context.device.type}, {at_once} rows at a time, in {precision}."
         )
 
-# %% ../../nbs/api/train/runner.ipynb #a81b10e8
+# %% ../../nbs/api/train/runner.ipynb #6e5e6a68
 class Runner:
     "Runs the steps of one text learner."
 
@@ -119,25 +123,46 @@ class Runner:
         workspace = self.fit.workspace if self.fit else new_workspace(learn, self.adoption, measures=not alone)
         outer = self.loop
         self.loop = Loop(workspace, None if alone else self.group)
-        first = 0
-        if self.fit and learn.training and self.fit.step:
-            first = self.fit.step
-            self.loop.carried.state = self.fit.rows
-            self.fit.step = 0
         learn.n_iter = len(learn.dl)
         if learn.training and isinstance(learn.dl, KeyedLoader):
             learn.dl.seek(self.fits, learn.epoch)
         try:
-            for i, batch in enumerate(learn.dl.batches(first) if first else learn.dl, first):
-                learn.one_batch(i, batch)
+            if self.fit and learn.training:
+                self._train(self.fit, self.loop)
+            else:
+                for i, batch in enumerate(learn.dl):
+                    learn.one_batch(i, batch)
         finally:
             self.loop = outer
+
+    def _validates_after(self, n_steps: int) -> bool:
+        "Whether the epoch pauses when it has had `n_steps`."
+        learn = self.learn
+        every = getattr(last_of(learn, ValidateEvery), "steps", None) if self.real_fit else None
+        return bool(every and 0 < n_steps < learn.n_iter and (learn.epoch * learn.n_iter + n_steps) % every == 0)
+
+    def _train(self, fit: FitState, loop: Loop) -> None:
+        "The rest of the epoch, or as much of it as comes before the next validation."
+        learn, first = self.learn, fit.step
+        if fit.paused_at is not None:
+            learn.pct_train = fit.paused_at
+        if not fit.validated and self._validates_after(first):  # A restart came between the two
+            fit.paused_at = learn.pct_train
+            return
+        loop.carried.state = fit.rows if first else None
+        fit.step, fit.rows, fit.paused_at, fit.validated = 0, None, None, False
+        for i, batch in enumerate(learn.dl.batches(first) if first else learn.dl, first):
+            learn.one_batch(i, batch)
+            if self._validates_after(i + 1):
+                fit.step, fit.paused_at = i + 1, learn.pct_train
+                fit.rows = [sum_over(self.group, t) for t in loop.carried.state or []]
+                return
 
     def one_batch(self) -> None:
         loop = self.loop or Loop(new_workspace(self.learn, self.adoption, measures=False), None, self.lone)
         run_step(self.learn, loop, self.fit, self.fits)
 
-# %% ../../nbs/api/train/runner.ipynb #48f43a3f
+# %% ../../nbs/api/train/runner.ipynb #fb3dafca
 def run_step(learn: Learner, loop: Loop, fit: FitState | None, number: int) -> None:
     "One step of the fit numbered `number`, with fastai's events."
     context, task = set_up_step(learn, loop.workspace, loop.carried, number, loop.layout or Layout())
@@ -150,8 +175,7 @@ def run_step(learn: Learner, loop: Loop, fit: FitState | None, number: int) -> N
         learn.pred = task.predict(context)
     learn("after_pred")
     if learn.yb:
-        learn.loss_grad = task.loss(context, learn.pred, learn.yb)
-        learn.loss = learn.loss_grad.detach().clone()
+        learn.loss_grad, learn.loss = task.loss(context, learn.pred, learn.yb)
         if smooth := getattr(vars(learn).get("recorder"), "smooth_loss", None):
             smooth.val = smooth.val.to(learn.loss.dtype)  # fastai's is float32, and refuses a float64 loss
     learn("after_loss")
@@ -169,7 +193,8 @@ def run_step(learn: Learner, loop: Loop, fit: FitState | None, number: int) -> N
             per_token = isinstance(family_of(learn), TokenFamily) and smoothing_of(learn.loss_func) is not None
             fit.check_loss(learn, float(learn.loss.mean()), per_token)
     if context.training:
-        learn._with_events(lambda: step_optimizer(learn.opt), "step", CancelStepException)
+        step = loop.workspace.optimizer_bits, loop.workspace.shares
+        learn._with_events(lambda: step_optimizer(learn.opt, *step), "step", CancelStepException)
         learn.model.zero_grad(set_to_none=True)
         learn.loss_grad = learn.loss_grad.detach()
 
