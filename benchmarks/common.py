@@ -7,7 +7,7 @@ import sys
 import tarfile
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,10 @@ DATA = Path(os.environ.get("ULMFIT_DIST_DATA", Path(__file__).resolve().parents[
 
 
 _temporary = cache(tempfile.TemporaryDirectory)
+
+
+# glibc returns each large block to the kernel, and stock would spend over a third of its time on page faults
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(10**11)}
 
 
 def work_folder(name: str) -> Path:
@@ -31,10 +35,12 @@ def once(file: Path, measure: Callable[..., Any], *arguments: Any, **options: An
     return json.loads(file.read_text())
 
 
-def isolated(file: str, *arguments: Any, procs: int = 1, env: dict[str, str] | None = None) -> Any:
+def isolated(
+    file: str, *arguments: Any, procs: int = 1, env: dict[str, str] | None = None, under: Sequence[str] = ()
+) -> Any:
     "The JSON that `measure(*arguments)` in `file` gives, in new processes of one thread each."
     launcher = ["-m", "fastai.launch", "--procs", str(procs)] if procs > 1 else []
-    command = [sys.executable, *launcher, file, json.dumps(arguments)]
+    command = [*under, sys.executable, *launcher, file, json.dumps(arguments)]
     env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore"} | (env or {})
     out = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, timeout=4 * 3600, check=True).stdout
     print(Path(file).stem, *arguments, line := out.strip().splitlines()[-1], file=sys.stderr)

@@ -7,7 +7,7 @@ the start of its fit to the end of its last validation. Stock's best rate sets t
 from pathlib import Path
 from typing import Any
 
-from common import DATA, clock, isolated, once, serve, silent, stock_lm, stock_lm_dls, work_folder
+from common import DATA, KEEP_MEMORY, clock, isolated, once, serve, silent, stock_lm, stock_lm_dls, work_folder
 
 PLANS = [  # Epochs and peak rate
     ("stock", 2, 6e-2),
@@ -17,8 +17,6 @@ PLANS = [  # Epochs and peak rate
     ("fast", 2, 1.2e-1),
     ("fast, Muon", 2, 6e-2),
 ]
-# glibc returns each large block to the kernel, and stock would spend over a third of its time on page faults
-KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(10**11)}
 
 
 def measure(path: str, mode: str, epochs: int, lr: float) -> dict[str, Any]:

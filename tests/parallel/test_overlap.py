@@ -70,7 +70,7 @@ def test_running_out_of_memory_after_the_first_buckets_have_gone(corpus, fast):
         calls, stock, sent = spied(), lstm_layers._pass_on, []
 
         def fragile(parameter, masks, keep, reducer, leaf):
-            if fails and rank() == 1 and not sent and reducer.in_last_pass and len(reducer.exchange.sent) >= 3:
+            if fails and rank() == 1 and not sent and reducer.in_last_pass and len(reducer.exchange.sent) >= 3 - fast:
                 sent.append(len(calls))
                 raise MemoryError
             stock(parameter, masks, keep, reducer, leaf)

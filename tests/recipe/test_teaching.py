@@ -24,8 +24,8 @@ def auto(models, monkeypatch):
     monkeypatch.setattr("ulmfit_dist.recipe.teachers.SHORT", models["sentence"][3:])
 
 
-def notes(run):
-    blocks = [load_file(file) for file in Path(run, "teacher/outputs").iterdir()]
+def notes(run, mark):
+    blocks = [load_file(file) for file in Path(run, "teacher/outputs").glob(f"{mark}-*")]
     rows = {key: row for block in blocks for key, row in zip(block["keys"].tolist(), block["rows"])}
     return torch.stack([rows[key] for key in sorted(rows)])
 
@@ -49,7 +49,9 @@ def test_a_taught_run_is_the_same_after_kills_and_close_on_two_processes(models)
     assert json.loads(cli(line.format("killed")))["valid_loss"] == result["valid_loss"]
     assert cli("predict killed t.csv") == cli("predict run t.csv")
     shared = json.loads(on_ranks(2, lambda: cli(line.format("shared")))[0])
-    assert gap(notes("shared"), notes("run")) < 1e-3 and shared["accuracy"] > 0.7
+    marks = [{file.name.split("-")[0] for file in Path(run, "teacher/outputs").iterdir()} for run in ("run", "shared")]
+    (frozen,) = set.intersection(*marks)
+    assert gap(notes("shared", frozen), notes("run", frozen)) < 1e-5 and shared["accuracy"] > 0.7
     # Sooner or later, rounding tips a max-pool or a ReLU, and the two students go their own ways
     curves = (json.loads(Path(run, "curves.json").read_text())["points"][:10] for run in ("run", "shared"))
     assert gap(*([loss for _, loss, _ in points] for points in curves)) < 1e-4

@@ -14,6 +14,7 @@ from harness import SMALL, Job, cli, flat, gap, on_ranks, small_lm, steps, weath
 from ulmfit_dist.all import Resumable, load_bundle
 from ulmfit_dist.resume.checkpoint import Checkpoints
 from ulmfit_dist.resume.history import read_metrics
+from ulmfit_dist.tensors import load_weights
 from ulmfit_dist.train.callbacks import ValidateEvery
 
 
@@ -66,7 +67,7 @@ def test_patience_and_the_best_model_follow_it():
     losses = [row["valid_loss"] for row in rows("r")]
     assert rows("r")[-1]["step"] < 25 and result["valid_loss"] == min(losses) == losses[-3]
     learn = SMALL["classifier"]("c", config=None, size="tiny", seq_len=72, max_len=1440)
-    learn.model.load_state_dict(load_bundle("r").weights)
+    load_weights(learn.model, load_bundle("r").weights)
     assert gap(learn.validate()[0], min(losses)) < 1e-5
 
 

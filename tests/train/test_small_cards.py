@@ -52,17 +52,19 @@ def test_shared_out_state_is_smaller_and_gives_the_same_bits(corpus, bits):
                 if torch.is_tensor(t)
             ]
             found.append((held[-1], flat(learn), torch.cat(state)))
-        return found
+        return *found, sum(p.numel() for p in learn.model.parameters())
 
-    for whole, shared in on_ranks(3, work):
+    for whole, shared, n_weights in on_ranks(3, work):
         assert shared[0] < 0.42 * whole[0] and torch.equal(shared[1], whole[1]) and torch.equal(shared[2], whole[2])
-        assert whole[0] == pytest.approx(len(whole[1]) * (8 if bits == 32 else 2.2), rel=0.1)
+        assert whole[0] == pytest.approx(n_weights * (8 if bits == 32 else 2.2), rel=0.1)
 
 
 def test_eight_bits_train_like_thirty_two(corpus):
     pytest.importorskip("bitsandbytes")
-    wide, narrow = (steps(small_lm(corpus, optimizer_bits=bits, wd=0.1), 30, 3e-2) for bits in (32, 8))
-    assert 0 < gap(wide, narrow) < 0.02 and gap(wide, steps(small_lm(corpus), 30, 1e-6)) > 0.1
+    start = flat(small_lm(corpus))
+    wide, narrow = (small_lm(corpus, optimizer_bits=bits, wd=0.1) for bits in (32, 8))
+    assert 0 < gap(steps(wide, 30, 3e-2), steps(narrow, 30, 3e-2)) < 1e-3
+    assert (flat(narrow) - flat(wide)).norm() < 0.1 * (flat(wide) - start).norm()
     with pytest.raises(UlmfitError, match="for fastai's Adam"):
         steps(small_lm(corpus, optimizer_bits=8, opt_func=SGD), 1)
 
