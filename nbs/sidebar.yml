@@ -4,6 +4,7 @@ website:
       - index.ipynb
       - section: Tutorials
         contents: tutorials/*.ipynb
+      - your_data.ipynb
       - own_models.ipynb
       - coming_from_fastai.ipynb
       - how_it_works.ipynb
@@ -41,6 +42,8 @@ website:
             contents: api/data/*.ipynb
           - section: Corpus
             contents: api/corpus/*.ipynb
+          - section: Formats
+            contents: api/corpus/formats/*.ipynb
           - section: Tokenizers
             contents: api/corpus/tokenizers/*.ipynb
           - section: Foundations

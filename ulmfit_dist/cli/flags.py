@@ -66,8 +66,8 @@ EXTRAS: dict[str, dict[str, Any]] = {
     "prompt": dict(nargs="?", metavar="PROMPT", help="the text to continue"),
 }
 
-# %% ../../nbs/api/cli/flags.ipynb #2333493e
-_SOURCE = "a text file, table, folder or archive"
+# %% ../../nbs/api/cli/flags.ipynb #9f916d6f
+_SOURCE = "a text file, table, workbook, Wikipedia dump, folder or archive"
 _RUN = "the run's folder; the same command again continues it"
 COMMAND_LINES = {
     "fit": Command(

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['draw', 'Ledger', 'count_vocab', 'write_corpus']
 
-# %% ../../nbs/api/corpus/assemble.ipynb #50ca2486
+# %% ../../nbs/api/corpus/assemble.ipynb #5eb86af5
 from typing import Any
 from collections.abc import Callable
 from contextlib import ExitStack
 from .store import FORMAT_VERSION
 from collections.abc import Iterator
-from .labels import LabelBook
+from .classes import LabelBook
 from ..errors import MismatchError
 from pathlib import Path
 from .shards import Shard
@@ -40,7 +40,7 @@ def draw(hashes: Any, seed: int) -> np.ndarray:
         mixed = (mixed ^ mixed >> np.uint64(32)) * np.uint64(0x9E3779B97F4A7C15)
     return (mixed >> np.uint64(11)) / 2.0**53
 
-# %% ../../nbs/api/corpus/assemble.ipynb #c3593c1b
+# %% ../../nbs/api/corpus/assemble.ipynb #f99779c1
 _ENTRY = np.dtype([("hash", "<u8"), ("label", "<i4"), ("valid", "?")])
 
 
@@ -61,7 +61,7 @@ class Ledger:
         "Note the documents of `shard`, which is saved as `name`."
         entries = np.empty(len(shard.texts), _ENTRY)
         entries["hash"], entries["valid"] = np.array(shard.hashes, np.uint64), shard.valid
-        entries["label"] = self.book.number(shard.labels)
+        entries["label"] = self.book.number(shard.labels, shard.places)
         with open(self.path, "ab") as file:
             file.write(entries.tobytes())
         self.digest.update(name.encode() + entries.tobytes())
@@ -77,11 +77,11 @@ class Ledger:
         self.threshold = min(max(share, float(np.nextafter(self.lowest, 1))), self.highest) if share else 0
         if share and self.lowest == self.highest:
             note(
-                "The source is one document, so nothing is left for validation. "
+                "Split: the source is one document, so nothing is left for validation. "
                 "Pass --valid, or cut it into documents with --format lines or --format paragraphs."
             )
         elif self.threshold != share:
-            note("There are so few documents that one side of the split was empty, so one was moved there.")
+            note("Split: there are so few documents that one side of the split was empty, so one was moved there.")
 
     def __iter__(self) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
         "Each shard's file, its entries, and which of them validate."

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['plan_tokenizer', 'prepare', 'prepare_corpus']
 
-# %% ../../nbs/api/corpus/prepare.ipynb #62647bd9
+# %% ../../nbs/api/corpus/prepare.ipynb #429b7fd4
 from typing import Any
 from .store import Corpus
-from .tables import Document
+from .columns import Document
 from .store import FORMAT_VERSION
+from collections.abc import Iterable
 from collections.abc import Iterator
 from .assemble import Ledger
 from ..errors import MismatchError
@@ -21,15 +22,18 @@ from .readers import Reader
 from ..options.reading import Reading
 from .tokenizers.kinds import SPECIALS
 from .sources import Source
+from .summary import Summary
 from .tokenizers.kinds import TextTokenizer
 from ..options.reading import Tokenizing
 from ..errors import UlmfitError
-from .files import WORKSHOP
+from .archives import WORKSHOP
 from .tokenizers.kinds import WordTokenizer
 from .workshop import Workshop
 from functools import cache
+from itertools import chain
 from ..errors import check_choice
 from .assemble import count_vocab
+from .summary import describe_corpus
 from .assemble import draw
 from ..storage import fingerprint
 from .tokenizers.kinds import from_fastai
@@ -38,10 +42,10 @@ from ..environment import is_main
 from .sources import is_path
 from itertools import islice
 from ..options.fields import keywords
+from .formats.registry import known_formats
 from .tokenizers.kinds import load_tokenizer
 from .custom import name_code
 import numpy as np
-from .readers import once
 from .workshop import open_workshop
 import os
 import pickle
@@ -113,7 +117,7 @@ def plan_tokenizer(tokenizing: Tokenizing, like: object = None) -> TextTokenizer
         )
     return tokenizer
 
-# %% ../../nbs/api/corpus/prepare.ipynb #632d8d8d
+# %% ../../nbs/api/corpus/prepare.ipynb #f44b08b9
 class _Text:
     "The documents of a corpus that have text, those of `valid` last."
 
@@ -123,13 +127,14 @@ class _Text:
         self.valid = valid
         self.sources = [source, valid] if valid else [source]
         self.skipped = 0
+        self.first_skipped = ""
         self.split = "both" if valid is None and valid_pct is None else "train"
         self.spool: Path | None = None
 
     def _read(self) -> Iterator[Document]:
         yield from self.reader.read(self.source, self.split)
         if self.valid is not None:
-            yield from (Document(d.text, d.label, True) for d in replace(self.reader, folders=None).read(self.valid))
+            yield from (d._replace(valid=True) for d in replace(self.reader, folders=None).read(self.valid))
 
     def __iter__(self) -> Iterator[Document]:
         if self.spool:
@@ -141,25 +146,45 @@ class _Text:
         for document in self._read():
             if document.text is None:
                 self.skipped += 1
+                self.first_skipped = self.first_skipped or document.where
             else:
                 yield document
 
-    def allow_rereading(self, scratch: Path) -> None:
-        "Copy to `scratch` what may be readable only once, such as a generator or a pipe."
-        if not all(source.rereadable for source in self.sources):
-            documents = iter(self)
-            with open(scratch / "spool", "wb") as file:
-                while batch := list(islice(documents, 100)):
-                    pickle.dump(batch, file)
-            self.spool = scratch / "spool"
+    def first_reading(self, scratch: Path) -> Iterator[Document]:
+        "The documents, copied to `scratch` if they are slow to read again or, as from a generator, cannot be."
+        documents = iter(self)
+        batch = list(islice(documents, 100))
+        if all(source.rereadable for source in self.sources) and not self.reader.slow:
+            return chain(batch, documents)
+        with open(scratch / "spool", "wb") as file:
+            while batch:
+                pickle.dump(batch, file)
+                batch = list(islice(documents, 100))
+        self.spool = scratch / "spool"
+        return iter(self)
 
-# %% ../../nbs/api/corpus/prepare.ipynb #f97bdeb8
+# %% ../../nbs/api/corpus/prepare.ipynb #302945d9
 def _finished(path: Path, recipe: str | None) -> Corpus | None:
     "The corpus at `path`, if it is whole and was made by `recipe`."
     with suppress(UlmfitError):
         if (corpus := Corpus(path)).manifest["recipe"] == recipe:
             return corpus
     return None
+
+
+def _unchanged(path: Path, stamp: str | None) -> tuple[Corpus | None, str]:
+    "The corpus at `path` and what was understood then, if its files and options had this `stamp`."
+    with suppress(UlmfitError):
+        if stamp and stamp in (last := read_json(path / WORKSHOP / "stamp.json")):
+            return _finished(path, last[stamp]), last.get("understood", "")
+    return None, ""
+
+
+def _began_on_class_numbers(path: Path, trained_on: str | None) -> bool:
+    "Whether a run began on the corpus at `path` before datasets' class names were read, and must go on without them."
+    with suppress(UlmfitError):
+        return trained_on is not None and not Corpus(path).manifest.get("class_names")
+    return False
 
 # %% ../../nbs/api/corpus/prepare.ipynb #05cd4e92
 class _Settings(NamedTuple):
@@ -171,16 +196,17 @@ class _Settings(NamedTuple):
     seed: int
     share: float  # Of the documents to validate on, unless the source sets some aside
 
-# %% ../../nbs/api/corpus/prepare.ipynb #9b95db4f
-def _sample(text: _Text, share: float, seed: int) -> list[str]:
+# %% ../../nbs/api/corpus/prepare.ipynb #1ecf8a8e
+def _sample(text: _Text, scratch: Path, share: float, seed: int) -> list[str]:
     "What a subword model learns from: none of it validates, unless there is nothing else."
 
-    def texts(share: float) -> Iterator[str]:
-        for shard in shards.group(text):
+    def texts(documents: Iterable[Document], share: float) -> Iterator[str]:
+        for shard in shards.group(documents):
             chosen = ~np.array(shard.valid) & (draw(shard.hashes, seed) >= share)
             yield from (data.decode() for data, keep in zip(shard.texts, chosen) if keep)
 
-    if not (sample := sample_passages(texts(share), seed) or sample_passages(texts(0), seed)):
+    sample = sample_passages(texts(text.first_reading(scratch), share), seed) or sample_passages(texts(text, 0), seed)
+    if not sample:
         raise _empty(text.source)
     return sample
 
@@ -226,7 +252,7 @@ def _jobs(text: _Text, tokenizer: TextTokenizer, shop: Workshop, ledger: Ledger)
                 yield shards.Job(path, shard.texts, first)
             bar.update(sum(map(len, shard.texts)))
 
-# %% ../../nbs/api/corpus/prepare.ipynb #4cecda39
+# %% ../../nbs/api/corpus/prepare.ipynb #f375a148
 def _empty(source: Source) -> UlmfitError:
     return UlmfitError(f"{source.name} is empty: it holds no text. Check the path, --text-col and --format.")
 
@@ -236,22 +262,31 @@ def _check_documents(text: _Text, ledger: Ledger) -> None:
     for source, count in (text.source, ledger.documents - ledger.set_aside), (text.valid, ledger.set_aside):
         if source is not None and not count:
             raise _empty(source)
-    wanted = text.reader.columns.label
+    wanted = text.reader.reading.label_col
     if wanted is not None and wanted is not False and len(ledger.book.labels) == 1:
-        raise UlmfitError(f"No document has a label in the column {wanted!r}. Check --label-col and --format.")
+        raise UlmfitError(
+            f"No document has a label in the column {wanted!r}. Check --label-col, and --delimiter or --format."
+        )
     if text.skipped:
-        say(f"Skipped {text.skipped:,} of {text.skipped + ledger.documents:,} rows or files, which have no text.")
+        text.reader.note(
+            f"Left out: rows or files without text. Skipped {text.skipped:,} of {text.skipped + ledger.documents:,}, "
+            f"the first at {text.first_skipped}."
+        )
 
-# %% ../../nbs/api/corpus/prepare.ipynb #1e0dfbd9
+# %% ../../nbs/api/corpus/prepare.ipynb #e43503e6
 def _settle(text: _Text, ledger: Ledger, settings: _Settings) -> str:
     "Decide the split and the labels, now that all of `text` has been read, and return a digest of it all."
     _check_documents(text, ledger)
-    book, columns = ledger.book, text.reader.columns
-    ledger.hold_out(0 if ledger.set_aside else settings.share, columns.note)
-    book.settle(settings.label_kind, columns.label if isinstance(columns.label, str) else "label")
+    book = ledger.book
+    reader = text.reader
+    ledger.hold_out(0 if ledger.set_aside else settings.share, reader.note)
+    column = reader.reading.label_col
+    book.settle(settings.label_kind, column if isinstance(column, str) else "label", reader.note)
+    if not reader.by_folder:  # A folder for each document is a way to keep text, not a mistake
+        book.check_not_ids()
     return fingerprint([ledger.digest.hexdigest(), ledger.threshold, book.labels, book.classes, text.skipped])
 
-# %% ../../nbs/api/corpus/prepare.ipynb #855a44b7
+# %% ../../nbs/api/corpus/prepare.ipynb #12f6af97
 def _make(
     shop: Workshop,
     text: _Text,
@@ -260,14 +295,13 @@ def _make(
     tokenizing: Tokenizing,
     options: str,
     trained_on: str | None,
-) -> str:
-    "Tokenize what is missing, write the corpus unless it is there, and give its recipe."
+) -> tuple[str, bool]:
+    "Tokenize what is missing, and write the corpus unless it is there. Gives its recipe, and if its split was drawn."
     ledger = Ledger(shop.scratch / "ledger", settings.seed)
     before = set(os.listdir(shop.shards))
     keep = set()
     if type(tokenizer) is TextTokenizer:
-        text.allow_rereading(shop.scratch)
-        trained = _train(shop, tokenizer.spec, _sample(text, settings.share, settings.seed), settings)
+        trained = _train(shop, tokenizer.spec, _sample(text, shop.scratch, settings.share, settings.seed), settings)
         tokenizer = load_tokenizer(trained)
         keep.add(trained.name)
     cutter = WordTokenizer(tokenizer.spec) if isinstance(tokenizer, WordTokenizer) else tokenizer
@@ -279,14 +313,15 @@ def _make(
             vocab = tokenizer.vocab or count_vocab(shop, ledger, settings.max_vocab, settings.min_freq)
             tokenizer = type(tokenizer)(tokenizer.spec, vocab, tokenizer.model)
             try:
-                write_corpus(shop, ledger, tokenizer, {"recipe": recipe, "skipped": text.skipped}, trained_on)
+                facts = {"recipe": recipe, "skipped": text.skipped, "class_names": text.reader.class_names}
+                write_corpus(shop, ledger, tokenizer, facts, trained_on)
             except MismatchError:
                 shop.keep = before
                 raise
     shop.keep = keep | {name for name, _ in ledger.shards}
-    return recipe
+    return recipe, not ledger.set_aside
 
-# %% ../../nbs/api/corpus/prepare.ipynb #b2f51f7a
+# %% ../../nbs/api/corpus/prepare.ipynb #4e70a56c
 def prepare(
     source: Source,
     valid: Source | None,
@@ -297,35 +332,39 @@ def prepare(
     seed: int,
     trained_on: str | None = None,  # The fingerprint that the corpus must keep, since a run has begun on it
     mark_fields: bool | None = None,  # How several text columns are joined, if not as the tokenizer would
+    quiet: bool = False,  # Leave out the closing lines on what was understood
 ) -> Corpus:
     "`prepare_corpus`, once its arguments are resolved."
     if reading.valid_pct and valid:
         raise UlmfitError("--valid and --valid-pct both say what to validate on. Pass one of them.")
     path = path.expanduser().absolute()
-    text = _Text(
-        Reader.of(reading, tokenizer.uses_rules if mark_fields is None else mark_fields, once()),
-        source,
-        valid,
-        reading.valid_pct,
-    )
+    summary = Summary()
+    reader = Reader.of(reading, tokenizer.uses_rules if mark_fields is None else mark_fields, summary.note)
+    reader = replace(reader, workers=tokenizing.workers, executor=tokenizing.executor)
+    reader.class_names = not _began_on_class_numbers(path, trained_on)
+    text = _Text(reader, source, valid, reading.valid_pct)
     share = float(0.1 if reading.valid_pct is None and valid is None else reading.valid_pct or 0)
     settings = _Settings(int(tokenizing.max_vocab), int(tokenizing.min_freq), reading.label_kind, int(seed), share)
     options = fingerprint([tokenizer.spec, tokenizer.vocab, settings, _versions(tokenizer.spec["kind"])])
     stamps = [one.stamp() for one in text.sources]
-    stamp = fingerprint([options, repr(reading), stamps]) if all(stamps) else None
-    with suppress(UlmfitError):
-        if stamp and (corpus := _finished(path, read_json(path / WORKSHOP / "stamp.json").get(stamp))):
-            return corpus
-    with open_workshop(path) as shop:
-        recipe = _make(shop, text, tokenizer, settings, tokenizing, options, trained_on)
-        with shop.lock():
-            write_json(shop.root / "stamp.json", {stamp: recipe} if stamp else {})
-            return Corpus(path)
+    formats = [format.name for format in known_formats()]
+    stamp = fingerprint([options, repr(reading), formats, stamps]) if all(stamps) else None
+    corpus, understood = _unchanged(path, stamp)
+    if corpus is None:
+        with open_workshop(path) as shop:
+            recipe, drawn = _make(shop, text, tokenizer, settings, tokenizing, options, trained_on)
+            with shop.lock():
+                corpus = Corpus(path)
+                understood = summary.text(describe_corpus(corpus, drawn))
+                write_json(shop.root / "stamp.json", {stamp: recipe, "understood": understood} if stamp else {})
+    if not quiet:
+        say(f"Read {source.name.replace('The source', 'the source')}:\n{understood}")
+    return corpus
 
-# %% ../../nbs/api/corpus/prepare.ipynb #e8471c6e
+# %% ../../nbs/api/corpus/prepare.ipynb #15269166
 @keywords("prepare")
 def prepare_corpus(
-    source: object,  # A file, folder or archive; a DataFrame; an iterable of strings, pairs or dicts; or a list of them
+    source: object,  # A path; a DataFrame or dataset; an iterable of strings, pairs or dicts; or a list of them
     path: PathLike,  # The corpus's folder: new, empty, or a corpus already
     *,
     valid: object = None,  # A source to validate on

@@ -5,274 +5,242 @@
 # %% auto #0
 __all__ = ['Reader', 'once', 'read_documents']
 
-# %% ../../nbs/api/corpus/readers.ipynb #c5af2aa0
-from typing import Any
+# %% ../../nbs/api/corpus/readers.ipynb #7c9fab73
 from collections.abc import Callable
-from .tables import Columns
-from .tables import Document
+from .columns import Columns
+from .columns import Document
+from .folders import Entry
+from concurrent.futures import Executor
 from contextlib import ExitStack
+from .formats.fasttext import FastText
 from .files import File
+from .formats.plain import Files
 from collections.abc import Iterable
 from collections.abc import Iterator
-from collections.abc import Mapping
+from .labels import MARKS
+from .formats.base import Note
+from .formats.base import OpenFile
 from ..options.reading import Reading
+from .formats.base import Record
+from .folders import SPLITS
 from collections.abc import Sequence
 from .sources import Source
-from ..errors import UlmfitError
+from .formats.articles import WikiExtractor
+from .formats.articles import WikiText
+from .formats.wikipedia import Wikipedia
 from typing import cast
-from itertools import chain
-from .files import check_size
-from .tables import csv_rows
 from dataclasses import dataclass
-from itertools import groupby
-from .files import is_archive
-import json
-from .tables import json_rows
+from collections import defaultdict
+from dataclasses import field
+from .folders import folder_entries
+from .folders import folder_names
+from .formats.registry import format_named
+from .formats.registry import format_of
+from .archives import is_archive
+from .formats.memory import is_splits
+from itertools import islice
 from ..options.fields import keywords
+from .columns import label_of
 from .files import local_file
-from .files import members_of
+from .shards import map_in_workers
+from .folders import may_list_classes
+from .formats.memory import memory_records
+from .files import open_bytes
 import os
-from itertools import pairwise
-from .tables import parquet_rows
-import re
-from .tables import read_rows
-from .files import read_text
+from .folders import part_named
+from dataclasses import replace
 from ..environment import say
-from .files import split_lines
+from .folders import some_of
 from .files import suffix_of
-from .tables import tidy_label
-from .files import walk
+from .folders import table_suffixes
+from .columns import text_of
+from .columns import with_labels
 
-# %% ../../nbs/api/corpus/readers.ipynb #e4b4f7e8
-_TITLE = re.compile(r" ?= [^=].* = ?")
-_DOC_TAG = re.compile(r"<doc( .*)?>\s*|</doc>\s*")
-
-
-def _article_numbers(lines: Iterator[str]) -> Iterator[tuple[int, str]]:
-    "Each line of wikitext with the number of its article. A table's legend can look like a title, but is not set off."
-    number, before = 0, ""
-    for line, after in pairwise(chain(lines, [""])):
-        number += bool(not before.strip() and not after.strip() and _TITLE.fullmatch(line))
-        yield number, line
-        before = line
+# %% ../../nbs/api/corpus/readers.ipynb #16ac6d18
+def _silent(message: str) -> None:
+    "A `Note` that nobody hears."
 
 
-def _join(lines: Iterable[str], where: str, separator: str = "\n") -> str:
-    "One document from its parts."
-    parts, size = [], 0
-    for line in lines:
-        check_size(size := size + len(line) + len(separator), where)
-        parts.append(line)
-    return separator.join(parts)
-
-# %% ../../nbs/api/corpus/readers.ipynb #090824b8
-def _cut(lines: Iterator[str], format: str, where: str) -> Iterator[str]:
-    "The documents in the `lines` of a text file, blank ones included."
-    if format == "lines":
-        return lines
-    if format == "wikitext":
-        articles = groupby(_article_numbers(lines), lambda pair: pair[0])
-        return (_join((line for _, line in article), where) for _, article in articles)
-    is_gap = (lambda line: not line.strip()) if format == "paragraphs" else lambda line: bool(_DOC_TAG.fullmatch(line))
-    return (_join(group, where) for gap, group in groupby(lines, is_gap) if not gap)
-
-# %% ../../nbs/api/corpus/readers.ipynb #8c33096a
-_TABLES = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".parquet": "parquet", ".pq": "parquet"}
-_TABLES |= dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl")
-
-
-def _is_wrapped(head: str) -> bool:
-    "Whether `head` is paragraphs that end sentences, made of short lines that mostly do not."
-    blocks = [block.split("\n") for block in re.split(r"\n\s*\n", head)]
-    ends = [[line.rstrip().endswith(tuple(".!?\"'”’»):。！？")) for line in block] for block in blocks]
-    inner = [end for block in ends for end in block[:-1]]
-    short = all(len(line) <= 200 for block in blocks for line in block[:-1])
-    return len(blocks) > 1 and short and sum(inner) < 0.4 * len(inner) and sum(e[-1] for e in ends) > 0.6 * len(ends)
-
-
-def _detect(head: str, whole: bool) -> str:
-    "The format of text that starts with `head`; `whole` if it may be one document."
-    head = head.lstrip()
-    if head.startswith(("<doc ", "<doc>")):
-        return "wikiextractor"
-    if head.startswith("= ") and re.match(r"= [^=].* = ?\n\s*\n", head):
-        return "wikitext"
-    if head.startswith('{"'):
-        try:
-            json.loads(head.partition("\n")[0])
-            return "jsonl"
-        except ValueError:
-            pass
-    return "files" if whole else "paragraphs" if _is_wrapped(head[:50_000].rstrip()) else "lines"
-
-# %% ../../nbs/api/corpus/readers.ipynb #0b50a63d
-_SPLITS = ["train", "valid", "validation", "val", "dev", "test"]
-_UNLABELLED = ["unsup", "unlabelled", "unlabeled"]
-_TEXT = re.compile(r"|\.(txt|text|md|rst|tokens|raw|train|valid|dev|test|\d+|[a-z]{2}(?<!py|js|sh|so|pt|db|7z))")
-_ABOUT = re.compile(r"(readme|licen[cs]e|copying|urls_(pos|neg|unsup)|imdber|dataset_infos?)(\.\w+)?", re.I)
-
-
-def _list(path: str, any_suffix: bool, stack: ExitStack, note: Callable[[str], None]) -> list[File]:
-    "The files worth reading in a folder or an archive."
-
-    def wanted(file: File) -> bool:
-        name = file.name.rpartition("/")[2]
-        suffix = suffix_of(name)
-        readable = suffix in _TABLES or _TEXT.fullmatch(suffix) or (any_suffix and not is_archive(name))
-        return bool(readable) and not _ABOUT.fullmatch(name)
-
-    found = [local_file(full, name) for name, full in walk(path)] if os.path.isdir(path) else [local_file(path)]
-    if not (files := list(filter(wanted, found))):
-        found = [member for file in found for member in (members_of(file, stack) if is_archive(file.name) else [file])]
-        files = list(filter(wanted, found))
-    if not files:
-        raise UlmfitError(
-            f"{path} holds no text files or tables. If its files have an unusual extension, pass --format."
-        )
-    if len(files) < len(found):
-        example = min({file.name for file in found}.difference(file.name for file in files))
-        note(f"Passing over {len(found) - len(files):,} of the files in {path}, such as {example}.")
-    return sorted(files, key=lambda file: file.name)
-
-# %% ../../nbs/api/corpus/readers.ipynb #844fe6f0
-def _select(files: list[File], folders: str | Sequence[str], path: str) -> list[File]:
-    "Those of `files` that lie in `folders`."
-    names = folders.split(",") if isinstance(folders, str) else folders
-    prefixes = tuple(os.path.normpath(name).replace(os.sep, "/").strip("/ ") + "/" for name in names)
-    for prefix in prefixes:
-        if not any(f"{file.name}/".startswith(prefix) for file in files):
-            present = sorted({os.path.dirname(file.name) for file in files} - {""})
-            raise UlmfitError(
-                f"{path} has no text in a folder {prefix[:-1]!r}. Its folders are: "
-                f"{', '.join(present[:20]) or 'none'}. "
-                "Check --folders."
-            )
-    return [file for file in files if f"{file.name}/".startswith(prefixes)]
-
-
-def _parts(files: list[File]) -> list[str]:
-    "The part of an official split that each of `files` belongs to, or ''."
-    tops = [file.name[: max(0, file.name.find("/"))].lower() for file in files]
-    if any(tops):
-        return [top if top in _SPLITS else "train" if top in _UNLABELLED else "" for top in tops]
-    named = [next((w for w in re.split(r"[\W_]", file.name.lower()) if w in _SPLITS), "") for file in files]
-    return named if all(named) else tops
-
-# %% ../../nbs/api/corpus/readers.ipynb #4e31d9e1
-def _rows_in(source: object) -> Iterator[Mapping]:
-    "The rows of a DataFrame, an Arrow table, a dict of columns, or an iterable of strings, pairs or dicts."
-    if hasattr(source, "itertuples"):
-        names = list(cast(Any, source).columns)
-        yield from (dict(zip(names, row)) for row in source.itertuples(index=False, name=None))
-    elif hasattr(source, "to_batches"):
-        yield from (row for batch in source.to_batches(256) for row in batch.to_pylist())
-    elif isinstance(source, Mapping):
-        if "train" in source or any(
-            isinstance(cells, str) or not hasattr(cells, "__len__") for cells in source.values()
-        ):
-            raise UlmfitError("The source is a dict, but not of columns. For splits, pass one and give valid= another.")
-        if len(set(map(len, source.values()))) > 1:
-            raise UlmfitError("The source's columns differ in length. Give each text one label.")
-        yield from (dict(zip(source, row)) for row in zip(*source.values()))
-    elif isinstance(source, Iterable) and not isinstance(source, bytes):
-        for item in source:
-            if isinstance(item, os.PathLike):
-                raise UlmfitError(
-                    f"The source yields paths, such as {item}. Pass them as a list, or pass their folder."
-                )
-            if isinstance(item, (tuple, list)):
-                item = (
-                    dict(zip(("text", "label"), item))
-                    if len(item) == 2 or isinstance(item, Document)
-                    else dict(enumerate(item))
-                )
-            yield item if isinstance(item, Mapping) else {"text": item}
-    else:
-        raise UlmfitError(f"Cannot read text from {source!r:.60}. Pass a path, a DataFrame or an iterable of texts.")
-
-# %% ../../nbs/api/corpus/readers.ipynb #7550033e
-def _table_rows(file: File, format: str, lines: Iterator[str], header: bool | None, columns: Columns) -> Iterator[dict]:
-    "The rows of the table in `file`."
-    if format == "parquet":
-        return parquet_rows(file)
-    return json_rows(lines, file.where) if format == "jsonl" else csv_rows(lines, format, header, columns, file.where)
-
-# %% ../../nbs/api/corpus/readers.ipynb #d2abd507
 @dataclass
 class Reader:
     "How to read sources."
 
-    columns: Columns
+    reading: Reading
+    mark_fields: bool = True  # Whether several text columns are joined by `xxfld`, as fastai does, or by a blank line
+    note: Note = _silent
     folders: str | Sequence[str] | None = None
     format: str | None = None
-    header: bool | None = None
-    encoding: str | None = None
+    workers: int | None = None  # That strip the markup of a dump
+    executor: Executor | None = None  # In their place
+    class_names: bool = True  # Whether a dataset's class numbers give way to its names for them
+    slow: bool = field(default=False, init=False)  # Whether workers have been needed
+    by_folder: bool = field(default=False, init=False)  # Whether a folder's name has been a label
 
     @classmethod
-    def of(cls, reading: Reading, mark_fields: bool, note: Callable[[str], None]) -> "Reader":
-        "With `mark_fields`, several text columns are joined by `xxfld`, as fastai does, rather than a blank line."
-        columns = Columns(reading.text_col, reading.label_col, reading.label_delim, mark_fields, note)
-        return cls(columns, reading.folders, reading.format, reading.header, reading.encoding)
+    def of(cls, reading: Reading, mark_fields: bool, note: Note) -> "Reader":
+        if reading.format is not None:
+            format_named(reading.format)
+        if isinstance(reading.label_col, str) and reading.label_col == "none":
+            reading = replace(reading, label_col=False)
+        return cls(reading, mark_fields, note, reading.folders, reading.format)
 
     def read(self, source: Source, split: str = "all") -> Iterator[Document]:
         "The documents of `source`. Of an official split, `split` takes 'all', 'train' only, or 'both' its sides."
-        for part in source.members:
-            if not isinstance(part, str):
-                yield from read_rows(_rows_in(part), self.columns, f"The {type(part).__name__}")
-            elif os.path.isdir(part) or is_archive(part):
-                yield from self._folder(part, split)
-            else:
-                yield from self._file(local_file(part))
+        for member in source.members:
+            with ExitStack() as stack:
+                where = member if isinstance(member, str) else f"the {type(member).__name__}"
+                entries = self._entries(member, where, stack)
+                entries, held = (entries, None) if split == "all" else _sides(self, entries, split, where)
+                for entry in entries:
+                    valid = entry.part == held and split == "both"
+                    yield from (
+                        document._replace(valid=True) if valid else document for document in self.documents(entry)
+                    )
 
-    def _folder(self, path: str, split: str) -> Iterator[Document]:
-        with ExitStack() as stack:
-            files = _list(path, self.format is not None, stack, self.columns.note)
-            files = _select(files, self.folders, path) if self.folders else files
-            parts = _parts(files)
-            held = next((name for name in _SPLITS[1:] if name in parts), None) if "train" in parts else None
-            keep = {"train", held} if split == "both" else {"train"}
-            if held and split == "both":
-                self.columns.note(f"{path} has its own split: training on train, and validating on {held}.")
-            if held and split != "all" and not self.folders and not keep >= set(parts):
-                self.columns.note(
-                    f"Leaving out all of {path} but {' and '.join(sorted(map(str, keep)))}; see --folders."
-                )
-            for (folder, part), pairs in groupby(zip(files, parts), lambda p: (p[0].name.rpartition("/")[0], p[1])):
-                if not held or split == "all" or self.folders or part in keep:
-                    name = tidy_label(folder.rpartition("/")[2])
-                    unlabelled = self.columns.label is False or name.lower() in _UNLABELLED or folder.lower() == part
-                    whole = len(files) > 1 and bool(folder or not part)
-                    valid = split == "both" and part == held
-                    for file, _ in pairs:
-                        yield from self._file(file, whole, None if unlabelled else name or None, valid)
+    def _entries(self, member: object, where: str, stack: ExitStack) -> list[Entry]:
+        if is_splits(member):
+            return [Entry(f"split {name!r}", rows, part_named(str(name))) for name, rows in member.items()]
+        if not isinstance(member, str):
+            return [Entry(where.removeprefix("the "), member)]
+        if not os.path.isdir(member) and not is_archive(member):
+            return [Entry(member, local_file(member))]
+        entries = folder_entries(member, folder_names(self.folders), self.format is not None, stack, self.note)
+        return _without_notes(self, entries)
 
-    def _file(
-        self, file: File, whole: bool = False, label: str | None = None, valid: bool = False
-    ) -> Iterator[Document]:
-        format, where = self.format or _TABLES.get(suffix_of(file.name)), file.where
-        blocks = read_text(file, self.encoding)
-        if format is None:
-            head, more = next(blocks), next(blocks, None)
-            format = _detect(head, whole and more is None)
-            self.columns.note(f"Reading text as {format!r}; --format chooses otherwise.")
-            if format == "files":
-                yield Document(head.strip() or None, label, valid)
-                return
-            blocks = chain([head, more or ""], blocks)
-        elif self.format is None:
-            self.columns.note(f"Reading a table as {format!r}.")
-        if format in _TABLES.values() or format == "tsv-plain":
-            rows = _table_rows(file, format, split_lines(blocks, where), self.header, self.columns)
-            yield from (Document(text, tag, valid) for text, tag, _ in read_rows(rows, self.columns, where))
-        elif format == "files":
-            yield Document(_join(blocks, where, "").strip() or None, label, valid)
+    def documents(self, entry: Entry) -> Iterator[Document]:
+        "The documents of one file, or of one table in memory."
+        for document in self._documents(entry):
+            yield document._replace(label=None) if entry.part == "unsup" and document.label == "-1" else document
+
+    def _documents(self, entry: Entry) -> Iterator[Document]:
+        if not isinstance(entry.data, File):
+            self.note(f"Format: {type(entry.data).__name__} in memory.")
+            yield from self._columns(entry).documents(memory_records(entry.data, f"The {entry.name}"))
+        elif entry.labels and (records := _parallel_records(self, entry.data, entry.labels)):
+            yield from self._columns(entry).documents(records)
         else:
-            label = label if format in ("lines", "paragraphs") else None
-            texts = map(str.strip, _cut(split_lines(blocks, where), format, where))
-            yield from (Document(text, label, valid) for text in texts if text)
+            with open_bytes(entry.data) as stream:
+                file = OpenFile(entry.data, stream, self.reading, self.note, entry.whole, self._map)
+                format = format_named(self.format) if self.format else format_of(file)
+                self.note(f"Format: {format.name}.")
+                if format.has_columns:
+                    yield from self._columns(entry).documents(iter(format.records(file)))
+                else:
+                    label = None if isinstance(format, (WikiText, WikiExtractor, Wikipedia, FastText)) else entry.label
+                    yield from (self._plain_document(record, label) for record in format.records(file))
 
-# %% ../../nbs/api/corpus/readers.ipynb #fd0b72af
-def once(tell: Callable[[str], None] = say) -> Callable[[str], None]:
+    def _columns(self, entry: Entry) -> Columns:
+        return Columns(self.reading, self.mark_fields, self.note, self.class_names, entry.part not in ("", "train"))
+
+    def _plain_document(self, record: Record, folder: str | None) -> Document:
+        where = record.where
+        text = text_of(record.cells.get("text"), where)
+        if self.reading.label_col is False:
+            return Document(text, None, False, where)
+        if "label" in record.cells:
+            return Document(text, label_of(record.cells["label"], self.reading.label_delim, where), False, where)
+        if folder and not self.by_folder:
+            self.by_folder = True
+            self.note("Labels: from the names of folders.")
+        return Document(text, folder, False, where)
+
+    def _map(self, function: Callable, items: Iterable) -> Iterator:
+        self.slow = True
+        return map_in_workers(function, items, self.workers, self.executor)
+
+# %% ../../nbs/api/corpus/readers.ipynb #3c3a8be4
+def _has_labels(reader: Reader, entries: list[Entry], most: int | None = None) -> bool:
+    "Whether one of the first `most` documents of `entries` has a label. An iterator is taken to, and is not used up."
+    if any(isinstance(entry.data, Iterator) for entry in entries):
+        return True
+    quiet = replace(reader, note=_silent, workers=1, executor=None)
+    documents = islice((document for entry in entries for document in quiet.documents(entry)), most)
+    labels = (d.label.values() if isinstance(d.label, dict) else [d.label] for d in documents)
+    return any(
+        cell and not (isinstance(cell, str) and cell in {"-1", "-1.0", "?", *MARKS})
+        for cells in labels
+        for cell in cells
+    )
+
+
+def _sides(reader: Reader, entries: list[Entry], split: str, where: str) -> tuple[list[Entry], str | None]:
+    "Those of `entries` to read, and the part that validates."
+    parts = defaultdict(list)
+    for entry in entries:
+        parts[entry.part].append(entry)
+    others = [part for part in SPLITS[1:] if part in parts]
+    if not others or not {"train", "unsup"} & set(parts):
+        return entries, None
+    held = None
+    if split == "both":
+        labelled = _has_labels(reader, parts["train"], 1000)
+        for part in others:
+            if not labelled or _has_labels(reader, parts[part]):
+                reader.note(f"Split: {where} has its own, so {part} validates.")
+                held = part
+                break
+            reader.note(f"Split: {part} has no labels, so it does not validate; fit can learn from it as --unlabelled.")
+    if any(map(part_named, folder_names(reader.folders))):
+        return entries, held
+    keep = {"train", "unsup", held}
+    if left := sorted({entry.part or entry.name for entry in entries if entry.part not in keep}):
+        reader.note(f"Left out: {some_of(left)} in {where}; --folders chooses otherwise.")
+    return [entry for entry in entries if entry.part in keep], held
+
+# %% ../../nbs/api/corpus/readers.ipynb #01a084f6
+def _without_notes(reader: Reader, entries: list[Entry]) -> list[Entry]:
+    suffixes = table_suffixes()
+    tables = [entry for entry in entries if entry.labels or suffix_of(entry.name) in suffixes]
+    if not tables or len(entries) - len(tables) > 10 or reader.format or reader.folders:
+        return entries
+    notes = []
+    for entry in entries:
+        if entry.whole and not entry.part and not entry.labels and suffix_of(entry.name) not in suffixes:
+            with open_bytes(file := cast(File, entry.data)) as stream:
+                if isinstance(format_of(OpenFile(file, stream, reader.reading, _silent, whole=True)), Files):
+                    notes.append(entry)
+    looking = (
+        replace(reader, reading=replace(reader.reading, label_col=None))
+        if reader.reading.label_col is False
+        else reader
+    )
+    if not notes or not _has_labels(looking, tables, 1000):
+        return entries
+    reader.note(
+        f"Left out: {some_of([entry.name for entry in notes])}, which did not look like data beside the tables."
+    )
+    return [entry for entry in entries if entry not in notes]
+
+# %% ../../nbs/api/corpus/readers.ipynb #5b54f4d6
+def _parallel_rows(reader: Reader, file: File, column: str) -> Iterator[Record]:
+    "The rows of `file` if it is a table; or else its lines, blank ones too, as `column`."
+    with open_bytes(file) as stream:
+        opened = OpenFile(file, stream, reader.reading, _silent)
+        if opened.suffix in table_suffixes():
+            yield from format_of(opened).records(opened)
+        else:
+            yield from (
+                Record({column: line.strip()}, file.where, number) for number, line in enumerate(opened.lines(), 1)
+            )
+
+
+def _parallel_records(reader: Reader, texts: File, labels: File) -> Iterator[Record] | None:
+    "The records of two parallel files, or None if `labels` is only a list of the classes."
+    if may_list_classes(labels):
+        names = [repr(record.cells) for record in _parallel_rows(reader, labels, "label") if any(record.cells.values())]
+        if (
+            len(set(names))
+            == len(names)
+            < sum(1 for _ in islice(_parallel_rows(reader, texts, "text"), len(names) + 2)) - 1
+        ):
+            reader.note(f"Left out: {labels.where}, which is taken for a list of the classes.")
+            return None
+    reader.note(f"Format: {texts.name}, with its labels in {labels.name}.")
+    rows = _parallel_rows(reader, texts, "text"), _parallel_rows(reader, labels, "label")
+    return with_labels(*rows, f"{texts.where} and {labels.name}")
+
+# %% ../../nbs/api/corpus/readers.ipynb #f5734ae3
+def once(tell: Note = say) -> Note:
     "A function that passes each message on to `tell`, the first time only."
     told: set[str] = set()
 

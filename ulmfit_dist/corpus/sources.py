@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_path', 'Source']
 
-# %% ../../nbs/api/corpus/sources.ipynb #6f3ccc82
+# %% ../../nbs/api/corpus/sources.ipynb #f27cb3dc
 from collections.abc import Iterable
 from collections.abc import Mapping
 from ..storage import PathLike
@@ -17,7 +17,7 @@ from ..storage import fingerprint
 import os
 import re
 from contextlib import suppress
-from .files import walk
+from .archives import walk
 
 # %% ../../nbs/api/corpus/sources.ipynb #8f3cda23
 def is_path(source: object) -> TypeGuard[PathLike]:
@@ -31,12 +31,14 @@ def _existing(source: PathLike) -> str:
         raise UlmfitError(f"There is no file or folder {path:.300}. Check the path; texts are passed in a list.")
     return path
 
-# %% ../../nbs/api/corpus/sources.ipynb #2fa3fbfa
+# %% ../../nbs/api/corpus/sources.ipynb #f92600fa
 def _are_paths(strings: Sequence[str]) -> bool:
     "Whether `strings` are meant as paths. A one-word text that happens to name a folder does not make them so."
     found = [item for item in strings if item.strip("./") and os.path.exists(os.path.expanduser(item))]
     few_words = len(strings) < 10 and all(item in found or len(item.split()) == 1 for item in strings)
-    like_files = all(re.fullmatch(r"\S+\.(txt|csv|tsv|jsonl?|parquet|gz|bz2|xz|zst|zip)", item) for item in strings)
+    like_files = all(
+        re.fullmatch(r"\S+\.(txt|csv|tsv|jsonl?|parquet|xlsx?|ods|gz|bz2|xz|zst|zip)", item) for item in strings
+    )
     return like_files or any(few_words or re.search(r"[./\\]", item) or len(found) == len(strings) for item in found)
 
 

@@ -5,20 +5,21 @@
 # %% auto #0
 __all__ = ['check_corpus_folder', 'Workshop', 'open_workshop']
 
-# %% ../../nbs/api/corpus/workshop.ipynb #78a35a50
+# %% ../../nbs/api/corpus/workshop.ipynb #e2c778e2
+from filelock import FileLock
+from collections.abc import Iterator
+from ..storage import PARTIAL
+from pathlib import Path
+from filelock import Timeout
+from ..errors import UlmfitError
+from .archives import WORKSHOP
+from contextlib import contextmanager
 import errno
 import os
+from ..storage import read_json
 import shutil
+from contextlib import suppress
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
-
-from filelock import FileLock, Timeout
-
-from .files import WORKSHOP
-from ..errors import UlmfitError
-from ..storage import PARTIAL, read_json
 
 # %% ../../nbs/api/corpus/workshop.ipynb #059c69ef
 def check_corpus_folder(path: Path) -> None:
