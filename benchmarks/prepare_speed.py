@@ -14,7 +14,6 @@ from pathlib import Path
 from common import DATA
 
 from ulmfit_dist.corpus.prepare import prepare_corpus
-from ulmfit_dist.corpus.store import Corpus
 from ulmfit_dist.corpus.tokenizers.rules import fastai_text
 
 
@@ -57,15 +56,4 @@ def run(workers: int = 2) -> dict:
             lambda: prepare_corpus(imdb, scratch / "words", workers=workers),
         )
         figures["unchanged_seconds"] = round(seconds(lambda: prepare_corpus(imdb, scratch / "words")), 2)
-
-        # Encoding alone: both sides use one model, trained beforehand, on the 25,000 test reviews
-        seconds(lambda: prepare_corpus(imdb / "train/pos", scratch / "model", tok="sentencepiece", workers=workers))
-        pieces, test = Corpus(scratch / "model").tokenizer, imdb / "test"
-        figures["sentencepiece"] = compare(
-            test,
-            lambda: core.tokenize_folder(
-                test, output_dir=scratch / "stock-sp", tok=pieces.to_fastai(), n_workers=workers
-            ),
-            lambda: prepare_corpus(test, scratch / "pieces", like=pieces, workers=workers),
-        )
     return figures

@@ -91,7 +91,7 @@ def _find(wanted: Key, names: Sequence[Key], where: str, flag: str, guess: objec
         f"{where} has no column {wanted!r}. Its columns are: {', '.join(map(str, names)):.1000}. Pass {flag} {guess}."
     )
 
-# %% ../../nbs/api/corpus/columns.ipynb #21aa67b2
+# %% ../../nbs/api/corpus/columns.ipynb #675c6944
 @dataclass(frozen=True)
 class Columns:
     "Which columns to read, and how."
@@ -125,10 +125,10 @@ class Columns:
         labels = self._label_keys(names, head[0])
         rest = [name for name in names if name not in labels]
         usual = {plain_name(name): name for name in rest}
-        default: list[Key] = [name for name in TEXT_NAMES if name in usual][:1]
+        default: list[Key] = [name for name in TEXT_NAMES if name in usual]
         if not default and (len(rest) == 1 or (all(isinstance(name, Integral) for name in rest) and longest in rest)):
             default = rest if len(rest) == 1 else [longest]
-        wanted = columns_in(self.reading.text_col) or default or columns_in("text")
+        wanted = columns_in(self.reading.text_col) or default[:1] or columns_in("text")
         texts = [key for name in wanted for key in _find(name, names, head[0].file, "--text-col", longest)]
         labels = [name for name in labels if name not in texts or self.reading.label_col is not None]
         if len(names) > 1:

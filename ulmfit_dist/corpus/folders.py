@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SPLITS', 'Entry', 'table_suffixes', 'part_named', 'may_list_classes', 'some_of', 'folder_names', 'folder_entries']
 
-# %% ../../nbs/api/corpus/folders.ipynb #3b1403a1
+# %% ../../nbs/api/corpus/folders.ipynb #c851c9dd
 from .files import BLOCK
 from contextlib import ExitStack
 from .files import File
@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from .formats.grid import TEXT_NAMES
 from ..errors import UlmfitError
 from .formats.workbook import Workbook
+from functools import cache
 from collections import defaultdict
 from itertools import groupby
 from .archives import is_archive
@@ -250,7 +251,7 @@ def _select(files: list[File], folders: list[str], path: str) -> list[File]:
     prefixes = tuple(f"{folder}/" for folder in folders)
     return [file for file in files if f"{file.name}/".startswith(prefixes)] if folders else files
 
-# %% ../../nbs/api/corpus/folders.ipynb #14063fb8
+# %% ../../nbs/api/corpus/folders.ipynb #d91877df
 def folder_entries(
     path: str,  # A folder or an archive
     folders: list[str],  # To read, if not all
@@ -263,8 +264,9 @@ def folder_entries(
     files = _select(files, folders, path)
     entries = []
     sets = set()  # The folders that are split
+    label_in = cache(lambda folder: tidy_label(folder.rpartition("/")[2]))
     for file, (part, inner) in zip(files, _parts([file.name for file in files], table_suffixes()), strict=True):
-        folder = tidy_label(_folder(file.name).rpartition("/")[2])
+        folder = label_in(_folder(file.name))
         unlabelled = folder.lower() in _UNLABELLED or (part and inner.count("/") <= 1)
         whole = len(files) > 1 and ("/" in inner or not part)
         entries.append(Entry(file.name, file, part, None if unlabelled else folder or None, whole, partners.get(file)))

@@ -113,7 +113,7 @@ def _shown_text(text: str, hidden: frozenset[str]) -> str:
             stack[-1][-1].append(_SPELLED[kind])
     return "".join(stack[0][0])
 
-# %% ../../../nbs/api/corpus/formats/markup.ipynb #cbe35fb9
+# %% ../../../nbs/api/corpus/formats/markup.ipynb #25c07ace
 _BROKEN = re.compile(r"^[|!]|\{\{|\}\}|\{\||\|\}|\|\||\[\[|\]\]")
 _TIDYING = [
     (re.compile(r"'{2,}|__[^\W_]+(?:_[^\W_]+)*__|</?[a-zA-Z][a-zA-Z0-9]*(?:\s[^<>\n]*=[^<>\n]*)?\s*/?>"), ""),
@@ -131,6 +131,7 @@ def strip_markup(text: str, hidden: frozenset[str] = HIDDEN_NAMESPACES) -> str:
     text = _shown_text(text, hidden)
     for pattern, replacement in _TIDYING:
         text = pattern.sub(replacement, text)
-    lines = [line for line in map(str.strip, text.split("\n")) if re.search(r"\w", line) and not _BROKEN.search(line)]
+    lines = [line.lstrip(" :;,").rstrip() for line in text.split("\n")]
+    lines = [line for line in lines if re.search(r"\w", line) and not _BROKEN.search(line)]
     kept = (line for line, after in pairwise([*lines, _HEADING]) if line[0] != _HEADING or after[0] != _HEADING)
     return "\n".join(kept).replace(_HEADING, "")

@@ -177,7 +177,7 @@ class WordTokenizer(TextTokenizer):
     def to_fastai(self) -> Any:
         return stock_spacy(self.spec["lang"]) if self.spec["kind"] == "spacy" else find_code(self.spec["object"])
 
-# %% ../../../nbs/api/corpus/tokenizers/kinds.ipynb #5e7e3b92
+# %% ../../../nbs/api/corpus/tokenizers/kinds.ipynb #9e81dc5f
 class PieceTokenizer(TextTokenizer):
     "A trained SentencePiece model."
 
@@ -204,8 +204,10 @@ class PieceTokenizer(TextTokenizer):
         if not self.spec.get("special_ids"):  # fastai's vocabularies also hold characters that the model lacks
             ids, lengths, types = number_tokens(model.encode(texts, out_type=str, num_threads=1))
             return Tokens(self.ids_of(types or [])[ids], lengths)
-        pieces = model.encode(texts, num_threads=1)
-        return Tokens(self._table[np.fromiter(chain.from_iterable(pieces), np.int32)], np.array([*map(len, pieces)]))
+        pieces = getattr(model, "encode_as_numpy", model.encode)(texts, num_threads=1)  # Older releases give lists
+        return Tokens(
+            self._table[np.concatenate(pieces, dtype=np.int32, casting="unsafe")], np.array([*map(len, pieces)])
+        )
 
     def decode(self, ids: Iterable[int]) -> str:
         pieces = (self.vocab[int(n)] for n in ids)

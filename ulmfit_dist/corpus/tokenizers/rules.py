@@ -6,7 +6,7 @@
 __all__ = ['RULES', 'LONGEST_WORD', 'fastai_text', 'Words', 'split_words', 'break_long_words', 'lower_word', 'spell_out',
            'apply_rules']
 
-# %% ../../../nbs/api/corpus/tokenizers/rules.ipynb #6f704800
+# %% ../../../nbs/api/corpus/tokenizers/rules.ipynb #a21f4c95
 from typing import Any
 from collections.abc import Callable
 from types import ModuleType
@@ -14,8 +14,10 @@ from typing import NamedTuple
 from collections.abc import Sequence
 from functools import cache
 from ...environment import cuda_left_alone
+from itertools import groupby
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import re
 
 # %% ../../../nbs/api/corpus/tokenizers/rules.ipynb #48e75608
@@ -79,7 +81,7 @@ def _may_repeat_words(texts: Sequence[str]) -> list[int]:
         found = found[(first == second) & (first == third)]
     return _holders(begin[found], starts)
 
-# %% ../../../nbs/api/corpus/tokenizers/rules.ipynb #a613afbd
+# %% ../../../nbs/api/corpus/tokenizers/rules.ipynb #d1101cc5
 class Words(NamedTuple):
     "Documents as a sequence of words."
 
@@ -88,8 +90,7 @@ class Words(NamedTuple):
     starts: np.ndarray  # Where each document starts in `order`, and where the last ends
 
 
-def split_words(texts: Sequence[str]) -> Words:
-    "Apply the rules that look across words, start each text with `xxbos`, and find the distinct words."
+def _split(texts: Sequence[str]) -> tuple[pa.Array, np.ndarray, np.ndarray]:
     core = fastai_text()
     texts = list(map(core.fix_html, texts))
     for index in _may_repeat_characters(texts):
@@ -102,7 +103,13 @@ def split_words(texts: Sequence[str]) -> Words:
     cuts = np.concatenate([[0], np.flatnonzero(space[:-1] > space[1:]) + 1, starts[-1:]])
     words = pa.Array.from_buffers(pa.large_string(), len(cuts) - 1, [None, pa.py_buffer(cuts), pa.py_buffer(data)])
     encoded = words.dictionary_encode()
-    return Words(encoded.dictionary.to_pylist(), encoded.indices.to_numpy(), np.searchsorted(cuts, starts))
+    return encoded.dictionary, encoded.indices.to_numpy(), np.searchsorted(cuts, starts)
+
+
+def split_words(texts: Sequence[str]) -> Words:
+    "Apply the rules that look across words, start each text with `xxbos`, and find the distinct words."
+    distinct, order, starts = _split(texts)
+    return Words(distinct.to_pylist(), order, starts)
 
 # %% ../../../nbs/api/corpus/tokenizers/rules.ipynb #70ec8b37
 LONGEST_WORD = 4096
@@ -123,10 +130,30 @@ def lower_word(word: str) -> str:
     core = fastai_text()
     return core.replace_maj(core.replace_all_caps(core.rm_useless_spaces(break_long_words(word)))).lower()
 
-# %% ../../../nbs/api/corpus/tokenizers/rules.ipynb #13d17665
-def spell_out(values: Sequence[bytes], order: np.ndarray) -> tuple[Any, np.ndarray]:
+# %% ../../../nbs/api/corpus/tokenizers/rules.ipynb #1f67fe3c
+@cache
+def _plain_character() -> str:
+    "A pattern for the characters that are not white space and that lowering leaves alone."
+    runs = groupby(range(0x21, 0xD800), lambda code: chr(code).lower() == chr(code) and not chr(code).isspace())
+    spans = (list(codes) for plain, codes in runs if plain)
+    return "[" + "".join(rf"\x{{{codes[0]:x}}}-\x{{{codes[-1]:x}}}" for codes in spans) + "]"
+
+
+def _lower_words(words: pa.Array) -> pa.Array:
+    "`lower_word` of each of `words`."
+    plain = _plain_character()
+    simple = pc.match_substring_regex(words, rf"^([A-Z]{plain}*[a-z]|{plain}){plain}*\n* ?\n*$")
+    other = pc.or_(pc.invert(simple), pc.greater(pc.binary_length(words), LONGEST_WORD))
+    lowered = pc.ascii_lower(words)
+    marked = pc.binary_replace_slice(lowered, 0, 0, "xxmaj ")
+    others = pa.array(map(lower_word, words.filter(other).to_pylist()), words.type)
+    return pc.replace_with_mask(pc.if_else(pc.equal(lowered, words), words, marked), other, others)
+
+# %% ../../../nbs/api/corpus/tokenizers/rules.ipynb #f773042e
+def spell_out(values: Sequence[bytes] | pa.Array, order: np.ndarray) -> tuple[Any, np.ndarray]:
     "The bytes of `values[i]` for each `i` in `order`, end to end, and where each starts."
-    _, offsets, data = pa.array(values, pa.large_binary()).take(order).buffers()
+    array = values if isinstance(values, pa.Array) else pa.array(values, pa.large_binary())
+    _, offsets, data = array.take(order).buffers()
     bounds = np.frombuffer(offsets, np.int64, len(order) + 1)
     return memoryview(data)[: bounds[-1]], bounds
 
@@ -137,7 +164,7 @@ def apply_rules(texts: Sequence[str], rules: Sequence[Callable[[str], str]] | No
         for rule in rules or []:
             texts = list(map(rule, texts))
         return list(map(break_long_words, texts))
-    words = split_words(texts)
-    data, bounds = spell_out([lower_word(word).encode() for word in words.distinct], words.order)
-    ends = bounds[words.starts].tolist()
+    distinct, order, starts = _split(texts)
+    data, bounds = spell_out(_lower_words(distinct), order)
+    ends = bounds[starts].tolist()
     return [str(data[start : max(end - 1, start + len("xxbos "))], "utf-8") for start, end in zip(ends, ends[1:])]
