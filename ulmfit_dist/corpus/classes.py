@@ -215,10 +215,10 @@ def _refuse_spoilt_numbers(book: LabelBook, labels: list[Label]) -> None:
             "or pass --label-kind single if the labels are codes of classes."
         )
 
-# %% ../../nbs/api/corpus/classes.ipynb #9e8aba69
+# %% ../../nbs/api/corpus/classes.ipynb #b23b1f13
 def _settle_values(book: LabelBook, labels: list[Label], column: str) -> None:
     first = next(label for label in labels if label is not None)
-    width = 1 if isinstance(first, str) else len(first)
+    width = 1 if isinstance(first, str) else max(1, len(first))
     book.classes = (
         list(first) if isinstance(first, dict) else [column if width == 1 else f"{column} {n}" for n in range(width)]
     )

@@ -112,7 +112,7 @@ def _parts(names: list[str], tables: set[str]) -> list[tuple[str, str]]:
                 found.update(zip((top + name for name in inner), nested))
     return [found[name] for name in names]
 
-# %% ../../nbs/api/corpus/folders.ipynb #018b8707
+# %% ../../nbs/api/corpus/folders.ipynb #416e8824
 _TEXT_SUFFIX = re.compile(r"|\.(txt|text|md|rst|tokens|raw|train|valid|dev|test|\d+|[a-z]{2}(?<!py|js|sh|so|pt|db|7z))")
 _DUMP = re.compile(r".*(wik|pages).*\.xml(-p\d+p\d+)?(\.\w+)?")
 _ABOUT = re.compile(
@@ -151,8 +151,9 @@ def _data_files(files: list[File], any_suffix: bool) -> list[File]:
     arranged |= {
         parent for folder in {_folder(file.name) for file in main} if folder for parent in ("", _folder(folder))
     }
-    if len(main) <= 20:
-        arranged |= {_folder(file.name) for file in main if part_named(_base(file.name))}
+    homes = {_folder(file.name) for file in main}
+    if len(homes) == 1 and len(main) <= 20 and any(part_named(_base(file.name)) for file in main):
+        arranged |= homes
     kept = [
         file
         for file in kinds

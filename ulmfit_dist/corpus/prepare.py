@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plan_tokenizer', 'prepare', 'prepare_corpus']
 
-# %% ../../nbs/api/corpus/prepare.ipynb #429b7fd4
+# %% ../../nbs/api/corpus/prepare.ipynb #52045a1f
 from typing import Any
 from .store import Corpus
 from .columns import Document
@@ -61,6 +61,7 @@ import threading
 from tqdm import tqdm
 from .tokenizers.subwords import train_bpe
 from .tokenizers.subwords import train_pieces
+import unicodedata
 from importlib.metadata import version
 from .assemble import write_corpus
 from ..storage import write_json
@@ -117,7 +118,7 @@ def plan_tokenizer(tokenizing: Tokenizing, like: object = None) -> TextTokenizer
         )
     return tokenizer
 
-# %% ../../nbs/api/corpus/prepare.ipynb #f44b08b9
+# %% ../../nbs/api/corpus/prepare.ipynb #a548f75f
 class _Text:
     "The documents of a corpus that have text, those of `valid` last."
 
@@ -143,12 +144,18 @@ class _Text:
                     yield from pickle.load(file)
             return
         self.skipped = 0
+        composed = True
         for document in self._read():
             if document.text is None:
                 self.skipped += 1
                 self.first_skipped = self.first_skipped or document.where
-            else:
-                yield document
+                continue
+            if composed and not (composed := unicodedata.is_normalized("NFC", document.text)):
+                self.reader.note(
+                    f"Format: {document.where} is not in Unicode's form NFC, as when accents are separate characters. "
+                    "Text is not normalised, so such words differ from their usual spelling."
+                )
+            yield document
 
     def first_reading(self, scratch: Path) -> Iterator[Document]:
         "The documents, copied to `scratch` if they are slow to read again or, as from a generator, cannot be."

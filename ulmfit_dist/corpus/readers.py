@@ -56,7 +56,7 @@ from .folders import table_suffixes
 from .columns import text_of
 from .columns import with_labels
 
-# %% ../../nbs/api/corpus/readers.ipynb #16ac6d18
+# %% ../../nbs/api/corpus/readers.ipynb #065314f5
 def _silent(message: str) -> None:
     "A `Note` that nobody hears."
 
@@ -73,6 +73,7 @@ class Reader:
     workers: int | None = None  # That strip the markup of a dump
     executor: Executor | None = None  # In their place
     class_names: bool = True  # Whether a dataset's class numbers give way to its names for them
+    may_lack_labels: bool = False  # Whether a table may be without the label column
     slow: bool = field(default=False, init=False)  # Whether workers have been needed
     by_folder: bool = field(default=False, init=False)  # Whether a folder's name has been a label
 
@@ -83,6 +84,10 @@ class Reader:
         if isinstance(reading.label_col, str) and reading.label_col == "none":
             reading = replace(reading, label_col=False)
         return cls(reading, mark_fields, note, reading.folders, reading.format)
+
+    def for_unlabelled(self) -> "Reader":
+        "A reader of more text, which has the same columns if it is a table, but need not have the labels."
+        return replace(self, folders=None, format=None, may_lack_labels=True)
 
     def read(self, source: Source, split: str = "all") -> Iterator[Document]:
         "The documents of `source`. Of an official split, `split` takes 'all', 'train' only, or 'both' its sides."
@@ -130,7 +135,8 @@ class Reader:
                     yield from (self._plain_document(record, label) for record in format.records(file))
 
     def _columns(self, entry: Entry) -> Columns:
-        return Columns(self.reading, self.mark_fields, self.note, self.class_names, entry.part not in ("", "train"))
+        may_lack_labels = self.may_lack_labels or entry.part not in ("", "train")
+        return Columns(self.reading, self.mark_fields, self.note, self.class_names, may_lack_labels)
 
     def _plain_document(self, record: Record, folder: str | None) -> Document:
         where = record.where

@@ -47,7 +47,7 @@ def batch_records(batches: Iterable[pa.RecordBatch], schema: pa.Schema, where: s
     for number, row in enumerate((row for piece in pieces for row in piece.to_pylist()), 1):
         yield Record(row, where, number, "row", names)
 
-# %% ../../../nbs/api/corpus/formats/arrow.ipynb #a9d65b2a
+# %% ../../../nbs/api/corpus/formats/arrow.ipynb #1afdc224
 @contextmanager
 def _arrow_stream(file: OpenFile, kind: str) -> Iterator[IO[bytes]]:
     "The bytes of `file`, with pyarrow's errors explained."
@@ -56,7 +56,7 @@ def _arrow_stream(file: OpenFile, kind: str) -> Iterator[IO[bytes]]:
     with file.seekable() as stream:
         try:
             yield stream
-        except (pa.ArrowException, UnicodeError, OverflowError) as error:
+        except (pa.ArrowException, UnicodeError, OverflowError, MemoryError) as error:  # A damaged length
             raise UlmfitError(f"Could not read {file.where} as {kind}: {error} Check that it is whole.") from error
 
 

@@ -12,7 +12,7 @@ from .base import OpenFile
 from .base import Record
 import re
 
-# %% ../../../nbs/api/corpus/formats/fasttext.ipynb #cf45bc89
+# %% ../../../nbs/api/corpus/formats/fasttext.ipynb #7479e710
 _LABEL = re.compile(r"(?<!\S)__label__(\S+)")
 _LABELLED_LINE = re.compile(r"^\s*__label__\S|\s__label__\S+\s*$")
 
@@ -28,7 +28,8 @@ class FastText(Format):
             return False
         lines = list(filter(str.strip, file.opening.split("\n", 1000)[:1000]))
         labelled = sum(bool(_LABELLED_LINE.search(line)) for line in lines)
-        return file.opening.startswith("__label__") or labelled > len(lines) / 5
+        header = "\t" in lines[0] and "__label__" not in lines[0]
+        return file.opening.startswith("__label__") or (labelled > len(lines) / 5 and not header)
 
     def records(self, file: OpenFile) -> Iterator[Record]:
         for number, line in enumerate(file.lines(), 1):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Json']
 
-# %% ../../../nbs/api/corpus/formats/jsons.ipynb #7f70e79a
+# %% ../../../nbs/api/corpus/formats/jsons.ipynb #9d8c4c4c
 from decimal import Decimal
 from .base import Format
 from collections.abc import Iterable
@@ -23,13 +23,13 @@ from itertools import chain
 from ..files import check_size
 from .grid import columns_in
 import ijson
-from itertools import islice
 import json
 from .grid import known_names
 from .grid import plain_name
 import re
 from .memory import rows_of_columns
 from ..files import split_lines
+from contextlib import suppress
 from .base import unfenced
 
 # %% ../../../nbs/api/corpus/formats/jsons.ipynb #e8904133
@@ -79,9 +79,11 @@ class _Events:
             events.clear()
             self.line += data.endswith(b"\n")
 
-# %% ../../../nbs/api/corpus/formats/jsons.ipynb #7a269dcd
+# %% ../../../nbs/api/corpus/formats/jsons.ipynb #c0d05e5f
 def _values(text: str, where: str, line: int) -> list[object]:
     "The JSON values in `text`, which starts on `line`."
+    if text.endswith(("]", "}")) and (body := text[:-1].rstrip()).endswith(","):  # A comma after the last item
+        text = body[:-1] + text[-1]
     try:
         return [_DECODER.decode(text)]
     except RecursionError:
@@ -148,24 +150,27 @@ def _rows_in_object(value: dict, file: OpenFile) -> Iterable[object]:
 def _cells(row: object) -> Mapping[Key, object]:
     return row if isinstance(row, dict) else dict(enumerate(row)) if isinstance(row, list) else {"text": row}
 
-# %% ../../../nbs/api/corpus/formats/jsons.ipynb #878aef4a
+# %% ../../../nbs/api/corpus/formats/jsons.ipynb #12244099
+def _streamed_key(start: list[str], file: OpenFile) -> str | None:
+    "The key of the rows in a file that begins with the blocks `start`: '' for an array, None for a row of objects."
+    preview = ijson.ObjectBuilder()
+    with suppress(UlmfitError):  # The preview ends in mid-air, and real faults are met again
+        for number, (prefix, event, value) in enumerate(ijson.parse(iter(_Events(start, file.where)))):
+            if not prefix and event not in ("map_key", "end_map") and (number or event != "start_map"):
+                return "" if event == "start_array" else None
+            preview.event(event, value)
+    return _key_of_rows(preview.value, file) if isinstance(preview.value, dict) else None
+
+
 def _streamed(held: list[str], rest: Iterator[str], file: OpenFile) -> Iterator[object]:
     "The rows of a large file, of which `held` has been read."
-    preview = ijson.ObjectBuilder()
-    closed = False
-    for prefix, event, value in islice(ijson.parse(iter(_Events(held, file.where))), 100_000):
-        preview.event(event, value)
-        if closed := not prefix and event == "end_map" or not prefix and event == "start_array":
-            break
-    key = ""
-    if isinstance(preview.value, dict) and not closed and not (key := _key_of_rows(preview.value, file) or ""):
-        raise UlmfitError(f"{file.where} is too large to read whole, and has no array of rows. Save it as JSON Lines.")
-    place = f"{key}.item" if key else "item" if isinstance(preview.value, list) else ""
+    key = _streamed_key(held[:4], file)
+    place = "" if key is None else f"{key}.item" if key else "item"
     events = _Events(chain((held.pop(0) for _ in range(len(held))), rest), file.where)
 
     def watched() -> Iterator[tuple[str, str, object]]:
         for prefix, event, value in ijson.parse(iter(events)):
-            if prefix == place or not prefix.startswith(place):
+            if (prefix == place and event != "map_key") or not prefix.startswith(place):
                 events.unclaimed = 0
             if key and event == "start_array" and not prefix.startswith(key) and ".item" not in prefix:
                 file.note(f"Left out: the array {prefix!r} in {file.where}; --sheet chooses it.")
@@ -173,7 +178,7 @@ def _streamed(held: list[str], rest: Iterator[str], file: OpenFile) -> Iterator[
 
     return ijson.items(watched(), place)
 
-# %% ../../../nbs/api/corpus/formats/jsons.ipynb #cac7e867
+# %% ../../../nbs/api/corpus/formats/jsons.ipynb #6dd2977b
 def _is_value(line: str) -> bool:
     try:
         _DECODER.decode(line.strip().rstrip(","))
@@ -197,8 +202,6 @@ def _whole_rows(file: OpenFile) -> Iterable[object]:
         if sum(map(len, held)) > MAX_DOCUMENT:
             return _streamed(held, blocks, file)
     text = "\n".join(unfenced(split_lines(iter(held), file.where))).rstrip()
-    if text.endswith("]") and (body := text[:-1].rstrip()).endswith(","):  # A comma after the last row
-        text = body[:-1] + "]"
     values = _values(text, file.where, 1) if text else []
     if len(values) == 1 and isinstance(values[0], dict):
         return _rows_in_object(values[0], file)

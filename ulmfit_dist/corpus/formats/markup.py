@@ -113,8 +113,8 @@ def _shown_text(text: str, hidden: frozenset[str]) -> str:
             stack[-1][-1].append(_SPELLED[kind])
     return "".join(stack[0][0])
 
-# %% ../../../nbs/api/corpus/formats/markup.ipynb #25c07ace
-_BROKEN = re.compile(r"^[|!]|\{\{|\}\}|\{\||\|\}|\|\||\[\[|\]\]")
+# %% ../../../nbs/api/corpus/formats/markup.ipynb #b91bc8aa
+_BROKEN = re.compile(r"^[|!=]|\{\{|\}\}|\{\||\|\}|\|\||\[\[|\]\]")
 _TIDYING = [
     (re.compile(r"'{2,}|__[^\W_]+(?:_[^\W_]+)*__|</?[a-zA-Z][a-zA-Z0-9]*(?:\s[^<>\n]*=[^<>\n]*)?\s*/?>"), ""),
     (re.compile(r"[^\S\n]{2,}|[^\S\n ]"), " "),
