@@ -111,7 +111,7 @@ class Delimited(Format):
         )
         return grid_records(_checked_rows(chain(head, lines), dialect, file), file, file.where, "line", advice)
 
-# %% ../../../nbs/api/corpus/formats/delimited.ipynb #7233b8d7
+# %% ../../../nbs/api/corpus/formats/delimited.ipynb #530abb3d
 class DelimitedText(Delimited):
     "A table whose name does not say so."
 
@@ -125,16 +125,17 @@ class DelimitedText(Delimited):
         asked = columns_in(reading.text_col) or columns_in(reading.label_col) or reading.delimiter
         if file.whole and not asked:
             return False
-        head = file.head.split("\n", _HEAD)[: _HEAD if file.small else -1]
+        head = file.head.removesuffix("\n").split("\n", _HEAD)[: _HEAD if file.small else -1]
         dialect = self.dialect(head, file)
-        share, _ = steadiness(head, dialect, file.small)
+        share, _ = steadiness(head, dialect, len(head) < _HEAD and file.small)
         titled = has_names(head, dialect.delimiter, known_names(reading))
         if asked:
-            sure = titled or reading.delimiter or dialect.delimiter == "\t" or columns_in(reading.label_col)
-            named = {plain_name(name) for name in columns_in(reading.text_col)} & {
-                plain_name(line) for line in head[:1]
-            }
-            return bool(named) or (share > 0.5 if sure else share > 0.95 and not file.whole)
+            if {plain_name(name) for name in columns_in(reading.text_col)} & set(map(plain_name, head[:1])):
+                return True
+            if titled or reading.delimiter or dialect.delimiter == "\t":
+                return share > 0.5
+            prose = sum(line.partition(dialect.delimiter)[2].startswith(" ") for line in head) > len(head) / 2
+            return share > 0.9 and not prose
         if share > 0.9 and dialect.delimiter == "\t" and titled:
             return True
         if share > 0.9 and dialect.delimiter == "\t":

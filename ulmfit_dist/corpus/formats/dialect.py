@@ -56,7 +56,7 @@ class Dialect(NamedTuple):
 class QuoteError(Exception):
     "A quoted cell does not end as it should. Its arguments are the reason, and the first and last line of the row."
 
-# %% ../../../nbs/api/corpus/formats/dialect.ipynb #d2b27b9c
+# %% ../../../nbs/api/corpus/formats/dialect.ipynb #74b563c9
 def _pattern(cell: str) -> str:
     return re.sub(r"\d", "0", cell) if len(cell) <= 100 else ""
 
@@ -64,7 +64,7 @@ def _pattern(cell: str) -> str:
 def hides_rows(row: list[str], delimiter: str, others: Sequence[list[str]]) -> bool:
     "Whether a cell of `row` looks like several rows of the table that has `others`."
     for column, cell in enumerate(row):
-        if "\n" not in cell:
+        if "\n" not in cell or '"' in cell:  # Whatever doubled the quotes inside it also meant those around it
             continue
         after = len(row) - column - 1
         first, *inner, last = [line.split(delimiter) for line in cell.split("\n")]
