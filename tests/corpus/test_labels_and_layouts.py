@@ -244,18 +244,8 @@ def test_the_summary_is_repeated_and_can_be_silenced(capsys):
     assert not capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    "name, content", [("a.txt", "ham;See you\nspam;Win it\n"), ("a.csv", "Label,Words\nham,See you\nspam,Win it\n")]
-)
-def test_the_same_texts_are_read_without_their_labels(name, content):
-    Path(name).write_text(content)
-    Path("more.txt").write_text("Well; well\nNo\nYes\n")
-    reader = Reader.of(Reading(label_col=0), True, lambda note: None)
-    assert [document.text for document in reader.read(Source.of(name))] == ["See you", "Win it"]
-    assert [document.text for document in reader.for_unlabelled().read(Source.of([name, "more.txt"]))] == [
-        "See you",
-        "Win it",
-        "Well; well",
-        "No",
-        "Yes",
-    ]
+def test_the_options_for_a_table_also_read_text_without_labels():
+    files = {"a.txt": "ham;See you\nspam;Win it\n", "b.txt": "Well, well\nNo, never\n", "c.csv": "text\nYes\n"}
+    reader = Reader(Reading(label_col=0), may_lack_labels=True)
+    documents = reader.read(Source.of([f"{folder_of(files)}/{name}" for name in files]))
+    assert [document.text for document in documents] == ["See you", "Win it", "Well, well", "No, never", "Yes"]

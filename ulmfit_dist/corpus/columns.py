@@ -91,7 +91,7 @@ def _find(wanted: Key, names: Sequence[Key], where: str, flag: str, guess: objec
         f"{where} has no column {wanted!r}. Its columns are: {', '.join(map(str, names)):.1000}. Pass {flag} {guess}."
     )
 
-# %% ../../nbs/api/corpus/columns.ipynb #675c6944
+# %% ../../nbs/api/corpus/columns.ipynb #5b1d4c15
 @dataclass(frozen=True)
 class Columns:
     "Which columns to read, and how."
@@ -123,6 +123,7 @@ class Columns:
         names = list(lengths)
         longest = max(names, key=lengths.__getitem__)
         labels = self._label_keys(names, head[0])
+        labels = [] if self.may_lack_labels and len(labels) == len(names) else labels  # Its one column is the text
         rest = [name for name in names if name not in labels]
         usual = {plain_name(name): name for name in rest}
         default: list[Key] = [name for name in TEXT_NAMES if name in usual]

@@ -56,7 +56,7 @@ from .folders import table_suffixes
 from .columns import text_of
 from .columns import with_labels
 
-# %% ../../nbs/api/corpus/readers.ipynb #065314f5
+# %% ../../nbs/api/corpus/readers.ipynb #8dc458c6
 def _silent(message: str) -> None:
     "A `Note` that nobody hears."
 
@@ -84,10 +84,6 @@ class Reader:
         if isinstance(reading.label_col, str) and reading.label_col == "none":
             reading = replace(reading, label_col=False)
         return cls(reading, mark_fields, note, reading.folders, reading.format)
-
-    def for_unlabelled(self) -> "Reader":
-        "A reader of more text, which has the same columns if it is a table, but need not have the labels."
-        return replace(self, folders=None, format=None, may_lack_labels=True)
 
     def read(self, source: Source, split: str = "all") -> Iterator[Document]:
         "The documents of `source`. Of an official split, `split` takes 'all', 'train' only, or 'both' its sides."

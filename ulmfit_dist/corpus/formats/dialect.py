@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Dialect', 'QuoteError', 'hides_rows', 'steadiness', 'has_names', 'find_dialect']
 
-# %% ../../../nbs/api/corpus/formats/dialect.ipynb #83997e76
+# %% ../../../nbs/api/corpus/formats/dialect.ipynb #171e4a7d
 from collections import Counter
 from collections.abc import Iterable
 from collections.abc import Iterator
@@ -15,6 +15,7 @@ from collections.abc import Sequence
 import csv
 from itertools import islice
 from .grid import like_names
+from functools import partial
 from .grid import plain_name
 import re
 from contextlib import suppress
@@ -56,9 +57,14 @@ class Dialect(NamedTuple):
 class QuoteError(Exception):
     "A quoted cell does not end as it should. Its arguments are the reason, and the first and last line of the row."
 
-# %% ../../../nbs/api/corpus/formats/dialect.ipynb #74b563c9
-def _pattern(cell: str) -> str:
-    return re.sub(r"\d", "0", cell) if len(cell) <= 100 else ""
+# %% ../../../nbs/api/corpus/formats/dialect.ipynb #beafadfa
+def _fits(value: str, column: list[str]) -> bool | None:
+    "Whether `value` is one of the few that `column` holds, or has their shape, as an id does; None for free text."
+    for shape in str, partial(re.sub, r"\d", "0"):
+        usual = {shape(cell[:100]) for cell in column}
+        if len(usual) <= max(2, 0.8 * len(column)):
+            return shape(value[:100]) in usual
+    return None
 
 
 def hides_rows(row: list[str], delimiter: str, others: Sequence[list[str]]) -> bool:
@@ -74,11 +80,8 @@ def hides_rows(row: list[str], delimiter: str, others: Sequence[list[str]]) -> b
         hidden = [(n, cells[n]) for cells in [*inner, last] for n in range(column)]
         hidden += [(len(row) - n, cells[-n]) for cells in [first, *inner] for n in range(1, after + 1)]
         alike = [other for other in [row, *others] if len(other) == len(row)]
-        usual = [{_pattern(other[n]) for other in alike} - {""} for n in range(len(row))]
-        fits = [
-            _pattern(value) in usual[n] for n, value in hidden if value and len(usual[n]) <= max(2, 0.8 * len(alike))
-        ]
-        if sum(fits) > len(fits) / 2:
+        found = [_fits(value, [other[n] for other in alike]) for n, value in hidden[:200] if value]
+        if found.count(True) > found.count(False):
             return True
     return False
 
