@@ -5,6 +5,7 @@ Times are CPU seconds of a process and its workers, which other jobs inflate les
 
 import multiprocessing
 import os
+import shutil
 import statistics
 import tarfile
 import tempfile
@@ -50,12 +51,16 @@ def run(workers: int = 1, rounds: int = 3) -> dict:
         def ours(turn: int) -> None:
             prepare_corpus(test, scratch / f"ours{turn}", like=pieces, valid_pct=0, workers=workers)
 
-        def stock(turn: int) -> None:
-            core.tokenize_folder(test, output_dir=scratch / f"stock{turn}", tok=pieces.to_fastai(), n_workers=workers)
+        def stock() -> None:
+            core.tokenize_folder(test, tok=pieces.to_fastai(), n_workers=workers)
 
-        times = [(cpu_seconds(ours, turn), cpu_seconds(stock, turn)) for turn in range(rounds)]
+        times = []
+        stock_tokens = test.with_name("test_tok")  # Where fastai writes them, and whence it would reuse them
+        for turn in range(rounds):
+            shutil.rmtree(stock_tokens, ignore_errors=True)
+            times.append((cpu_seconds(ours, turn), cpu_seconds(stock)))
         files = sorted(file.relative_to(test).as_posix() for file in test.rglob("*.txt"))
-        theirs = ((scratch / "stock0" / name).read_text(encoding="utf-8").split(" ") for name in files)
+        theirs = ((stock_tokens / name).read_text(encoding="utf-8").split(" ") for name in files)
         documents = zip(Corpus(scratch / "ours0").train, theirs, strict=True)
         ours_seconds, fastai_seconds = map(statistics.median, zip(*times))
         return {
