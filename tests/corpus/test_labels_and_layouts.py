@@ -180,6 +180,12 @@ def test_a_doubtful_layout_is_refused(files, message):
         prepare_corpus(folder_of(files), "c")
 
 
+@pytest.mark.parametrize("names", [("labels.csv", "unlabelled.csv"), ("notes.csv", "letters.csv")])
+def test_a_table_of_documents_may_have_a_modest_name(names):
+    corpus = prepare_corpus(folder_of(dict(zip(names, CSV.values()))), "c", valid_pct=0)
+    assert len(corpus.train) == 10
+
+
 def test_words_of_a_split_in_other_names_mean_nothing():
     names = ["sales/test.txt", "testing/1.txt", "training/classes.txt", "training/the_last_train.txt"]
     corpus = prepare_corpus(folder_of(dict.fromkeys(names, "A text")), "c", valid_pct=0)

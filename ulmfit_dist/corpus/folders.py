@@ -112,7 +112,7 @@ def _parts(names: list[str], tables: set[str]) -> list[tuple[str, str]]:
                 found.update(zip((top + name for name in inner), nested))
     return [found[name] for name in names]
 
-# %% ../../nbs/api/corpus/folders.ipynb #416e8824
+# %% ../../nbs/api/corpus/folders.ipynb #14c5789b
 _TEXT_SUFFIX = re.compile(r"|\.(txt|text|md|rst|tokens|raw|train|valid|dev|test|\d+|[a-z]{2}(?<!py|js|sh|so|pt|db|7z))")
 _DUMP = re.compile(r".*(wik|pages).*\.xml(-p\d+p\d+)?(\.\w+)?")
 _ABOUT = re.compile(
@@ -122,8 +122,8 @@ _ABOUT = re.compile(
 )
 _BESIDE = re.compile(
     r"(classes|categories|labels?|(class|label|category)[-_ ]?(names|list|map|mapping|ids?|index)|mapping|id2label|"
-    r"label2id|vocab|vocabulary|stop[-_]?words|meta(data)?|config|notes?|about|info|description|citation|changelog|"
-    r"notice|authors|sources|requirements|stats|statistics)(\.\w+)*"
+    r"label2id|vocab|vocabulary|stop[-_]?words|meta(data)?|config|info|stats|statistics)(\.\w+)*"
+    r"|(notes?|about|description|citation|changelog|notice|authors|sources|requirements)(\.(txt|md|rst))?"
 )
 _CLASS_LIST = re.compile(r"(classes|labels|vocab)\.txt")
 
@@ -145,7 +145,7 @@ def _data_files(files: list[File], any_suffix: bool) -> list[File]:
             kinds[file] = "text"
     aside = {file for file in kinds if _BESIDE.fullmatch(_base(file.name))}
     main = [file for file in kinds if file not in aside]
-    if not main:
+    if all(part_named(file.name) == "unsup" for file in main[:20]):
         return list(kinds)
     arranged = {_folder(file.name) for file in main if kinds[file] != "text"}  # Folders that are not all documents
     arranged |= {
@@ -170,7 +170,7 @@ def _data_files(files: list[File], any_suffix: bool) -> list[File]:
         ]
     return kept
 
-# %% ../../nbs/api/corpus/folders.ipynb #ac42f6b7
+# %% ../../nbs/api/corpus/folders.ipynb #b4419289
 _LABEL_WORDS = {"label", "labels", "y", "target", "targets"}
 _TEXT_WORDS = {"x", "data", "seq", "in", "input", "inputs", "docs", "features", "src", "txt", "csv", "tsv", "gz"}
 _TEXT_WORDS |= {*TEXT_NAMES, *(f"{name}s" for name in TEXT_NAMES)}
@@ -186,7 +186,7 @@ def _partners(files: list[File]) -> dict[File, File]:
     for group in (group for group in by_folder.values() if len(group) <= 20):
         words = {file: set(_words(_base(file.name))) for file in group}
         for labels in (file for file in group if words[file] & _LABEL_WORDS):
-            texts = [file for file in group if not words[file] & _LABEL_WORDS]
+            texts = [file for file in group if not words[file] & _LABEL_WORDS and part_named(file.name) != "unsup"]
             rest = words[labels] - _LABEL_WORDS - _TEXT_WORDS
             twins = [file for file in texts if words[file] - _TEXT_WORDS == rest]
             if len(twins := twins or (texts if _BESIDE.fullmatch(_base(labels.name)) and len(group) == 2 else [])) == 1:
