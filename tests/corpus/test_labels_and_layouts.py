@@ -38,6 +38,8 @@ def labelled(cells, **options):
         (["0.5", "n/a", "2", "#DIV/0!"], {}, "regression", [0.5, None, 2, None]),
         (["1,234.5", "2"], {}, "regression", [1234.5, 2]),
         (["1\xa0234,5", "0,25"], {}, "regression", [1234.5, 0.25]),
+        (["1,0625", "2,5"], {}, "regression", [1.0625, 2.5]),
+        (["０．５", "−2"], {}, "regression", [0.5, -2]),
         (["3,5", "4"], {"label_kind": "regression"}, "regression", [3.5, 4]),
         ([[0.5, 1], [2, 3]], {}, "regression", [[0.5, 1], [2, 3]]),
         ([["a", "it's"], [], None], {}, "multi", [["a", "it's"], [], None]),

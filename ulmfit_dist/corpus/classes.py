@@ -183,7 +183,7 @@ def _check_class_count(count: int) -> None:
             "--label-col, pass --label-kind regression if they are amounts, or --label-col none to read the text alone."
         )
 
-# %% ../../nbs/api/corpus/classes.ipynb #f608f4cc
+# %% ../../nbs/api/corpus/classes.ipynb #0aa40eab
 def _with_plain_numbers(book: LabelBook, labels: list[Label], kind: str | None) -> list[Label]:
     "`labels`, with decimal commas and separators of thousands undone."
     cells = _distinct_cells(labels)
@@ -191,6 +191,7 @@ def _with_plain_numbers(book: LabelBook, labels: list[Label], kind: str | None) 
         return labels
     commas = sorted(cell for cell in cells if "," in cell)
     like_lists = all(re.fullmatch(r"\d+(,\d+)*", cell) for cell in cells)
+    like_lists &= not any(re.fullmatch(r"(0|[1-9]\d*),0\d+", cell) for cell in cells)  # As no list has 1,05
     if commas and (len(readings) > 1 or (like_lists and kind is None)):
         place = next(place for label, place in zip(labels, book.places) if commas[0] in _cells(label))
         numbers = (

@@ -15,7 +15,7 @@ from contextlib import suppress
 import unicodedata
 import warnings
 
-# %% ../../nbs/api/corpus/labels.ipynb #28229cfb
+# %% ../../nbs/api/corpus/labels.ipynb #5323e025
 Label = (
     str | list[str] | dict[str, str | list[str] | None] | None
 )  # A name or number; several; one for each column; none
@@ -30,8 +30,9 @@ def as_number(cell: object) -> float:
     "`cell` as a finite number, or NaN."
     if not isinstance(cell, str):
         return math.nan
+    plain = unicodedata.normalize("NFKC", cell).replace("−", "-").lower()
     try:
-        value = float({"true": "1", "false": "0"}.get(cell.lower(), cell.replace("−", "-")))
+        value = float({"true": "1", "false": "0"}.get(plain, plain))
     except ValueError:
         return math.nan
     return value if math.isfinite(value) else math.nan
