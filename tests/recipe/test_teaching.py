@@ -84,7 +84,7 @@ def test_a_validation_document_trains_neither_model_and_columns_may_differ(auto)
     read = Corpus("run/corpora/text")
     assert hash_of(more[0]["body"]) in read.train.hashes and "secret" not in read.vocab
     assert (result["scored_by"], result["documents"]) == ("validation", 90) and not Path("run/fold0").exists()
-    Path("u.csv").write_text("a,b\nsunny,day\n")
+    Path("u.csv").write_text("id,remark,note\n1,sunny day,mild\n2,foggy day,damp\n")
     assert "--unlabelled-col" in cli("fit t.csv other --text-col text --unlabelled u.csv --teacher none --workers 0", 2)
 
 
@@ -135,12 +135,12 @@ def test_a_run_keeps_its_teachers_revision(models):
 def test_balance_finds_the_rare_class():
     rng = np.random.default_rng(0)
     rows = [("plain day", "common")] * 300 + [
-        ("storm day", rng.choice(["common", "rare"], p=[0.7, 0.3])) for _ in range(80)
+        ("storm day", rng.choice(["common", "rare"], p=[0.8, 0.2])) for _ in range(80)
     ]
     rows = [(f"{text} {n}", str(label)) for n, (text, label) in enumerate(rows)]
     found = {}
     for balance in False, True:
-        fit_ulmfit(rows, f"r{balance}", teacher="none", lm_epochs=0, balance=balance, epochs=4, workers=0)
+        fit_ulmfit(rows, f"r{balance}", teacher="none", lm_epochs=0, balance=balance, epochs=8, workers=0)
         found[balance] = [one["label"] for one in predict_texts(f"r{balance}", ["plain day 999", "storm day 999"])]
     assert found == {False: ["common", "common"], True: ["common", "rare"]}
     Path("n.csv").write_text("text,label\n" + "".join(f"day {n},{n / 7}\n" for n in range(30)))

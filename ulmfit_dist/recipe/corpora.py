@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['TRAINED_IN', 'TEACHERS_CORPUS', 'Inputs', 'Corpora', 'prepare_corpora', 'prepare_for_teacher', 'hash_of']
 
-# %% ../../nbs/api/recipe/corpora.ipynb #4c7a47a1
+# %% ../../nbs/api/recipe/corpora.ipynb #bc6cf125
 from ..options.reading import Column
 from ..corpus.store import Corpus
-from ..corpus.tables import Document
+from ..corpus.columns import Document
 from collections.abc import Iterator
 from typing import NamedTuple
 from ..corpus.readers import Reader
@@ -25,9 +25,9 @@ from ..corpus.prepare import prepare
 from ..corpus.tokenizers.kinds import repair
 from dataclasses import replace
 
-# %% ../../nbs/api/recipe/corpora.ipynb #5cf3b921
-def _without_labels(reading: Reading, mark_fields: bool) -> Reader:
-    return Reader.of(replace(reading, label_col=False, label_delim=None), mark_fields, lambda note: None)
+# %% ../../nbs/api/recipe/corpora.ipynb #fedf7e78
+def _text_reader(reading: Reading, mark_fields: bool) -> Reader:
+    return replace(Reader.of(reading, mark_fields, lambda note: None), may_lack_labels=True)
 
 
 def _text_column(source: Source, reading: Reading) -> Reading:
@@ -35,15 +35,15 @@ def _text_column(source: Source, reading: Reading) -> Reading:
     if not source.rereadable:
         return reading
     errors = []
-    for attempt in reading, replace(reading, text_col=None):
+    for attempt in reading, replace(reading, text_col=None, label_col=None):
         try:
-            next(_without_labels(attempt, True).read(source), None)
+            next(_text_reader(attempt, True).read(source), None)
             return attempt
         except UlmfitError as error:
             errors.append(error)
     raise UlmfitError(str(errors[0]).replace("--text-col", "--unlabelled-col"))
 
-# %% ../../nbs/api/recipe/corpora.ipynb #80f7c2f0
+# %% ../../nbs/api/recipe/corpora.ipynb #836a2d10
 @dataclass(frozen=True)
 class Inputs:
     "The texts of a fit, resolved."
@@ -60,21 +60,21 @@ class Inputs:
 
     def own_texts(self, reading: Reading, mark_fields: bool) -> Iterator[Document]:
         "The documents of the source and of `valid`, whatever their labels."
-        reader = _without_labels(reading, mark_fields)
+        reader = _text_reader(reading, mark_fields)
         yield from reader.read(self.source, "both")
         if self.valid:
-            held = _without_labels(replace(reading, folders=None), mark_fields).read(self.valid)
+            held = _text_reader(replace(reading, folders=None), mark_fields).read(self.valid)
             yield from (document._replace(valid=True) for document in held)
 
     def target_texts(self, reading: Reading, mark_fields: bool) -> Iterator[str | None]:
         "The text to fine-tune on."
-        documents = _without_labels(reading, mark_fields).read(self.source, "both")
+        documents = _text_reader(reading, mark_fields).read(self.source, "both")
         yield from (document.text for document in documents if not document.valid)
         if self.unlabelled:
             reading = replace(reading, folders=None, format=None, text_col=self.unlabelled_col or reading.text_col)
             for source in (Source([member], self.unlabelled.name) for member in self.unlabelled.members):
                 settled = reading if self.unlabelled_col else _text_column(source, reading)
-                yield from (document.text for document in _without_labels(settled, mark_fields).read(source))
+                yield from (document.text for document in _text_reader(settled, mark_fields).read(source))
 
 
 class Corpora(NamedTuple):
@@ -82,7 +82,7 @@ class Corpora(NamedTuple):
     text: Corpus  # The language model's
     labelled: Corpus  # The classifier's, with the same vocabulary
 
-# %% ../../nbs/api/recipe/corpora.ipynb #1b9e6353
+# %% ../../nbs/api/recipe/corpora.ipynb #fcd9a1bd
 TRAINED_IN = {
     "general": ["pretrain"],
     "text": ["finetune"],
@@ -110,7 +110,15 @@ def prepare_corpora(
         tokenizing: Tokenizing,
     ) -> Corpus:
         return prepare(
-            source, valid, run.folder / "corpora" / name, tokenizer, reading, tokenizing, seed, trained_on[name]
+            source,
+            valid,
+            run.folder / "corpora" / name,
+            tokenizer,
+            reading,
+            tokenizing,
+            seed,
+            trained_on[name],
+            quiet=name == "text" or run.folder != run.top,
         )
 
     general = None
@@ -129,7 +137,7 @@ def prepare_corpora(
     labelled = make("labelled", inputs.source, inputs.valid, text.tokenizer, reading, where)
     return Corpora(general, text, labelled)
 
-# %% ../../nbs/api/recipe/corpora.ipynb #b0a5cbd7
+# %% ../../nbs/api/recipe/corpora.ipynb #c8007dcd
 TEACHERS_CORPUS = "teacher-labelled"
 
 
@@ -145,7 +153,9 @@ def prepare_for_teacher(
     where = Tokenizing(workers=tokenizing.workers, executor=tokenizing.executor)
     path = run.folder / "corpora" / TEACHERS_CORPUS
     trained_on = run.trained_on(["teacher/fold0", "teacher/tuned"])
-    return prepare(inputs.source, inputs.valid, path, tokenizer, reading, where, seed, trained_on, mark_fields)
+    return prepare(
+        inputs.source, inputs.valid, path, tokenizer, reading, where, seed, trained_on, mark_fields, quiet=True
+    )
 
 # %% ../../nbs/api/recipe/corpora.ipynb #b64f3aca
 def hash_of(text: str) -> int:

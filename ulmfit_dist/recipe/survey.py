@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['FEW_LABELS', 'Survey', 'survey']
 
-# %% ../../nbs/api/recipe/survey.ipynb #3110b4d0
-from ..corpus.tables import Document
+# %% ../../nbs/api/recipe/survey.ipynb #2bdb566e
+from ..corpus.columns import Document
 from collections.abc import Iterable
 from spacy.lang.en.stop_words import STOP_WORDS
 from dataclasses import dataclass
