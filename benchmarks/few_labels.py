@@ -1,7 +1,8 @@
 """Test accuracy of `fit` with no flags but `--unlabelled`, which gets the rest of the training text.
 
 Each seed draws another sample of labels. TF-IDF gets the same labels. CASES="trec-100 imdb-1000" runs only those.
-FOLDS=0 saves time by passing --valid-pct 0, which gives the same bundle without the folds that score it.
+FOLDS=0 saves time by passing --valid-pct 0, which gives the same bundle without the folds that score it,
+and SAMPLES=1 by stopping after the first sample.
 """
 
 import os
@@ -45,7 +46,7 @@ def measure(name: str, labels: str, seed: int, train: pd.DataFrame, test: pd.Dat
     train = train.sample(frac=1, random_state=seed)
     n = len(train) if labels == "all" else int(labels)
     run = work_folder("few_labels") / "-".join([name, labels, str(seed), *flags])
-    if os.environ.get("FOLDS") == "0" and n < 2000 and not run.exists():
+    if os.environ.get("FOLDS") == "0" and n < 2000:
         flags["valid_pct"] = 0
     earlier = next(run.parent.glob("imdb-*/teacher/outputs"), None) if name == "imdb" else None
     if earlier and not run.exists():  # The frozen teacher reads the same reviews whatever has a label
@@ -69,7 +70,7 @@ def run() -> dict[str, Any]:
     for case in os.environ.get("CASES", "").split() or SEEDS:
         name, labels, *transformer = case.split("-")
         flags = {"start_from": TRANSFORMER} if transformer else {}
-        for seed in range(SEEDS[case]):
+        for seed in range(min(SEEDS[case], int(os.environ.get("SAMPLES", 3)))):
             file = work_folder("few_labels") / f"{case}-{seed}.json"
             figures = once(
                 file, lambda *case, **flags: measure(*case, *tables(case[0]), **flags), name, labels, seed, **flags
