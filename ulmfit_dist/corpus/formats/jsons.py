@@ -150,10 +150,11 @@ def _rows_in_object(value: dict, file: OpenFile) -> Iterable[object]:
 def _cells(row: object) -> Mapping[Key, object]:
     return row if isinstance(row, dict) else dict(enumerate(row)) if isinstance(row, list) else {"text": row}
 
-# %% ../../../nbs/api/corpus/formats/jsons.ipynb #12244099
+# %% ../../../nbs/api/corpus/formats/jsons.ipynb #540c83f0
 def _streamed_key(start: list[str], file: OpenFile) -> str | None:
     "The key of the rows in a file that begins with the blocks `start`: '' for an array, None for a row of objects."
     preview = ijson.ObjectBuilder()
+    preview.value = None
     with suppress(UlmfitError):  # The preview ends in mid-air, and real faults are met again
         for number, (prefix, event, value) in enumerate(ijson.parse(iter(_Events(start, file.where)))):
             if not prefix and event not in ("map_key", "end_map") and (number or event != "start_map"):
