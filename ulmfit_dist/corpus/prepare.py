@@ -328,7 +328,8 @@ def _make(
     shop.keep = keep | {name for name, _ in ledger.shards}
     return recipe, not ledger.set_aside
 
-# %% ../../nbs/api/corpus/prepare.ipynb #fc49f4a9
+# %% ../../nbs/api/corpus/prepare.ipynb #cba8f291
+@shards.heap_frozen()
 def prepare(
     source: Source,
     valid: Source | None,
@@ -358,7 +359,7 @@ def prepare(
     stamp = fingerprint([options, repr(reading), formats, stamps]) if all(stamps) else None
     corpus, understood = _unchanged(path, stamp)
     if corpus is None:
-        with open_workshop(path) as shop, shards.heap_frozen():
+        with open_workshop(path) as shop:
             recipe, drawn = _make(shop, text, tokenizer, settings, tokenizing, options, trained_on)
             with shop.lock():
                 corpus = Corpus(path)
