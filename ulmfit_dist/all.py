@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['prepare_corpus', 'Corpus', 'docstrings', 'register_format', 'Format', 'Record', 'lm_dls', 'clas_dls',
            'DistributedLMDataLoader', 'lm_learner', 'clas_learner', 'fit_slanted', 'fit_ulmfit', 'AccumulateGradients',
-           'ChunkedLoss', 'SampledSoftmax', 'Muon', 'Resumable', 'EncoderHandoff', 'bundle_from', 'load_bundle',
-           'push_bundle', 'import_fastai', 'export_fastai', 'generate', 'predict_texts', 'register_family',
-           'ModuleClassifier', 'ModuleLanguageModel', 'LMBatches', 'BlockDataset', 'BucketBatchSampler', 'pad_collate',
-           'UlmfitError']
+           'ChunkedLoss', 'SampledSoftmax', 'Muon', 'ValidateEvery', 'Resumable', 'EncoderHandoff', 'bundle_from',
+           'load_bundle', 'push_bundle', 'import_fastai', 'export_fastai', 'generate', 'predict_texts',
+           'register_family', 'ModuleClassifier', 'ModuleLanguageModel', 'LMBatches', 'BlockDataset',
+           'BucketBatchSampler', 'pad_collate', 'UlmfitError']
 
-# %% ../nbs/api/all.ipynb #204bc60c
+# %% ../nbs/api/all.ipynb #3492a3e6
 from .bundle.exports import export_fastai
 from .bundle.hub import load_bundle
 from .bundle.pushing import push_bundle
@@ -27,7 +27,7 @@ from .models.registry import register_family
 from .learner import clas_learner, fit_slanted, lm_learner
 from .recipe.fit import fit_ulmfit
 from .sample import docstrings
-from .train.callbacks import AccumulateGradients, ChunkedLoss, SampledSoftmax
+from .train.callbacks import AccumulateGradients, ChunkedLoss, SampledSoftmax, ValidateEvery
 from .resume.handoff import EncoderHandoff
 from .bundle.store import bundle_from
 from .predict.generation import generate
@@ -53,6 +53,7 @@ _all_ = [
     ChunkedLoss,
     SampledSoftmax,
     Muon,
+    ValidateEvery,
     Resumable,
     EncoderHandoff,
     bundle_from,

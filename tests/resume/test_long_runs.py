@@ -11,11 +11,10 @@ import torch
 from fastai.text.all import Callback
 from harness import SMALL, Job, cli, flat, gap, on_ranks, small_lm, steps, weather
 
-from ulmfit_dist.all import Resumable, load_bundle
+from ulmfit_dist.all import Resumable, ValidateEvery, load_bundle
 from ulmfit_dist.resume.checkpoint import Checkpoints
 from ulmfit_dist.resume.history import read_metrics
 from ulmfit_dist.tensors import load_weights
-from ulmfit_dist.train.callbacks import ValidateEvery
 
 
 def train(corpus, kind, *cbs):

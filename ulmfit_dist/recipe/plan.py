@@ -67,7 +67,7 @@ def as_teacher() -> Iterator[None]:
     except UlmfitError as error:
         raise UlmfitError(f"--teacher cannot be had. {str(error).replace('--from', '--teacher')}") from error
 
-# %% ../../nbs/api/recipe/plan.ipynb #c93c234d
+# %% ../../nbs/api/recipe/plan.ipynb #a2de5dfc
 def make_plan(
     found: Survey,
     recipe: Recipe,
@@ -75,7 +75,7 @@ def make_plan(
     pretrained: bool,  # Whether the user has said where the language model comes from
     holds_out: bool,  # Whether the user has asked for validation documents
 ) -> FitPlan:
-    wants_teacher = found.n_labels <= FEW_LABELS and not pretrained and not recipe.self_training
+    wants_teacher = 2 <= found.n_labels <= FEW_LABELS and not pretrained and not recipe.self_training
     plan = _plan_teacher(recipe.teacher or ("auto" if wants_teacher else "none"), found, tokenizing.lang)
     wants_lm = pretrained or recipe.lm_epochs or recipe.lm_lr or recipe.self_training
     is_sentence_encoder = plan.teacher not in (None, "given") and settings_of_start(plan.teacher)
