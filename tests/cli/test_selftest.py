@@ -26,7 +26,7 @@ def test_it_holds_on_a_cpu_and_names_what_it_skipped():
             "dist.all_reduce(self.carrier, dist.ReduceOp.MAX, async_op=True)",
             "One process against 2",
         ),
-        ("resume/snapshot.py", 'load_optimizer(learn, saved["opt"])', "pass", "Kill and resume"),
+        ("resume/snapshot.py", 'load_optimizer(learn, saved["opt"], ', "dict(", "Kill and resume"),
     ],
 )
 def test_a_planted_fault_fails_it(file, sound, faulty, failure):

@@ -100,7 +100,7 @@ def _with_little_memory() -> list[float]:
         encoder_of(learn.model).register_forward_pre_hook(refuse)
     return [loss for learn in learners for loss in _trained(learn)]
 
-# %% ../../nbs/api/cli/trials.ipynb #3bcc7a3b
+# %% ../../nbs/api/cli/trials.ipynb #d867e0b9
 def one_process() -> dict[str, object]:
     found: dict[str, object] = dict(whole=_both(), micro=_both(3), stock=_beside_stock(), short=_with_little_memory())
     device = local_device()
@@ -120,6 +120,7 @@ def resumable(folder: str, die_at: int | None) -> dict[str, list[float]]:
 
     def die(cb: Callback) -> None:
         if cb.train_iter == die_at:
+            cb.resumable.saver.wait()  # A checkpoint is written behind training, and these steps are very short
             psutil.Process().kill()
 
     steps: list[int] = []
