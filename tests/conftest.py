@@ -33,11 +33,13 @@ def _one_cpu_thread_in_a_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _no_hub(request, monkeypatch):
+def _no_hub(request, monkeypatch, tmp_path):
     "Only slow tests download. For the others, `--teacher auto` finds nothing, as on a machine without a network."
     if not request.node.get_closest_marker("slow"):
         for name in "SHORT", "LONG", "MULTILINGUAL":
             monkeypatch.setattr(f"ulmfit_dist.recipe.teachers.{name}", "./no/teacher")
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # For subprocesses
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "no-cache"))
 
 
 @pytest.fixture(scope="session")

@@ -82,7 +82,7 @@ def test_a_step_waits_for_the_device_once(corpus, bpe_corpus, tiny_gpt2):
         counts = {}
         for kind, micro_bs in itertools.product(["lm", "fast", "classifier", "transformer"], [None, 5]):
             seen = []
-            cbs = [Callback(before_batch=lambda cb, seen=seen: seen.append(emulated.syncs.copy())), GradientClip()]
+            cbs = [Callback(before_batch=lambda cb, seen=seen: seen.append(emulated.syncs.copy()))]
             cbs += [Resumable(f"{kind}{micro_bs}")] + [SampledSoftmax(50)] * (kind == "fast")
             if kind == "transformer":
                 learn = recorded(

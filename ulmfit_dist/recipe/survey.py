@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['FEW_LABELS', 'Survey', 'survey']
 
-# %% ../../nbs/api/recipe/survey.ipynb #2bdb566e
+# %% ../../nbs/api/recipe/survey.ipynb #617052ed
 from ..corpus.columns import Document
 from collections.abc import Iterable
-from spacy.lang.en.stop_words import STOP_WORDS
+from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 from dataclasses import dataclass
 import numpy as np
 import re
 
-# %% ../../nbs/api/recipe/survey.ipynb #f3e46798
+# %% ../../nbs/api/recipe/survey.ipynb #bc48d275
 FEW_LABELS = 5000
 _UNSPACED = re.compile("[\u0e00-\ud7ff]")  # Thai, Khmer, Chinese, Japanese and Korean, among others
 
@@ -41,5 +41,5 @@ def survey(documents: Iterable[Document]) -> Survey:
     words = re.findall(r"[^\W\d_]+", " ".join(beginnings).lower())
     letters = "".join(words)
     needs_subwords = len(_UNSPACED.findall(letters)) > 0.3 * len(letters)
-    is_english = not needs_subwords and sum(word in STOP_WORDS for word in words) >= len(words) / 5
+    is_english = not needs_subwords and sum(word in ENGLISH_STOP_WORDS for word in words) >= len(words) / 5
     return Survey(len(lengths), has_split, float(np.median(lengths or [0])) > 400, is_english, needs_subwords)
