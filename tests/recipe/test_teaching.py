@@ -109,7 +109,7 @@ def test_other_teachers_and_one_that_cannot_be_had(models, monkeypatch, capsys):
     assert first["teacher"]["way"] == "fine-tuned" and Path("first/finetune/bundle").is_dir()
     assert json.loads(cli(line.format("second", "first")))["teacher"]["way"] == "as given"
     assert "--teacher cannot be had" in cli(line.format("third", "hf:./nowhere"), 2)
-    options = dict(unlabelled="t.csv", lm_epochs=1, valid_pct=0.2, **QUICK)
+    options = dict(unlabelled="t.csv", lm_epochs=0, valid_pct=0.2, **QUICK)
     alone = fit_ulmfit("few.csv", "fifth", **options)
     assert "teacher" not in alone and "without a teacher" in capsys.readouterr().err
     monkeypatch.setattr("ulmfit_dist.recipe.teachers.SHORT", models["sentence"][3:])

@@ -164,6 +164,7 @@ def test_a_damaged_newest_checkpoint_falls_back(corpus, name, damage):
 def test_a_full_disk_leaves_the_last_checkpoint_whole(corpus):
     def fill(cb):
         if cb.train_iter == 5:
+            cb.resumable.saver.wait()  # For the checkpoint of step 4
             signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
             resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 

@@ -41,7 +41,7 @@ from ulmfit_dist.all import (
 )
 from ulmfit_dist.options.groups import Training
 
-FIT = "--size tiny --lm-epochs 1 --epochs 3 --workers 1"
+FIT = "--teacher none --valid-pct 0.1 --size tiny --lm-epochs 1 --epochs 3 --workers 1"
 
 
 @pytest.fixture(scope="module")
@@ -97,6 +97,7 @@ def test_a_users_files_beside_ours_survive(corpus):
 
     def meddle(cb):
         if cb.train_iter == 3:
+            cb.resumable.saver.wait()
             shutil.copytree("r/checkpoints/00000002", "r/checkpoints/20250101")
             put("r/checkpoints/00000002/notes.txt")
 

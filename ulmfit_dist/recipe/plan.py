@@ -67,7 +67,7 @@ def as_teacher() -> Iterator[None]:
     except UlmfitError as error:
         raise UlmfitError(f"--teacher cannot be had. {str(error).replace('--from', '--teacher')}") from error
 
-# %% ../../nbs/api/recipe/plan.ipynb #a2de5dfc
+# %% ../../nbs/api/recipe/plan.ipynb #7293fcd2
 def make_plan(
     found: Survey,
     recipe: Recipe,
@@ -75,9 +75,11 @@ def make_plan(
     pretrained: bool,  # Whether the user has said where the language model comes from
     holds_out: bool,  # Whether the user has asked for validation documents
 ) -> FitPlan:
-    wants_teacher = 2 <= found.n_labels <= FEW_LABELS and not pretrained and not recipe.self_training
-    plan = _plan_teacher(recipe.teacher or ("auto" if wants_teacher else "none"), found, tokenizing.lang)
     wants_lm = pretrained or recipe.lm_epochs or recipe.lm_lr or recipe.self_training
+    is_few = 2 <= found.n_labels <= FEW_LABELS
+    if is_few and wants_lm and not pretrained and not recipe.teacher:
+        say("A language model was asked for, so there is no teacher. With so few labels, try --teacher auto too.")
+    plan = _plan_teacher(recipe.teacher or ("auto" if is_few and not wants_lm else "none"), found, tokenizing.lang)
     is_sentence_encoder = plan.teacher not in (None, "given") and settings_of_start(plan.teacher)
     from_words = bool(is_sentence_encoder and not wants_lm)
     return replace(
