@@ -45,7 +45,8 @@ lint: setup
 	  || { echo "ulmfit_dist/ is not what the notebooks export. Run: make export"; exit 1; }
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 1
+	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 1 --skip-file-glob lora.ipynb
+	OMP_NUM_THREADS=1 $(BIN)/nbdev-test nbs/api/models/lora.ipynb  # Apart: peft imports bitsandbytes, which stops notebook_launcher
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m 'not slow and not site'
 
 test-slow: setup

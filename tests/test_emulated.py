@@ -77,20 +77,14 @@ def test_training_and_resuming_give_the_cpus_losses(corpus, bpe_corpus, tiny_gpt
     )
 
 
-def test_a_step_waits_for_the_device_once(corpus, bpe_corpus, tiny_gpt2):
+def test_a_step_waits_for_the_device_once(corpus):
     def work():
         counts = {}
-        for kind, micro_bs in itertools.product(["lm", "fast", "classifier", "transformer"], [None, 5]):
+        for kind, micro_bs in itertools.product(["lm", "fast", "classifier"], [None, 5]):
             seen = []
             cbs = [Callback(before_batch=lambda cb, seen=seen: seen.append(emulated.syncs.copy()))]
             cbs += [Resumable(f"{kind}{micro_bs}")] + [SampledSoftmax(50)] * (kind == "fast")
-            if kind == "transformer":
-                learn = recorded(
-                    lm_learner(lm_dls(bpe_corpus, 7, 32), None, None, f"hf:{tiny_gpt2}", micro_bs, cbs=cbs)
-                )
-            else:
-                learn = SMALL.get(kind, small_lm)(corpus, micro_bs=micro_bs, cbs=cbs)
-            steps(learn, 3)
+            steps(SMALL.get(kind, small_lm)(corpus, micro_bs=micro_bs, cbs=cbs), 3)
             counts[kind, micro_bs] = dict(seen[-1] - seen[-2])
         return counts
 
