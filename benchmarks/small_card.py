@@ -3,6 +3,9 @@
 Memory is the process's peak less what it held after the imports. GPT-2 medium has its real shape and random weights.
 """
 
+import io
+import re
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +14,12 @@ from common import isolated, once, peak, serve, silent, work_folder, zipf_corpus
 
 def lstm(path: str) -> dict[str, Any]:
     "Three steps of the base language model, 60,000 words, 64 by 72, eight rows at a time."
-    import bitsandbytes  # noqa: F401
-
     from ulmfit_dist.all import lm_dls, lm_learner
     from ulmfit_dist.models.registry import family_of
+    from ulmfit_dist.tensors import bitsandbytes
     from ulmfit_dist.train.memory import needs_of
 
+    bitsandbytes()
     dls, before = lm_dls(path), peak()
     learn = silent(lm_learner(dls, micro_bs=8, optimizer_bits=8))
     learn.fit(1, 1e-3)
@@ -25,6 +28,9 @@ def lstm(path: str) -> dict[str, Any]:
 
 def lora(folder: str) -> dict[str, Any]:
     "The whole command for two steps, with its checkpoint and its bundle."
+    from ulmfit_dist.tensors import bitsandbytes
+
+    bitsandbytes()
     import peft  # noqa: F401
     import transformers.models.gpt2.modeling_gpt2  # noqa: F401
 
@@ -33,9 +39,12 @@ def lora(folder: str) -> dict[str, Any]:
     from ulmfit_dist.recipe.stages import run_lm
 
     before, model = peak(), f"hf:{folder}/gpt2-medium"
-    run_lm(f"{folder}/text", f"{folder}/run", model, lora=8, bs=8, seq_len=128, max_memory="3GB", epochs=1)
+    with redirect_stderr(said := io.StringIO()):
+        run_lm(f"{folder}/text", f"{folder}/run", model, lora=8, bs=8, seq_len=128, max_memory="3GB", epochs=1)
     found = dict(peak=peak() - before, imports=before)
-    return found | dict(predicted=predicted_memory(Forecast(model=model, lora=8, bs=8, seq_len=128))[1])
+    rows = int(re.search(r"(\d+) rows at a time", said.getvalue())[1])
+    forecast = Forecast(model=model, lora=8, bs=rows, seq_len=128, max_memory="3GB")
+    return found | dict(rows=rows, predicted=predicted_memory(forecast)[rows])
 
 
 def make_gpt2_medium(folder: str) -> None:

@@ -2739,6 +2739,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'ulmfit_dist.storage.write_manifest': ('api/storage.html#write_manifest', 'ulmfit_dist/storage.py'),
                                      'ulmfit_dist.storage.writing': ('api/storage.html#writing', 'ulmfit_dist/storage.py')},
             'ulmfit_dist.tensors': { 'ulmfit_dist.tensors.add_rows': ('api/tensors.html#add_rows', 'ulmfit_dist/tensors.py'),
+                                     'ulmfit_dist.tensors.bitsandbytes': ('api/tensors.html#bitsandbytes', 'ulmfit_dist/tensors.py'),
                                      'ulmfit_dist.tensors.load_tensors': ('api/tensors.html#load_tensors', 'ulmfit_dist/tensors.py'),
                                      'ulmfit_dist.tensors.load_weights': ('api/tensors.html#load_weights', 'ulmfit_dist/tensors.py'),
                                      'ulmfit_dist.tensors.loads_pickles_safely': ( 'api/tensors.html#loads_pickles_safely',

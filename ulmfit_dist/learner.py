@@ -85,7 +85,7 @@ def _check_arguments(function: Callable[..., object], given: Iterable[str], *tak
     known = {name for taker in (function, *takers) for name in inspect.signature(taker).parameters}
     check_keywords(function.__name__, given, known | {"alpha", "beta"})
 
-# %% ../nbs/api/learner.ipynb #0aeadd19
+# %% ../nbs/api/learner.ipynb #bafb1d09
 def lm_learner(
     dls: DataLoaders,  # From `lm_dls`, or fastai's own
     size: str | None = None,  # 'tiny', 'small' or 'base'; by default that of `start_from`, or 'base'
@@ -112,7 +112,9 @@ def lm_learner(
     arguments = {"metrics": [accuracy, Perplexity()], **kwargs, "cbs": [ChunkedLoss(), *L(kwargs.get("cbs"))]}
     arguments["loss_func"] = kwargs.get("loss_func") or CrossEntropyLossFlat()
     start = _resolve_start(dls, start_from, pretrained)
-    request = ModelRequest(start, size, config, drop_mult, freeze, from_scratch, gradient_checkpointing, lora)
+    request = ModelRequest(
+        start, size, config, drop_mult, freeze, from_scratch, gradient_checkpointing, lora, bool(max_memory)
+    )
     cbs = _step_callbacks(micro_bs, max_memory, StepOptions(optimizer_bits, reduce_precision, shard_optimizer))
     return _assemble(Task.NEXT_TOKEN, dls, request, arguments).add_cbs(cbs)
 

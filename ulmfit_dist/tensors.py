@@ -4,29 +4,34 @@
 
 # %% auto #0
 __all__ = ['weights_of', 'load_weights', 'seeded', 'add_rows', 'sent_to', 'with_host_copy', 'on_host', 'save_tensors',
-           'loads_pickles_safely', 'load_tensors', 'pack', 'unpack']
+           'bitsandbytes', 'loads_pickles_safely', 'load_tensors', 'pack', 'unpack']
 
-# %% ../nbs/api/tensors.ipynb #1fae7432
+# %% ../nbs/api/tensors.ipynb #6d9c3af3
 from typing import Any
 from collections.abc import Collection
 from .errors import DamagedError
 from collections.abc import Iterator
 from fastcore.foundation import L
 from collections.abc import Mapping
+from types import ModuleType
 from .storage import PathLike
 from safetensors import SafetensorError
 from collections.abc import Sequence
 from torch import Tensor
 from .errors import UlmfitError
 from .storage import atomic
+from typing import cast
 from contextlib import contextmanager
 import errno
 from safetensors.torch import load_file
+import logging
 from torch import nn
 import numpy as np
 import os
+from .errors import require
 from safetensors.torch import save_file
 from contextlib import suppress
+import sys
 import torch
 
 # %% ../nbs/api/tensors.ipynb #52d305a3
@@ -86,7 +91,7 @@ def on_host(tensor: Tensor) -> Tensor:
     is_same = (version, host.shape, host.stride()) == (tensor._version, tensor.shape, tensor.stride())
     return host if is_same else tensor.cpu()
 
-# %% ../nbs/api/tensors.ipynb #c098a56e
+# %% ../nbs/api/tensors.ipynb #4547b31d
 def save_tensors(path: PathLike, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
     "Write a safetensors file atomically."
     with atomic(path) as partial:
@@ -103,6 +108,19 @@ def save_tensors(path: PathLike, tensors: Mapping[str, Tensor], metadata: dict[s
             raise OSError(codes[0], os.strerror(codes[0])) from error
         with suppress(OSError):  # safetensors makes its files private; a mounted drive may have no modes
             partial.chmod(mode)
+
+
+def bitsandbytes() -> ModuleType:
+    "Its `functional`. Where the package `kernels` is installed, importing it would fetch code from the Hub."
+    kernels = sys.modules.get("kernels")
+    sys.modules["kernels"] = cast(ModuleType, None)  # Which makes that import fail
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # It would report the failure
+    try:
+        return require("bitsandbytes.functional", "bits")
+    finally:
+        del sys.modules["kernels"]
+        if kernels:
+            sys.modules["kernels"] = kernels
 
 
 def loads_pickles_safely() -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from fastai.text.all import SGD, Callback
-from harness import Job, cli, flat, gap, on_ranks, recorded, small_lm, steps, weather
+from harness import Job, cli, flat, gap, on_ranks, python, recorded, small_lm, steps, weather
 from safetensors.torch import load_file
 
 from ulmfit_dist.all import (
@@ -34,8 +34,6 @@ def state_bytes(learn):
 
 @pytest.mark.parametrize("bits", [32, 8])
 def test_shared_out_state_is_smaller_and_gives_the_same_bits(corpus, bits):
-    pytest.importorskip("bitsandbytes") if bits == 8 else None
-
     def work():
         found = []
         for options in dict(), dict(max_memory="20GB"):
@@ -60,7 +58,6 @@ def test_shared_out_state_is_smaller_and_gives_the_same_bits(corpus, bits):
 
 
 def test_eight_bits_train_like_thirty_two(corpus):
-    pytest.importorskip("bitsandbytes")
     start = flat(small_lm(corpus))
     wide, narrow = (small_lm(corpus, optimizer_bits=bits, wd=0.1) for bits in (32, 8))
     assert 0 < gap(steps(wide, 30, 3e-2), steps(narrow, 30, 3e-2)) < 1e-3
@@ -71,7 +68,6 @@ def test_eight_bits_train_like_thirty_two(corpus):
 
 @pytest.mark.parametrize("name", ["shared out", "8 bits", "bf16", "lora"])
 def test_a_killed_run_resumes_to_the_same_weights_and_on_other_processes(corpus, bpe_corpus, tiny_gpt2, name):
-    pytest.importorskip({"8 bits": "bitsandbytes", "lora": "peft"}.get(name, "torch"))
     options = {"8 bits": dict(optimizer_bits=8), "bf16": dict(reduce_precision="bf16")}.get(name, {})
 
     def work(*runs, dies=False):
@@ -104,7 +100,6 @@ def test_a_killed_run_resumes_to_the_same_weights_and_on_other_processes(corpus,
 
 @pytest.mark.parametrize("recomputes", [False, True])
 def test_lora_trains_and_saves_only_adapters(bpe_corpus, tiny_gpt2, recomputes, monkeypatch):
-    pytest.importorskip("peft")
     from transformers import AutoModelForCausalLM
 
     monkeypatch.setattr("ulmfit_dist.models.lora.FILE_BYTES", 9000 if recomputes else 10**9)
@@ -124,7 +119,6 @@ def test_lora_trains_and_saves_only_adapters(bpe_corpus, tiny_gpt2, recomputes, 
 
 @pytest.mark.parametrize("name", ["bert", "sentence", "gpt2"])
 def test_a_lora_classifier_keeps_its_head(models, name):
-    pytest.importorskip("peft")
     corpus = prepare_corpus(docstrings(per_library=20), "c", tok=models[name], workers=0)
     learn = recorded(clas_learner(clas_dls(corpus, 8), models[name], lora=2, freeze=False))
     steps(learn, 6, 3e-2)
@@ -134,7 +128,6 @@ def test_a_lora_classifier_keeps_its_head(models, name):
 
 
 def test_the_commands(models):
-    pytest.importorskip("peft")
     weather()
     line = (
         f"fit t.csv r --from {models['roberta']} --lora 4 --seq-len 16 --lm-epochs 1 --valid-pct 0.2 --lr 1e-2 "
@@ -142,3 +135,10 @@ def test_the_commands(models):
     )
     assert json.loads(cli(line))["accuracy"] > 0.8
     assert "--lora" in cli("fit t.csv lstm --lora 4", 2) and not Path("lstm").exists()
+
+
+def test_bitsandbytes_fetches_no_code():
+    Path("kernels.py").write_text("open('asked', 'w')")
+    script = "import os, ulmfit_dist.tensors as t; t.bitsandbytes(); assert not os.path.exists('asked'); import kernels"
+    python("-c", script)
+    assert Path("asked").exists()

@@ -60,7 +60,7 @@ def _add_ranks() -> None:
     layout = join_group()
     assert sum_over(layout, torch.tensor([layout.rank + 1.0], device=local_device())).item() == 3
 
-# %% ../../nbs/api/cli/doctor.ipynb #1d030399
+# %% ../../nbs/api/cli/doctor.ipynb #82f70a14
 def _all_reduce(on_gpus: bool) -> str:
     "Have two real processes add two numbers."
     if sys.platform == "win32":
@@ -92,6 +92,8 @@ def _needs(forecast: Forecast) -> Needs:
             model.hf = hf = load_transformer(forecast.model.removeprefix("hf:"), pretrained=False)
             if forecast.lora:
                 add_adapters(hf, blocks_of(hf), forecast.lora)
+            if forecast.lora and forecast.max_memory:
+                hf.gradient_checkpointing_enable({"use_reentrant": False})
         else:
             model = get_language_model(AWD_LSTM, forecast.vocab, awd_lstm_lm_config | SIZES[forecast.size])
     return needs_of(model, family, forecast.seq_len, bits=forecast.optimizer_bits, shares=forecast.procs)

@@ -83,7 +83,7 @@ class Description:
         "The weights of the first part of a sequential model, such as an `AWD_LSTM`, under its own keys."
         return {re.sub(r"^0\.(module\.)?", "", name): t for name, t in self.weights.items() if name.startswith("0.")}
 
-# %% ../../nbs/api/models/family.ipynb #f064500a
+# %% ../../nbs/api/models/family.ipynb #e894ad38
 @dataclass(frozen=True)
 class ModelRequest:
     "What `lm_learner` or `clas_learner` was asked for."
@@ -96,6 +96,7 @@ class ModelRequest:
     from_scratch: bool = False
     gradient_checkpointing: bool = False
     lora: int | None = None
+    has_budget: bool = False
 
 
 class Footprint(NamedTuple):

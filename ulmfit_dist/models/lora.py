@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ONLY_TRANSFORMERS', 'FILE_BYTES', 'is_fixed', 'without_fixed', 'add_adapters', 'merged', 'save_merged']
 
-# %% ../../nbs/api/models/lora.ipynb #6d8f9232
+# %% ../../nbs/api/models/lora.ipynb #a79d3a9b
 from typing import Any
 from collections.abc import Collection
 from collections.abc import Iterator
@@ -13,15 +13,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from torch import Tensor
 from ..errors import UlmfitError
+from ..tensors import bitsandbytes
 from typing import cast
 import copy
+import importlib.util
 from torch import nn
 from ..errors import require
 from ..tensors import save_tensors
 from ..tensors import weights_of
 from ..storage import write_json
 
-# %% ../../nbs/api/models/lora.ipynb #8b187d96
+# %% ../../nbs/api/models/lora.ipynb #19c006ff
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
@@ -41,6 +43,8 @@ def add_adapters(hf: nn.Module, blocks: nn.Module, rank: int, trained: Collectio
     "Fix all the weights of `hf` but for `trained`, and give the linear layers in `blocks` adapters."
     if any(map(is_fixed, hf.parameters())):
         raise UlmfitError("This model has adapters already. Leave out lora to train those, or save it and load it.")
+    if importlib.util.find_spec("bitsandbytes"):  # Before peft imports it
+        bitsandbytes()
     peft = require("peft", "lora")
     inside = set(blocks.modules())
     layers = {name: m for name, m in hf.named_modules() if m in inside and type(m).__name__ in ("Linear", "Conv1D")}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CausalLM', 'causal_groups', 'fit_to_corpus', 'transformer_learner', 'starting_transformer', 'CausalTransformer']
 
-# %% ../../nbs/api/models/transformer.ipynb #b675f7ed
+# %% ../../nbs/api/models/transformer.ipynb #c481f872
 from typing import Any
 from ..data.streams import Blocks
 from .pretrained import CAUSAL
@@ -46,6 +46,7 @@ from .pretrained import new_transformer
 from torch import nn
 from contextlib import nullcontext
 from .pretrained import positions_of
+from dataclasses import replace
 from ..data.layout import seed_of
 from ..tensors import seeded
 import torch
@@ -171,7 +172,7 @@ def starting_transformer(
         check_own_tokenizer(name, tokenizer)
     return hf, name
 
-# %% ../../nbs/api/models/transformer.ipynb #a37651ec
+# %% ../../nbs/api/models/transformer.ipynb #f37c8626
 class CausalTransformer(SavedByTransformers, Startable[CausalLM], TokenFamily[CausalLM]):
     name = "causal"
     format_version = 1
@@ -207,6 +208,8 @@ class CausalTransformer(SavedByTransformers, Startable[CausalLM], TokenFamily[Ca
 
     def learner(self, dls: DataLoaders, request: ModelRequest, arguments: dict[str, Any]) -> Learner:
         check_request(dls, request)
+        if request.lora and request.has_budget:  # Activations are then all that is left to save
+            request = replace(request, gradient_checkpointing=True)
         hf, name = starting_transformer(request, dls.train_ds.tokenizer)
         fit_to_corpus(hf, len(dls.vocab), dls.train.seq_len)
         learn = transformer_learner(with_stream(dls, Blocks), CausalLM(hf), request, arguments)

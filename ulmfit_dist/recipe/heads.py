@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['Head', 'squared_error', 'fit_head']
 
-# %% ../../nbs/api/recipe/heads.ipynb #a254e1e2
+# %% ../../nbs/api/recipe/heads.ipynb #b3bca142
 from ..data.dataset import Labels
 from sklearn.linear_model import LogisticRegression
 from typing import NamedTuple
 from sklearn.linear_model import Ridge
 from scipy.special import expit
+import math
 import numpy as np
 from ..data.layout import rng_of
 from scipy.special import softmax
@@ -58,13 +59,18 @@ def _head(vectors: np.ndarray, targets: np.ndarray, labels: Labels, c: float, ba
     weight = rows[:, :-1] / scale
     return Head(weight, rows[:, -1] - weight @ centre, labels.kind)
 
-# %% ../../nbs/api/recipe/heads.ipynb #30e66b5c
+# %% ../../nbs/api/recipe/heads.ipynb #d7f8266a
 def squared_error(outputs: np.ndarray, targets: np.ndarray) -> float:
     "In all. For classes, that is the Brier score."
     return float(np.square(outputs - (np.eye(outputs.shape[1])[targets] if targets.ndim == 1 else targets)).sum())
 
 
 def fit_head(vectors: np.ndarray, targets: np.ndarray, labels: Labels, balance: bool = False) -> Head:
+    per_class = len(targets) / len(labels.classes) if labels.kind == "single" else math.inf
+    if per_class < 3:
+        steady, sure = (_head(vectors, targets, labels, c, balance=True) for c in (3, 100))
+        factor = np.linalg.norm(sure.weight) / (np.linalg.norm(steady.weight) + 1e-12) or 1.0
+        return Head(steady.weight * factor, steady.bias * factor, labels.kind)
     sample = rng_of("head").permutation(len(vectors))[:2000]
     parts = [(np.setdiff1d(sample, held), held) for held in np.array_split(sample, 3) if 0 < len(held) < len(sample)]
 
@@ -72,4 +78,4 @@ def fit_head(vectors: np.ndarray, targets: np.ndarray, labels: Labels, balance: 
         heads = (_head(vectors[train], targets[train], labels, c, False) for train, _ in parts)
         return sum(squared_error(head(vectors[held]), targets[held]) for head, (_, held) in zip(heads, parts))
 
-    return _head(vectors, targets, labels, min([100, 30, 10, 3, 1], key=error), balance)
+    return _head(vectors, targets, labels, min([100, 30, 10, 3, 1], key=error), balance or per_class < 20)

@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = ['TextCallback', 'last_of', 'AccumulateGradients', 'StepOptions', 'ValidateEvery', 'ChunkedLoss', 'SampledSoftmax']
 
-# %% ../../nbs/api/train/callbacks.ipynb #4b5dc0f0
+# %% ../../nbs/api/train/callbacks.ipynb #bcbd46e6
 from fastai.callback.core import Callback
 from fastai.learner import Learner
 from ..devices import T
 from ..models.family import TokenFamily
 from ..options.groups import Training
 from ..errors import UlmfitError
+from ..tensors import bitsandbytes
 from ..errors import check_positive
 from ..models.registry import family_of
 from importlib import import_module
 from ..options.fields import parse_size
-from ..errors import require
 from .loss import smoothing_of
 
 # %% ../../nbs/api/train/callbacks.ipynb #718fe41c
@@ -39,7 +39,7 @@ def last_of(learn: Learner, cls: type[T]) -> T | None:
     "The callback of class `cls` that counts, or None."
     return next((cb for cb in reversed(learn.cbs) if isinstance(cb, cls)), None)
 
-# %% ../../nbs/api/train/callbacks.ipynb #6b7e4787
+# %% ../../nbs/api/train/callbacks.ipynb #18cc508a
 class AccumulateGradients(TextCallback):
     "Run each step a few rows at a time."
 
@@ -62,7 +62,7 @@ class StepOptions(TextCallback):
     ) -> None:
         Training(optimizer_bits=optimizer_bits, reduce_precision=reduce_precision, shard_optimizer=shard_optimizer)
         if optimizer_bits == 8:
-            require("bitsandbytes", "bits")
+            bitsandbytes()
         self.optimizer_bits = optimizer_bits
         self.reduce_precision = reduce_precision
         self.shard_optimizer = shard_optimizer

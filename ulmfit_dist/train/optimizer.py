@@ -5,25 +5,26 @@
 # %% auto #0
 __all__ = ['NO_ROOM', 'MOMENTS', 'Piece', 'can_fuse', 'step_optimizer', 'whole_state']
 
-# %% ../../nbs/api/train/optimizer.ipynb #935ec982
+# %% ../../nbs/api/train/optimizer.ipynb #57ec2308
 from typing import Any
+from ..parallel.shares import BLOCK
 from collections.abc import Callable
+from ..parallel.shares import LARGE
 from collections.abc import Mapping
 from ..parallel.shares import Moments
 from typing import NamedTuple
 from fastai.optimizer import Optimizer
 from ..parallel.shares import Shares
 from torch import Tensor
-from ..parallel.shares import BLOCK, LARGE
 from fastai.optimizer import adam_step
 from torch.optim.adamw import adamw
 from fastai.optimizer import average_grad
 from fastai.optimizer import average_sqr_grad
+from ..tensors import bitsandbytes
 from functools import cache
 from typing import cast
 from ..devices import give_up
 from functools import partial
-from ..errors import require
 from ..devices import retried
 from fastai.optimizer import step_stat
 import torch
@@ -85,10 +86,10 @@ def _adam(pieces: list[Piece], hyper: dict[str, float], decays: bool) -> None:
     for state in states:
         state["step"] += 1
 
-# %% ../../nbs/api/train/optimizer.ipynb #2645daa8
+# %% ../../nbs/api/train/optimizer.ipynb #06e3d1f4
 @cache
 def _codes(device: torch.device) -> list[Tensor]:
-    functional = require("bitsandbytes.functional", "bits")
+    functional = bitsandbytes()
     return [functional.create_dynamic_map(signed=signed).to(device) for signed in (True, False)]
 
 
@@ -102,7 +103,7 @@ def _adam_8bit(piece: Piece, hyper: dict[str, float], decays: bool) -> None:
         give_up(NO_ROOM),
     )
     state["step"] += 1
-    update = require("bitsandbytes.functional", "bits").optimizer_update_8bit_blockwise
+    update = bitsandbytes().optimizer_update_8bit_blockwise
     numbers = [t.view(-1).split(1 << 20) for t in (grad, weight, state["grad_codes"], state["sqr_codes"])]
     blocks = [state[name].split((1 << 20) // BLOCK) for name in ("grad_scales", "sqr_scales")]
     betas = float(hyper["mom"]), float(hyper["sqr_mom"]), 0.0, 0.0  # The last two are other optimizers'
