@@ -17,8 +17,6 @@ def measure(path: str, name: str, size: str = "base") -> dict[str, Any]:
     from fastai.text.all import Callback
 
     from ulmfit_dist.all import Corpus, SampledSoftmax, lm_dls, lm_learner
-    from ulmfit_dist.models.registry import family_of
-    from ulmfit_dist.train.memory import needs_of
 
     dls, before, ticks, peaks = stock_lm_dls(Corpus(path)) if name == "stock" else lm_dls(path), peak(), [], []
     if name == "stock":
@@ -34,11 +32,7 @@ def measure(path: str, name: str, size: str = "base") -> dict[str, Any]:
     if name == "lr_find":
         learn.lr_find(num_it=6, suggest_funcs=None, show_plot=False)
         found["peak"] = peak() - before
-    return (
-        found
-        if name == "stock"
-        else found | {"predicted": needs_of(learn.model, family_of(learn), 72).total((CONTENDERS.get(name) or 64) * 72)}
-    )
+    return found
 
 
 def run() -> dict[str, Any]:

@@ -5,27 +5,25 @@
 # %% auto #0
 __all__ = ['TOKENS', 'batches_by_length', 'Classifier', 'predict_texts']
 
-# %% ../../nbs/api/predict/classify.ipynb #30d4b586
-from typing import Any
+# %% ../../nbs/api/predict/classify.ipynb #da292cc7
+from collections.abc import Iterable, Iterator
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from .meaning import Meaning, Result
+
+from ..bundle.hub import load_bundle
 from ..bundle.store import Bundle
-from ..models.family import DocumentFamily
-from collections.abc import Iterable
-from collections.abc import Iterator
 from ..data.dataset import Labels
-from ..errors import MismatchError
-from ..storage import PathLike
+from ..devices import checked, local_device, retried
+from ..errors import MismatchError, UlmfitError
+from ..models.family import DocumentFamily
 from ..options.groups import Predicting
 from ..parallel.context import StepContext
-from torch import Tensor
-from ..errors import UlmfitError
-from ..devices import checked
-from ..bundle.hub import load_bundle
-from ..devices import local_device
-from torch import nn
-import numpy as np
-from torch.nn.utils.rnn import pad_sequence
-from ..devices import retried
-import torch
+from ..storage import PathLike
 
 # %% ../../nbs/api/predict/classify.ipynb #6ce363ed
 TOKENS = 1 << 18  # In a batch, with its padding
@@ -40,7 +38,7 @@ def batches_by_length(lengths: list[int], bs: int, n_tokens: int) -> list[list[i
         batches[-1].append(row)
     return batches
 
-# %% ../../nbs/api/predict/classify.ipynb #256818f6
+# %% ../../nbs/api/predict/classify.ipynb #01a63f51
 class Classifier:
     "A saved classifier. One trained in both directions averages their outputs."
 
@@ -49,6 +47,7 @@ class Classifier:
         if (labels := bundle.labels) is None or not isinstance(family := bundle.family, DocumentFamily):
             raise UlmfitError(f"{bundle.name} is a language model, which has no labels. Run classify --from it first.")
         self.labels: Labels = labels
+        self.meaning = Meaning.of(bundle.head or {})
         self.family = family
         self.bundles, self.device = [bundle], checked(local_device())
         if twin := bundle.twin:
@@ -65,29 +64,22 @@ class Classifier:
 
     @torch.no_grad()
     def _batch(self, documents: list[np.ndarray], at_once: int) -> Tensor:
-        outputs = []
+        logits = []
         for model, bundle in zip(self.models, self.bundles):
             ids = [torch.from_numpy(ids[:: -1 if bundle.backwards else 1].astype(np.int64)) for ids in documents]
             x = pad_sequence(ids, batch_first=True, padding_value=bundle.tokenizer.padding_id).to(self.device)
             body = self.family.body(model, StepContext((0,), len(x), self.device, rnn_outputs=True), x)
-            outputs.append(self.labels.loss().activation(body.head(body.forward(at_once, 0))).cpu())
-        return sum(outputs[1:], outputs[0]) / len(outputs)
+            found = body.head(body.forward(at_once, 0))
+            logits.append(cast(Tensor, found[0] if isinstance(found, tuple) else found).float().cpu())
+        return torch.stack(logits).reshape(len(logits), len(documents), -1)
 
-    def inputs_of(self, layer: nn.Module, documents: list[np.ndarray], bs: int = 64, n_tokens: int = TOKENS) -> Tensor:
-        "What one of the model's layers is given for each of `documents`."
-        seen: list[Tensor] = []
-        with layer.register_forward_pre_hook(lambda layer, inputs: seen.append(inputs[0].cpu())):
-            self.outputs(documents, bs, n_tokens)
-        order = sorted(range(len(documents)), key=lambda i: len(documents[i]))
-        return torch.cat(seen)[-len(documents) :][torch.tensor(order).argsort()]
-
-    def outputs(self, documents: list[np.ndarray], bs: int = 64, n_tokens: int = TOKENS) -> Tensor:
-        "Probabilities, or regression values, for documents of token ids: `bs` at a time, or as many as fit."
-        outputs = torch.zeros(len(documents), len(self.labels.classes))
+    def logits(self, documents: list[np.ndarray], bs: int = 64, n_tokens: int = TOKENS) -> np.ndarray:
+        "Each direction's logits for documents of token ids: `bs` at a time, or as many as fit."
+        logits = torch.zeros(len(self.models), len(documents), len(self.labels.classes))
 
         def run() -> None:
             for rows in batches_by_length([*map(len, documents)], bs, n_tokens):
-                outputs[rows] = self._batch([documents[i] for i in rows], bs)
+                logits[:, rows] = self._batch([documents[i] for i in rows], bs)
 
         def make_room() -> None:
             nonlocal bs
@@ -97,17 +89,22 @@ class Classifier:
                 )
 
         retried(run, make_room)
-        return outputs
+        return logits.numpy()
 
-    def result(self, output: Tensor) -> dict[str, Any]:
-        "One document's `label` and its `probability`: lists for several labels, and no probability for a number."
-        values, classes = [round(value, 6) for value in output.tolist()], self.labels.classes
-        if self.labels.kind == "single":
-            return {"label": classes[int(output.argmax())], "probability": max(values)}
-        if self.labels.kind == "multi":
-            chosen = [i for i, value in enumerate(values) if value > self.labels.threshold]
-            return {"label": [classes[i] for i in chosen], "probability": [values[i] for i in chosen]}
-        return {"label": values[0] if len(values) == 1 else values, "probability": None}
+    def outputs(self, documents: list[np.ndarray], bs: int = 64, n_tokens: int = TOKENS) -> Tensor:
+        "Probabilities, or regression values."
+        return torch.from_numpy(self.meaning.outputs(self.logits(documents, bs, n_tokens)))
+
+    def inputs_of(self, layer: nn.Module, documents: list[np.ndarray], bs: int = 64, n_tokens: int = TOKENS) -> Tensor:
+        "What one of the model's layers is given for each of `documents`."
+        seen: list[Tensor] = []
+        with layer.register_forward_pre_hook(lambda layer, inputs: seen.append(inputs[0].cpu())):
+            self.logits(documents, bs, n_tokens)
+        order = sorted(range(len(documents)), key=lambda i: len(documents[i]))
+        return torch.cat(seen)[-len(documents) :][torch.tensor(order).argsort()]
+
+    def result(self, output: Tensor) -> Result:
+        return self.meaning.result(output.numpy())
 
 # %% ../../nbs/api/predict/classify.ipynb #7d9aa1cc
 def _groups(texts: Iterable[str | None], n_texts: int = 4096, n_chars: int = 1 << 22) -> Iterator[list[str | None]]:
