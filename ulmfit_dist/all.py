@@ -6,11 +6,11 @@
 __all__ = ['prepare_corpus', 'Corpus', 'docstrings', 'register_format', 'Format', 'Record', 'lm_dls', 'clas_dls',
            'DistributedLMDataLoader', 'lm_learner', 'clas_learner', 'fit_slanted', 'fit_ulmfit', 'AccumulateGradients',
            'ChunkedLoss', 'SampledSoftmax', 'Muon', 'ValidateEvery', 'Resumable', 'EncoderHandoff', 'bundle_from',
-           'load_bundle', 'push_bundle', 'import_fastai', 'export_fastai', 'generate', 'predict_texts',
-           'register_family', 'ModuleClassifier', 'ModuleLanguageModel', 'LMBatches', 'BlockDataset',
+           'load_bundle', 'push_bundle', 'import_fastai', 'export_fastai', 'generate', 'predict_texts', 'Predictor',
+           'evaluate_bundle', 'register_family', 'ModuleClassifier', 'ModuleLanguageModel', 'LMBatches', 'BlockDataset',
            'BucketBatchSampler', 'pad_collate', 'UlmfitError']
 
-# %% ../nbs/api/all.ipynb #3492a3e6
+# %% ../nbs/api/all.ipynb #982c1166
 from .bundle.exports import export_fastai
 from .bundle.hub import load_bundle
 from .bundle.pushing import push_bundle
@@ -31,7 +31,8 @@ from .train.callbacks import AccumulateGradients, ChunkedLoss, SampledSoftmax, V
 from .resume.handoff import EncoderHandoff
 from .bundle.store import bundle_from
 from .predict.generation import generate
-from .predict.classify import predict_texts
+from .predict.predictor import Predictor, predict_texts
+from .report.evaluation import evaluate_bundle
 from .train.muon import Muon
 from .resume.resumable import Resumable
 
@@ -63,6 +64,8 @@ _all_ = [
     export_fastai,
     generate,
     predict_texts,
+    Predictor,
+    evaluate_bundle,
     register_family,
     ModuleClassifier,
     ModuleLanguageModel,

@@ -6,36 +6,23 @@
 __all__ = ['COMMANDS', 'main']
 
 # %% ../../nbs/api/cli/commands.ipynb #7737d02d
-from typing import Any
-from .flags import COMMAND_LINES
-from collections.abc import Callable
-from ..options.groups import Forecast
-from ..launch import MAX_PROCS
-from ..environment import NO_GPUS
-from pathlib import Path
-from ..options.groups import Predicting
-from ..options.reading import Reading
-from ..options.groups import Sampling
-from collections.abc import Sequence
-from ..errors import UlmfitError
-from ..environment import adopt_slurm
-from ..storage import has_manifest
 import io
-from ..environment import is_launched
-from ..environment import is_main
 import json
-from ..options.fields import keywords
-from ..launch import launch
-from .flags import make_parser
-from ..errors import note_failure
-from ..environment import number_gpus_by_slot
 import os
-from ..environment import possible_procs
-from dataclasses import replace
-from ..environment import say
 import sys
 import time
 import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from .flags import COMMAND_LINES, make_parser
+from ..environment import NO_GPUS, adopt_slurm, is_launched, is_main, number_gpus_by_slot, possible_procs, say
+from ..errors import UlmfitError, note_failure
+from ..launch import MAX_PROCS, launch
+from ..options.fields import keywords
+from ..options.groups import Forecast, Sampling
+from ..storage import has_manifest
 
 # %% ../../nbs/api/cli/commands.ipynb #19913a50
 def _result(value: object) -> None:
@@ -60,24 +47,31 @@ def _classify(**options: object) -> None:
 
     _result(run_classifier(**options))
 
-# %% ../../nbs/api/cli/commands.ipynb #4d72110b
+# %% ../../nbs/api/cli/commands.ipynb #109d1d12
 def _fit(**options: object) -> None:
     from ulmfit_dist.recipe.fit import fit_ulmfit
 
     _result(fit_ulmfit(**options))
 
 
-@keywords("predict")
-def _predict(bundle: str, source: str, *, reading: Reading, predicting: Predicting) -> None:
-    from ulmfit_dist.bundle.hub import load_bundle
-    from ulmfit_dist.corpus.readers import Reader, once
-    from ulmfit_dist.corpus.sources import Source
-    from ulmfit_dist.predict.classify import predict_texts
+def _predict(**options: object) -> None:
+    from ulmfit_dist.predict.predictor import predict_source
 
-    model = load_bundle(bundle)
-    documents = Reader.of(replace(reading, label_col=False), model.tokenizer.uses_rules, once()).read(Source.of(source))
-    for result in predict_texts(model, (document.text for document in documents), predicting.bs):
-        _result(result)
+    if is_main():
+        predict_source(**options)
+
+
+def _embed(**options: object) -> None:
+    from ulmfit_dist.predict.predictor import embed_source
+
+    embed_source(**options)
+
+
+def _evaluate(json: bool = False, **options: object) -> None:
+    from ulmfit_dist.report.evaluation import evaluate_bundle, format_evaluation
+
+    result = evaluate_bundle(**options)
+    _result(result if json else format_evaluation(result))
 
 
 @keywords()
@@ -86,8 +80,13 @@ def _generate(bundle: str, prompt: str = "", *, sampling: Sampling) -> None:
 
     _result(generate(bundle, prompt, sampling.n_tokens, sampling.temperature, sampling.seed))
 
-# %% ../../nbs/api/cli/commands.ipynb #9584401c
-def _inspect(path: str, json: bool = False) -> None:
+# %% ../../nbs/api/cli/commands.ipynb #321cfc36
+def _inspect(path: str, others: Sequence[str] = (), json: bool = False) -> None:
+    if others:
+        from ulmfit_dist.report.comparison import compare_runs, format_comparison
+
+        comparison = compare_runs([path, *others])
+        return _result(comparison if json else format_comparison(comparison))
     if not Path(path).exists():
         raise UlmfitError(f"There is no corpus, bundle or run at {path}: the path does not exist.")
     if has_manifest(path, "corpus"):
@@ -101,7 +100,9 @@ def _inspect(path: str, json: bool = False) -> None:
 
         facts = read_bundle(path).summary()
         return _result(facts if json else "\n".join(f"{name:<12} {value}" for name, value in facts.items()))
-    from ulmfit_dist.report.page import check_report_path, write_report
+    from ulmfit_dist.report.html import check_report_path
+
+    from ulmfit_dist.report.page import write_report
     from ulmfit_dist.report.review import format_review, review_run
 
     review = review_run(path)
@@ -139,7 +140,7 @@ def _demo() -> None:
 
 COMMANDS: dict[str, Callable[..., int | None]] = {
     function.__name__[1:]: function
-    for function in (_prepare, _lm, _classify, _fit, _predict, _generate, _inspect, _doctor, _demo)
+    for function in (_prepare, _lm, _classify, _fit, _evaluate, _predict, _embed, _generate, _inspect, _doctor, _demo)
 }
 
 # %% ../../nbs/api/cli/commands.ipynb #9e466171
@@ -168,7 +169,7 @@ def _run(command: str, options: dict[str, Any], argv: Sequence[str]) -> int:
     sys.stdout.flush()
     return status or 0
 
-# %% ../../nbs/api/cli/commands.ipynb #dd0391ad
+# %% ../../nbs/api/cli/commands.ipynb #13761a72
 def main(argv: Sequence[str] | None = None) -> int:
     "Run one command, and give its exit status: 2 for a mistake that the user can put right."
     argv = sys.argv[1:] if argv is None else argv

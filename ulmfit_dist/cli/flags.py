@@ -6,21 +6,14 @@
 __all__ = ['EXTRAS', 'COMMAND_LINES', 'Command', 'make_parser']
 
 # %% ../../nbs/api/cli/flags.ipynb #e7b255df
-from typing import Any
-from ..options.groups import Forecast
-from typing import NamedTuple
-from ..options.fields import Options
-from ..options.groups import Predicting
-from ..options.reading import Reading
-from ..options.groups import Recipe
-from ..options.fields import SWITCH
-from ..options.groups import Sampling
-from collections.abc import Sequence
-from ..options.reading import Tokenizing
-from ..options.groups import Training
 import argparse
-from ..options.fields import flag_of
+from collections.abc import Sequence
 from importlib.metadata import version
+from typing import Any, NamedTuple
+
+from ..options.fields import SWITCH, Options, flag_of
+from ..options.groups import Forecast, Predicting, Recipe, Sampling, Training
+from ..options.reading import Reading, Tokenizing
 
 # %% ../../nbs/api/cli/flags.ipynb #6ee18f91
 def _add_group(parser: argparse.ArgumentParser, group: type[Options], command: str) -> None:
@@ -43,7 +36,7 @@ def _add_group(parser: argparse.ArgumentParser, group: type[Options], command: s
                 help=text + "; repeatable" * declared.repeats,
             )
 
-# %% ../../nbs/api/cli/flags.ipynb #65de77ea
+# %% ../../nbs/api/cli/flags.ipynb #c68cc96f
 class Command(NamedTuple):
     purpose: str
     paths: dict[str, str]  # Its positional arguments, with their help
@@ -58,16 +51,19 @@ EXTRAS: dict[str, dict[str, Any]] = {
     "--valid": dict(metavar="SOURCE", help="text to validate on"),
     "--pretrain": dict(metavar="SOURCE", help="general text to train a language model on first, in place of --from"),
     "--unlabelled": dict(action="append", metavar="SOURCE", help="more text like SOURCE, without labels; repeatable"),
-    "--like": dict(metavar="BUNDLE_OR_CORPUS", help="use its tokenizer and vocabulary"),
+    "--like": dict(metavar="BUNDLE_OR_CORPUS", help="use its tokenizer, vocabulary and class numbers"),
     "--seed": dict(type=int, help="decides the split (0)"),
     "--procs": dict(type=int, metavar="N", help="processes (one per GPU, or one)"),
     "--json": dict(action="store_true", help="print JSON"),
     "--selftest": dict(action="store_true", help="prove on this machine that layouts agree and runs resume"),
+    "--out": dict(metavar="FILE.html", help="also write a page with plots and the surest mistakes"),
+    "others": dict(nargs="*", metavar="RUN", help="more runs to compare it with"),
     "prompt": dict(nargs="?", metavar="PROMPT", help="the text to continue"),
 }
 
-# %% ../../nbs/api/cli/flags.ipynb #9f916d6f
+# %% ../../nbs/api/cli/flags.ipynb #36763a6b
 _SOURCE = "a text file, table, workbook, Wikipedia dump, folder or archive"
+_ROWS = f"{_SOURCE}; - for the standard input"
 _RUN = "the run's folder; the same command again continues it"
 COMMAND_LINES = {
     "fit": Command(
@@ -88,17 +84,28 @@ COMMAND_LINES = {
     "classify": Command(
         "train a classifier", dict(corpus="from prepare, with labels", run=_RUN), [Training], ["--from", "--procs"]
     ),
+    "evaluate": Command(
+        "score a model on labelled text",
+        dict(bundle="a classifier or a language model", source=_ROWS),
+        [Reading, Predicting],
+        ["--json", "--out"],
+    ),
     "predict": Command(
-        "label documents: one JSON line each, in order",
-        dict(bundle="a classifier", source=_SOURCE),
+        "label documents: one JSON line for each row, in order",
+        dict(bundle="a classifier", source=_ROWS),
+        [Reading, Predicting],
+    ),
+    "embed": Command(
+        "write a vector for each row",
+        dict(bundle="a classifier", source=_ROWS, file="the .npy file to write"),
         [Reading, Predicting],
     ),
     "generate": Command("sample text from a language model", dict(bundle="a language model"), [Sampling], ["prompt"]),
     "inspect": Command(
-        "describe a corpus, a bundle or a run; a run also gets report.html",
+        "describe a corpus, a bundle or a run; a run also gets report.html, and several are set side by side",
         dict(path="what to describe"),
         [],
-        ["--json"],
+        ["others", "--json"],
     ),
     "doctor": Command(
         "check the devices and predict the memory that training takes", {}, [Forecast], ["--selftest", "--json"]

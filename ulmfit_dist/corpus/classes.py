@@ -5,27 +5,30 @@
 # %% auto #0
 __all__ = ['MAX_CLASSES', 'MAX_TARGETS', 'LabelBook']
 
-# %% ../../nbs/api/corpus/classes.ipynb #8c158bb2
-from collections.abc import Iterable
-from .labels import Label
-from .labels import MARKS
-from collections.abc import Mapping
-from .formats.base import Note
-from collections.abc import Sequence
-from ..errors import UlmfitError
-from .labels import WORDS
-from .labels import as_list
-from .labels import as_number
-from itertools import chain
-from .labels import class_spellings
-from .labels import is_number
-from .labels import lookalikes
+# %% ../../nbs/api/corpus/classes.ipynb #5b9906f0
 import math
-from .labels import missing_among
-import numpy as np
-from .labels import number_readings
 import re
-from itertools import repeat
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, repeat
+
+import numpy as np
+
+from .folders import some_of
+from .formats.base import Note
+from ulmfit_dist.corpus.labels import (
+    MARKS,
+    WORDS,
+    Label,
+    as_list,
+    as_number,
+    class_key,
+    class_spellings,
+    is_number,
+    lookalikes,
+    missing_among,
+    number_readings,
+)
+from ..errors import UlmfitError
 
 # %% ../../nbs/api/corpus/classes.ipynb #ac42cb93
 MAX_CLASSES = 50_000
@@ -120,7 +123,7 @@ def _kind_of(labels: list[Label], note: Note) -> str:
     note("Labels: they are taken for numbers; if they are codes of classes, pass --label-kind single.")
     return "regression"
 
-# %% ../../nbs/api/corpus/classes.ipynb #f37a7ecc
+# %% ../../nbs/api/corpus/classes.ipynb #09d26c03
 class LabelBook:
     "The distinct labels of a corpus; number 0 is no label."
 
@@ -135,6 +138,7 @@ class LabelBook:
         self.targets: np.ndarray = np.zeros(0)
         self.labelled: np.ndarray = np.zeros(0, bool)
         self.uses = 0  # Of all classes, by all documents
+        self.follows = False  # Whether `classes` begin with known ones
 
     def number(self, labels: Iterable[Label], places: Iterable[str] = ()) -> np.ndarray:
         "The number of each of `labels`, which were found at `places`."
@@ -151,7 +155,13 @@ class LabelBook:
         _check_class_count(self._names - len(MARKS | WORDS))  # Without waiting for the end of a large source
         return np.array(numbers, np.int32)
 
-    def settle(self, kind: str | None, column: str = "label", note: Note = lambda message: None) -> None:
+    def settle(
+        self,
+        kind: str | None,
+        column: str = "label",
+        note: Note = lambda message: None,
+        known: Sequence[str] = (),  # Classes that keep their numbers, if any of them occurs
+    ) -> None:
         "Decide `kind`, `classes`, and for each number its `targets` and whether it is `labelled`."
         labels = _with_lists(_without_missing(self.labels, kind, note), kind)
         labels = _with_plain_numbers(self, _with_rows(labels, kind, column), kind)
@@ -162,13 +172,22 @@ class LabelBook:
         if self.kind == "regression":
             _settle_values(self, labels, column)
         else:
-            _settle_classes(self, labels)
+            _settle_classes(self, labels, known)
+            if self.follows:
+                note("Labels: the classes of the model or corpus that this one is like keep their numbers.")
+            if self.follows and (new := self.classes[len(known) :]):
+                note(f"Labels: new beside those: {some_of(new)}.")
             if twins := lookalikes(self.classes):
                 note(f"Labels: {twins[0]!r} and {twins[1]!r} are separate classes; if they are one, spell them alike.")
 
     def check_not_ids(self) -> None:
         "Refuse classes of which nearly every one has a single document."
-        if self.kind in ("single", "multi") and self.uses >= 30 and len(self.classes) > 0.8 * self.uses:
+        if (
+            self.kind in ("single", "multi")
+            and not self.follows
+            and self.uses >= 30
+            and len(self.classes) > 0.8 * self.uses
+        ):
             raise UlmfitError(
                 f"Nearly every document has a label of its own: there are {len(self.classes):,} classes, such as "
                 f"{self.classes[0]!r:.60}. Choose a column of classes with --label-col, pass --label-kind regression "
@@ -244,14 +263,19 @@ def _names_in(label: Label, place: str) -> list[str]:
         raise UlmfitError(f"Several label columns must hold 0 or 1, and {place} has {odd[0]!r}. Check --label-col.")
     return [name for name, cell in label.items() if as_number(cell) == 1]
 
-# %% ../../nbs/api/corpus/classes.ipynb #da1aab3b
-def _settle_classes(book: LabelBook, labels: list[Label]) -> None:
+# %% ../../nbs/api/corpus/classes.ipynb #c30124ea
+def _settle_classes(book: LabelBook, labels: list[Label], known: Sequence[str]) -> None:
     rows = list(map(_names_in, labels, book.places))
     columns = next((list(label) for label in labels if isinstance(label, dict)), [])
     spellings = class_spellings({name for row in rows for name in row}.union(columns))
     _check_class_count(len(classes := set(spellings.values())))
     positions = list(map(str, range(len(classes))))
     book.classes = positions if columns == positions else sorted(classes)
+    old = {class_key(name): name for name in known}
+    book.follows = any(class_key(name) in old for name in classes)
+    if book.follows:
+        book.classes = [*known, *(name for name in book.classes if class_key(name) not in old)]
+        spellings = {name: old.get(class_key(name), spelling) for name, spelling in spellings.items()}
     book.uses = sum(
         count * max(len(row), isinstance(label, dict) * len(columns))
         for count, row, label in zip(book.counts, rows, labels)

@@ -5,58 +5,45 @@
 # %% auto #0
 __all__ = ['Reader', 'once', 'read_documents']
 
-# %% ../../nbs/api/corpus/readers.ipynb #7c9fab73
-from collections.abc import Callable
-from .columns import Columns
-from .columns import Document
-from .folders import Entry
+# %% ../../nbs/api/corpus/readers.ipynb #ff1c4da7
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack
-from .formats.fasttext import FastText
-from .files import File
-from .formats.plain import Files
-from collections.abc import Iterable
-from collections.abc import Iterator
-from .labels import MARKS
-from .formats.base import Note
-from .formats.base import OpenFile
-from ..options.reading import Reading
-from .formats.base import Record
-from .folders import SPLITS
-from collections.abc import Sequence
-from .sources import Source
-from .formats.articles import WikiExtractor
-from .formats.articles import WikiText
-from .formats.wikipedia import Wikipedia
-from typing import cast
-from dataclasses import dataclass
-from collections import defaultdict
-from dataclasses import field
-from .folders import folder_entries
-from .folders import folder_names
-from .formats.registry import format_named
-from .formats.registry import format_of
-from .archives import is_archive
-from .formats.memory import is_splits
+from dataclasses import dataclass, field, replace
 from itertools import islice
-from ..options.fields import keywords
-from .columns import label_of
-from .files import local_file
-from .shards import map_in_workers
-from .folders import may_list_classes
-from .formats.memory import memory_records
-from .files import open_bytes
-import os
-from .folders import part_named
-from dataclasses import replace
-from ..environment import say
-from .folders import some_of
-from .files import suffix_of
-from .folders import table_suffixes
-from .columns import text_of
-from .columns import with_labels
+from typing import cast
 
-# %% ../../nbs/api/corpus/readers.ipynb #8dc458c6
+from .archives import is_archive
+from .columns import Columns, Document, kept_cells, kept_keys, label_of, text_of, with_labels
+from .files import File, local_file, open_bytes, suffix_of
+from ulmfit_dist.corpus.folders import (
+    SPLITS,
+    Entry,
+    folder_entries,
+    folder_names,
+    may_list_classes,
+    part_named,
+    some_of,
+    table_suffixes,
+)
+from .formats.articles import WikiExtractor, WikiText
+from .formats.base import Key, Note, OpenFile, Record
+from .formats.fasttext import FastText
+from .formats.grid import PLAIN_COLUMNS
+from .formats.memory import is_splits, memory_records
+from .formats.plain import Files
+from .formats.registry import format_named, format_of
+from .formats.wikipedia import Wikipedia
+from .labels import MARKS
+from .shards import map_in_workers
+from .sources import Source
+from ..environment import say
+from ..options.fields import keywords
+from ..options.reading import Reading
+
+# %% ../../nbs/api/corpus/readers.ipynb #d792cce8
 def _silent(message: str) -> None:
     "A `Note` that nobody hears."
 
@@ -74,6 +61,7 @@ class Reader:
     executor: Executor | None = None  # In their place
     class_names: bool = True  # Whether a dataset's class numbers give way to its names for them
     may_lack_labels: bool = False  # Whether a table may be without the label column
+    columns: dict[str, list[Key]] = field(default_factory=dict, init=False)  # Those chosen in the first table
     slow: bool = field(default=False, init=False)  # Whether workers have been needed
     by_folder: bool = field(default=False, init=False)  # Whether a folder's name has been a label
 
@@ -128,11 +116,15 @@ class Reader:
                     yield from self._columns(entry).documents(iter(format.records(file)))
                 else:
                     label = None if isinstance(format, (WikiText, WikiExtractor, Wikipedia, FastText)) else entry.label
-                    yield from (self._plain_document(record, label) for record in format.records(file))
+                    keep = kept_keys(self.reading, PLAIN_COLUMNS, file.where)
+                    for record in format.records(file):
+                        document = self._plain_document(record, label)
+                        cells = {"label": label, "file": entry.name, **record.cells} if keep else {}
+                        yield document._replace(kept=kept_cells(cells, keep)) if keep else document
 
     def _columns(self, entry: Entry) -> Columns:
         may_lack_labels = self.may_lack_labels or entry.part not in ("", "train")
-        return Columns(self.reading, self.mark_fields, self.note, self.class_names, may_lack_labels)
+        return Columns(self.reading, self.mark_fields, self.note, self.class_names, may_lack_labels, self.columns)
 
     def _plain_document(self, record: Record, folder: str | None) -> Document:
         where = record.where

@@ -5,10 +5,13 @@
 # %% auto #0
 __all__ = ['TOPICS', 'Summary', 'describe_corpus']
 
-# %% ../../nbs/api/corpus/summary.ipynb #cdd373de
-from .store import Corpus
+# %% ../../nbs/api/corpus/summary.ipynb #0788977d
 from collections.abc import Sequence
+
+import numpy as np
+
 from .folders import some_of
+from .store import Corpus, Split
 
 # %% ../../nbs/api/corpus/summary.ipynb #c8a45700
 TOPICS = ["Format", "Columns", "Labels", "Split", "Left out"]
@@ -40,7 +43,17 @@ class Summary:
             ]
         return "\n".join(lines)
 
-# %% ../../nbs/api/corpus/summary.ipynb #aa58f81f
+# %% ../../nbs/api/corpus/summary.ipynb #2d84eb24
+def _only_in_validation(corpus: Corpus) -> list[str]:
+    def present(split: Split) -> set[int]:
+        targets = np.asarray(split.targets)
+        return set(np.unique(targets[split.labelled]) if targets.ndim == 1 else np.flatnonzero(targets.any(0)))
+
+    if corpus.label_kind not in ("single", "multi") or not len(corpus.valid.labelled):
+        return []
+    return [corpus.classes[n] for n in sorted(present(corpus.valid) - present(corpus.train))]
+
+
 def describe_corpus(corpus: Corpus, drawn: bool) -> list[str]:
     "Notes on the labels and the split of `corpus`, whose validation side may have been `drawn`."
     total = len(corpus.train) + len(corpus.valid)
@@ -52,8 +65,12 @@ def describe_corpus(corpus: Corpus, drawn: bool) -> list[str]:
         labels = f"{len(corpus.classes):,} classes, {each} to a document: {some_of(corpus.classes)}"
     if corpus.label_kind and (missing := total - len(corpus.train.labelled) - len(corpus.valid.labelled)):
         labels += f"; {missing:,} of {total:,} documents have none"
-    how = ", drawn at random" if drawn and len(corpus.valid) else ""
-    return [
+    how = "" if not (drawn and len(corpus.valid)) else ", drawn at random"
+    how += " from each class" if how and corpus.manifest.get("by_class") else ""
+    notes = [
         f"Labels: {labels}.",
         f"Split: {len(corpus.train):,} documents train and {len(corpus.valid):,} validate{how}.",
     ]
+    if untrained := _only_in_validation(corpus):
+        notes.append(f"Labels: only in validation, so never learned: {some_of(untrained)}.")
+    return notes

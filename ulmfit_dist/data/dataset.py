@@ -6,36 +6,25 @@
 __all__ = ['Labels', 'Item', 'as_tensor', 'TextDataset']
 
 # %% ../../nbs/api/data/dataset.ipynb #b88bbf1b
-from typing import Any
-from numpy.typing import ArrayLike
-from fastai.losses import BCEWithLogitsLossFlat
-from fastai.losses import BaseLoss
-from fastai.data.transforms import Category
-from fastai.data.transforms import CategoryMap
-from fastai.losses import CrossEntropyLossFlat
-from .texts import InMemory
 from collections.abc import Iterable
-from fastcore.foundation import L
-from fastai.losses import MSELossFlat
-from fastai.data.transforms import MultiCategory
-from typing import NamedTuple
-from fastai.torch_core import TensorCategory
-from fastai.torch_core import TensorMultiCategory
-from fastai.text.data import TensorText
-from ..corpus.tokenizers.kinds import TextTokenizer
-from .texts import Texts
-from fastai.torch_core import TitledFloat
-from fastai.torch_core import TitledStr
-from fastai.torch_core import TitledTuple
-from ..errors import UlmfitError
-from dataclasses import dataclass
-from dataclasses import field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
-import numpy as np
-from dataclasses import replace
-import torch
+from typing import Any, NamedTuple
 
-# %% ../../nbs/api/data/dataset.ipynb #c41e388c
+import numpy as np
+import torch
+from fastai.data.transforms import Category, CategoryMap, MultiCategory
+from fastai.losses import BaseLoss, BCEWithLogitsLossFlat, CrossEntropyLossFlat, MSELossFlat
+from fastai.text.data import TensorText
+from fastai.torch_core import TensorCategory, TensorMultiCategory, TitledFloat, TitledStr, TitledTuple
+from fastcore.foundation import L
+from numpy.typing import ArrayLike
+
+from ..corpus.tokenizers.kinds import TextTokenizer
+from .texts import InMemory, Texts
+from ..errors import UlmfitError
+
+# %% ../../nbs/api/data/dataset.ipynb #fc3dd768
 @dataclass
 class Labels:
     "What a classifier's outputs mean."
@@ -43,6 +32,7 @@ class Labels:
     kind: str  # "single", "multi" or "regression"
     classes: list[str]  # One name per output
     threshold: float = 0.5  # The probability above which one of several labels applies
+    scale: tuple[list[float], list[float]] | None = None  # The centre and the spread that targets are standardised by
 
     @property
     def tensor_type(self) -> type:

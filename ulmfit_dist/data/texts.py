@@ -37,7 +37,7 @@ class InMemory:
         "The ids at `positions` of the documents laid end to end."
         return self.ids[positions]
 
-# %% ../../nbs/api/data/texts.ipynb #c33b11a5
+# %% ../../nbs/api/data/texts.ipynb #4b73d51e
 @dataclass
 class Texts:
     "What batches are made from."
@@ -51,6 +51,8 @@ class Texts:
     fingerprint: str = ""  # Names the content, so that processes and checkpoints can compare it
     path: str | None = None  # Of the corpus
     guesses: str | None = None  # Names the documents that self-training has added, if any
+    columns: dict[str, object] | None = None  # Of the table that the corpus was read from
+    origins: np.ndarray | None = None  # `hashes`, where `documents` are no longer the corpus's
 
     def __len__(self) -> int:
         return len(self.documents if self.index is None else self.index)
@@ -68,12 +70,19 @@ class Texts:
         lengths = np.diff(self.documents.offsets)
         return lengths if self.index is None else lengths[self.index]
 
+    @property
+    def hashes(self) -> np.ndarray | None:
+        "Of the texts that came from a corpus."
+        if (hashes := getattr(self.documents, "hashes", None)) is None:
+            return self.origins
+        return hashes if self.index is None else hashes[self.index]
+
     def targets_of(self, items: int | Sequence[int] | np.ndarray) -> np.ndarray:
         "The targets of `items`, which is one index or several."
         assert self.targets is not None
         return self.targets[items if self.index is None else self.index[items]]
 
-# %% ../../nbs/api/data/texts.ipynb #64334fcd
+# %% ../../nbs/api/data/texts.ipynb #70408596
 def as_corpus(corpus: Corpus | PathLike) -> Corpus:
     "`corpus`, opened if it is a path."
     return corpus if isinstance(corpus, Corpus) else Corpus(corpus)
@@ -95,6 +104,7 @@ def texts_of(
         counts=corpus.counts,
         fingerprint=corpus.fingerprint,
         path=str(corpus.path),
+        columns=corpus.manifest.get("columns"),
     )
     if labelled:
         if corpus.label_kind is None:

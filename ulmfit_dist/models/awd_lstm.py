@@ -6,65 +6,54 @@
 __all__ = ['LSTMLanguageModel', 'LSTMClassifier']
 
 # %% ../../nbs/api/models/awd_lstm.ipynb #4892e59c
-from fastai.text.models.awdlstm import AWD_LSTM
-from typing import Any
 from collections.abc import Callable
-from fastai.data.core import DataLoaders
-from .family import Description
-from .family import DocumentBody
-from .family import DocumentFamily
-from .lstm_layers import Encoder
-from .family import Footprint
-from ..data.loaders import KeyedLoader
-from fastai.learner import Learner
-from fastai.text.models.core import LinearDecoder
-from .family import ModelRequest
-from .lora import ONLY_TRANSFORMERS
-from .pooling import Pooler
-from fastai.text.models.core import PoolingLinearClassifier
-from .lstm_shapes import SIZES
-from fastai.text.models.core import SentenceEncoder
-from fastai.text.models.core import SequentialRNN
-from fastai.layers import SigmoidRange
-from .lstm_schedule import Stage
-from .family import Startable
-from .family import State
-from ..parallel.context import StepContext
-from torch import Tensor
-from .family import TokenBody
-from .family import TokenFamily
-from .family import TokenOutput
-from .family import Traits
-from ..errors import UlmfitError
-from .pooling import Windows
-from .lstm_shapes import architecture
-from fastai.text.models.awdlstm import awd_lstm_lm_config
-from ..errors import check_choice
-from .lstm_shapes import check_config
-from .lstm_schedule import classifier_stages
-from ..data.describe import counts_of
-from ..data.describe import describe_text
-from .lstm_shapes import encoder_of
-from ..storage import fingerprint
-from fastai.text.models.core import get_language_model
-from fastai.text.models.core import get_text_classifier
-from .keyed import has_hooks
-from .keyed import keyed
-from fastai.text.learner import language_model_learner
-from .lstm_schedule import lm_stages
-from .general import logits_in
-from torch import nn
-import numpy as np
 from dataclasses import replace
-from .lstm_schedule import student_stages
-from .lstm_schedule import taught_stages
-from fastai.text.learner import text_classifier_learner
+from typing import Any
+
+import numpy as np
 import torch
+from fastai.data.core import DataLoaders
+from fastai.layers import SigmoidRange
+from fastai.learner import Learner
+from fastai.text.learner import language_model_learner, text_classifier_learner
+from fastai.text.models.awdlstm import AWD_LSTM, awd_lstm_lm_config
+from fastai.text.models.core import (
+    LinearDecoder,
+    PoolingLinearClassifier,
+    SentenceEncoder,
+    SequentialRNN,
+    get_language_model,
+    get_text_classifier,
+)
+from torch import Tensor, nn
+
+from ..data.describe import counts_of, describe_text, vocabularies
+from ..data.loaders import KeyedLoader
+from ..errors import UlmfitError, check_choice
+from ulmfit_dist.models.family import (
+    Description,
+    DocumentBody,
+    DocumentFamily,
+    Footprint,
+    ModelRequest,
+    Startable,
+    State,
+    TokenBody,
+    TokenFamily,
+    TokenOutput,
+    Traits,
+)
+from .general import logits_in
+from .keyed import has_hooks, keyed, try_out
+from .lora import ONLY_TRANSFORMERS
+from .lstm_layers import Encoder, zero_state
+from .lstm_schedule import Stage, classifier_stages, lm_stages, student_stages, taught_stages
+from .lstm_shapes import SIZES, architecture, check_config, encoder_of
+from .pooling import Pooler, Windows
 from .transfer import transfer
-from .keyed import try_out
-from ..data.describe import vocabularies
+from ..parallel.context import StepContext
+from ..storage import fingerprint
 from ..tensors import weights_of
-from .lstm_layers import zero_state
 
 # %% ../../nbs/api/models/awd_lstm.ipynb #17c855e1
 def _is(module: object, cls: type[nn.Module]) -> bool:
@@ -226,7 +215,7 @@ class LSTMLanguageModel(_LSTM, TokenFamily):
     def stages(self, model: SequentialRNN, steps_per_epoch: int, pretrained: bool) -> list[Stage]:
         return lm_stages(_n_weights(model), steps_per_epoch, pretrained)
 
-# %% ../../nbs/api/models/awd_lstm.ipynb #2c7d77db
+# %% ../../nbs/api/models/awd_lstm.ipynb #1ba3cf34
 def _linears(model: SequentialRNN) -> list[nn.Linear]:
     return [layer for layer in model[1].modules() if isinstance(layer, nn.Linear)]
 
@@ -286,6 +275,9 @@ class LSTMClassifier(_LSTM, DocumentFamily):
 
     def taught_stages(self, model: SequentialRNN, steps_per_epoch: int) -> list[Stage]:
         return taught_stages(_n_weights(model), steps_per_epoch)
+
+    def head_layers(self, model: SequentialRNN) -> list[nn.Module]:
+        return [layer for layer in model[1].modules() if list(layer.parameters(recurse=False))]
 
     def embedding(self, model: SequentialRNN) -> nn.Embedding:
         return encoder_of(model).encoder

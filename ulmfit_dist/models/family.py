@@ -7,38 +7,27 @@ __all__ = ['State', 'M', 'Task', 'Description', 'ModelRequest', 'Footprint', 'Tr
            'activation_penalty', 'Family', 'Startable', 'TokenFamily', 'DocumentFamily']
 
 # %% ../../nbs/api/models/family.ipynb #83cfd3e3
-from typing import Any
-from collections.abc import Callable
-from fastai.callback.core import Callback
-from ..parallel.context import Cut
-from fastai.data.core import DataLoaders
-from enum import Enum
-from typing import Generic
-from ..data.dataset import Labels
-from ..data.streams import Lanes
-from fastai.learner import Learner
-from typing import NamedTuple
-from pathlib import Path
-from typing import Protocol
-from .lstm_schedule import Stage
-from ..parallel.context import StepContext
-from ..data.streams import Stream
-from torch import Tensor
-from ..corpus.tokenizers.kinds import TextTokenizer
-from typing import TypeVar
-from ..errors import UlmfitError
-from dataclasses import dataclass
-from dataclasses import field
 import json
-from ..tensors import load_tensors
-from ..tensors import load_weights
-from torch import nn
 import re
-from dataclasses import replace
-from ..tensors import save_tensors
-from ..tensors import seeded
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
 import torch
-from ..tensors import weights_of
+from fastai.callback.core import Callback
+from fastai.data.core import DataLoaders
+from fastai.learner import Learner
+from torch import Tensor, nn
+
+from ..corpus.tokenizers.kinds import TextTokenizer
+from ..data.dataset import Labels
+from ..data.streams import Lanes, Stream
+from ..errors import UlmfitError
+from .lstm_schedule import Stage
+from ..parallel.context import Cut, StepContext
+from ..tensors import load_tensors, load_weights, save_tensors, seeded, weights_of
 
 # %% ../../nbs/api/models/family.ipynb #00201c64
 class Task(Enum):
@@ -244,7 +233,7 @@ class Family(Generic[M]):
     def read(self, folder: Path) -> dict[str, Tensor]:
         return load_tensors(folder / "model.safetensors")
 
-# %% ../../nbs/api/models/family.ipynb #6092ad3a
+# %% ../../nbs/api/models/family.ipynb #a2f40d17
 class Startable(Family[M]):
     "A family that makes its own learners."
 
@@ -253,6 +242,10 @@ class Startable(Family[M]):
     def linear_head(self, model: M) -> nn.Linear | None:
         "The classifier's whole head, if that is one layer on vectors that are useful without training."
         return None
+
+    def head_layers(self, model: M) -> list[nn.Module]:
+        "The layers of a classifier's head that have weights. The last is the linear one that gives its outputs."
+        raise NotImplementedError
 
     def embedding(self, model: M) -> nn.Embedding | None:
         "The table of its words' vectors, if a teacher's may be put there."
@@ -285,7 +278,7 @@ class Startable(Family[M]):
         "What the commands add to its learner."
         return []
 
-# %% ../../nbs/api/models/family.ipynb #f21d9d86
+# %% ../../nbs/api/models/family.ipynb #580b19ec
 class TokenFamily(Family[M]):
     "A family of language models."
 
@@ -324,6 +317,10 @@ class DocumentFamily(Family[M]):
 
     def body(self, model: M, context: StepContext, ids: Tensor) -> DocumentBody:
         raise NotImplementedError
+
+    def vectors(self, model: M, context: StepContext, ids: Tensor) -> Tensor:
+        "A vector for each document: by default, what its head is given."
+        return self.body(model, context, ids).forward(len(ids), 0).flatten(1)
 
     def chunk_length(self, model: M) -> int | None:
         "How many tokens of a document it reads at a time, if not all."

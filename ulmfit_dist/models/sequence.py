@@ -6,54 +6,41 @@
 __all__ = ['LSTM_ONLY', 'Framing', 'pool', 'SequenceClassifier', 'sequence_groups', 'TransformerClassifier']
 
 # %% ../../nbs/api/models/sequence.ipynb #3a20785e
-from typing import Any
-from .transformer import CausalTransformer
-from fastai.data.core import DataLoaders
-from .family import Description
-from .family import DocumentBody
-from ..data.dataset import Labels
-from fastai.learner import Learner
-from .masked import MaskedTransformer
-from .family import ModelRequest
-from .general import ModuleClassifier
-from pathlib import Path
-from .pretrained import SavedByTransformers
-from .lstm_schedule import Stage
-from .family import Startable
-from ..parallel.context import StepContext
-from typing import TYPE_CHECKING
-from torch import Tensor
-from ..corpus.tokenizers.kinds import TextTokenizer
-from .family import Traits
-from ..errors import UlmfitError
-from .lora import add_adapters
-from .pretrained import blocks_of
-from typing import cast
-from .pretrained import check_request
 import copy
-from dataclasses import dataclass
-from .lstm_schedule import epochs_for
-from .pretrained import grow_embedding
-from .pretrained import is_transformer
-from ..tensors import load_tensors
-from .pretrained import load_transformer
-from ..tensors import load_weights
-from .lora import merged
-from .pretrained import new_transformer
-from torch import nn
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
 import numpy as np
-from .pretrained import positions_of
-from dataclasses import replace
-from ..tensors import save_tensors
-from ..environment import say
-from ..tensors import seeded
-from .pretrained import settings_of_start
-from .masked import special_ids
-from .transformer import starting_transformer
 import torch
-from .pretrained import weights_mark
-from ..tensors import weights_of
-from .lora import without_fixed
+from fastai.data.core import DataLoaders
+from fastai.learner import Learner
+from torch import Tensor, nn
+
+from ..corpus.tokenizers.kinds import TextTokenizer
+from ..data.dataset import Labels
+from ..environment import say
+from ..errors import UlmfitError
+from .family import Description, DocumentBody, ModelRequest, Startable, Traits
+from .general import ModuleClassifier
+from .lora import add_adapters, merged, without_fixed
+from .lstm_schedule import Stage, epochs_for
+from .masked import MaskedTransformer, special_ids
+from ulmfit_dist.models.pretrained import (
+    SavedByTransformers,
+    blocks_of,
+    check_request,
+    grow_embedding,
+    is_transformer,
+    load_transformer,
+    new_transformer,
+    positions_of,
+    settings_of_start,
+    weights_mark,
+)
+from .transformer import CausalTransformer, starting_transformer
+from ..parallel.context import StepContext
+from ..tensors import load_tensors, load_weights, save_tensors, seeded, weights_of
 
 # %% ../../nbs/api/models/sequence.ipynb #06ab4d68
 if TYPE_CHECKING:
@@ -95,7 +82,7 @@ def pool(states: Tensor, mask: Tensor, way: str) -> Tensor:
         return states.masked_fill(mask[..., None] == 0, -torch.inf).amax(1)
     return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
-# %% ../../nbs/api/models/sequence.ipynb #4e8ae42a
+# %% ../../nbs/api/models/sequence.ipynb #46a7c6dc
 class SequenceClassifier(nn.Module):
     "Wraps `hf`: a model for sequence classification, or with `sentence` settings a bare one, which gets a head."
 
@@ -114,9 +101,10 @@ class SequenceClassifier(nn.Module):
         self.framing = Framing(opening, closing, room, cast(int, tokenizer.eos_id), tokenizer.padding_id)
 
     def embed(self, ids: Tensor) -> Tensor:
-        "A sentence encoder's vector for each row."
+        "A sentence encoder's vector for each row; for any other model, the mean of its last states."
         ids, mask = self.framing(ids)
-        return pool(self.hf(input_ids=ids, attention_mask=mask)[0], mask, self.sentence["pooling"])
+        states = self.hf.base_model(input_ids=ids, attention_mask=mask)[0]
+        return pool(states, mask, self.sentence.get("pooling", "mean"))
 
     def forward(self, ids: Tensor) -> Tensor:
         if self.head:
@@ -164,7 +152,7 @@ def _with_new_head(
     grow_embedding(hf, len(tokenizer.vocab))
     return hf
 
-# %% ../../nbs/api/models/sequence.ipynb #91ebf4c5
+# %% ../../nbs/api/models/sequence.ipynb #ae206250
 LSTM_ONLY = ("lin_ftrs", "ps", "seq_len", "alpha", "beta")
 
 
@@ -228,6 +216,13 @@ class TransformerClassifier(SavedByTransformers, Startable[SequenceClassifier], 
 
     def linear_head(self, model: Any) -> nn.Linear | None:
         return model.head
+
+    def head_layers(self, model: SequenceClassifier) -> list[nn.Module]:
+        body = set(model.hf.base_model.modules())
+        return [layer for layer in model.modules() if layer not in body and list(layer.parameters(recurse=False))]
+
+    def vectors(self, model: SequenceClassifier, context: StepContext, ids: Tensor) -> Tensor:
+        return model.embed(ids)
 
     def adapts(self, start: object) -> bool:
         return not settings_of_start(start)  # A sentence encoder has no head for words, and would forget its pooling

@@ -6,20 +6,14 @@
 __all__ = ['SEED', 'Training', 'Recipe', 'Sampling', 'Predicting', 'Forecast']
 
 # %% ../../nbs/api/options/groups.ipynb #59653964
-from .reading import Column
-from .fields import Options
-from .fields import Rule
-from .fields import SWITCH
-from ..errors import UlmfitError
-from dataclasses import dataclass
 import json
 import math
-from .fields import number
-from .fields import one_of
-from .fields import option
-from .fields import parse_size
 from contextlib import suppress
-from .fields import whole
+from dataclasses import dataclass
+
+from ..errors import UlmfitError
+from .fields import SWITCH, Options, Rule, number, one_of, option, parse_size, whole
+from .reading import Column
 
 # %% ../../nbs/api/options/groups.ipynb #00aafa49
 def _rows_or_auto(text: str) -> int | str:
@@ -51,7 +45,7 @@ _SIZE = one_of("tiny", "small", "base")
 _BITS = Rule("8 or 32", lambda bits: bits in (8, 32), int)
 _ROWS = whole(1, 10**6)
 
-# %% ../../nbs/api/options/groups.ipynb #a234c1d8
+# %% ../../nbs/api/options/groups.ipynb #e6fd5405
 @dataclass(frozen=True)
 class Training(Options):
     "How a model is trained. What has no default here follows the model and the data."
@@ -61,7 +55,9 @@ class Training(Options):
         "tiny, small or base; by default that of the starting model, or else base, or what suits the text in fit",
         _SIZE,
     )
-    epochs: int | None = option(None, "epochs in all, the frozen ones included", whole(1, 10**6), "N")
+    epochs: int | None = option(
+        None, "epochs in all, the frozen ones included; raise it to continue a finished run", whole(1, 10**6), "N"
+    )
     lr: float | None = option(None, "the peak learning rate of the unfrozen model", _RATE)
     bs: int | None = option(None, "rows in one step, over all processes", _ROWS, "ROWS")
     seq_len: int = option(72, "tokens in a row, or in a chunk of a document", _ROWS, "TOKENS")
@@ -112,7 +108,7 @@ class Training(Options):
         None, "checkpoint this often, besides every epoch and ten minutes", whole(), "STEPS", result=False
     )
 
-# %% ../../nbs/api/options/groups.ipynb #c168d1f4
+# %% ../../nbs/api/options/groups.ipynb #063a0daf
 @dataclass(frozen=True)
 class Recipe(Options):
     "The stages of `fit`. Its epochs, lr, drop_mult and wd are the classifier's."
@@ -156,6 +152,25 @@ class Predicting(Options):
     "How documents are labelled."
 
     bs: int = option(64, "documents at a time", whole(), "ROWS", result=False)
+    keep: Column | None = option(
+        None,
+        "a column to copy to the results; outside tables, text, label or file",
+        metavar="COLUMN",
+        repeats=True,
+        only=("predict",),
+    )
+    top: int | None = option(None, "also give this many likeliest classes", whole(), "K", only=("predict",))
+    min_probability: float | None = option(
+        None,
+        "withhold a label that is less likely than this",
+        number("from 0 to 1, such as 0.8", lambda p: 0 <= p <= 1),
+        "P",
+        only=("predict",),
+    )
+    explain: bool = option(False, "also give the words that mattered", SWITCH, only=("predict",))
+    out: object = option(
+        None, "write a .csv, .jsonl or .parquet file instead of printing", metavar="FILE", only=("predict",)
+    )
 
 
 @dataclass(frozen=True)

@@ -5,22 +5,15 @@
 # %% auto #0
 __all__ = ['FORMATS', 'DELIMITERS', 'LABEL_KINDS', 'Column', 'Reading', 'Tokenizing']
 
-# %% ../../nbs/api/options/reading.ipynb #2d026d78
-from collections.abc import Callable
-from concurrent.futures import Executor
-from .fields import Options
-from .fields import Rule
-from .fields import SWITCH
-from collections.abc import Sequence
-from .fields import TEXT
-from dataclasses import dataclass
-from .fields import number
-from .fields import one_of
-from .fields import option
+# %% ../../nbs/api/options/reading.ipynb #0ec974ce
 import re
-from .fields import whole
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
 
-# %% ../../nbs/api/options/reading.ipynb #ebcf6888
+from .fields import SWITCH, TEXT, Options, Rule, number, one_of, option, whole
+
+# %% ../../nbs/api/options/reading.ipynb #177dcb09
 FORMATS = (
     "files, lines, paragraphs, wikitext, wikiextractor, wikipedia, fasttext, csv, tsv, tsv-plain, table, workbook, "
     "json, jsonl, parquet or arrow"
@@ -29,6 +22,7 @@ DELIMITERS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space":
 LABEL_KINDS = ["single", "multi", "regression"]
 Column = str | int | Sequence[str | int]  # By name, or by position from 0
 _PREPARING = ("prepare", "fit")
+_LABELLED = (*_PREPARING, "evaluate")
 
 
 def _is_encoding(name: object) -> bool:
@@ -66,9 +60,9 @@ class Reading(Options):
         "a table's label column, or several, or none; by default label, labels or category",
         metavar="COLUMN",
         repeats=True,
-        only=_PREPARING,
+        only=_LABELLED,
     )
-    label_delim: str | None = option(None, "what separates several labels in one cell", metavar="TEXT", only=_PREPARING)
+    label_delim: str | None = option(None, "what separates several labels in one cell", metavar="TEXT", only=_LABELLED)
     label_kind: str | None = option(
         None, "single, multi or regression; by default what the labels suggest", one_of(*LABEL_KINDS), only=_PREPARING
     )
@@ -82,6 +76,11 @@ class Reading(Options):
     sheet: str | int | None = option(
         None, "a workbook's sheet, by name or from 0, or the key that holds a JSON file's rows", metavar="NAME"
     )
+    # The rest are no options: whatever reads a source for a trained model sets them
+    trained_text: Sequence[str | int] = field(default=(), repr=False)  # The columns to prefer, where none is named
+    trained_labels: Sequence[str | int] = field(default=(), repr=False)
+    kept: Sequence[str | int] = field(default=(), repr=False)  # The columns whose cells documents carry along
+    every_row: bool = field(default=False, repr=False)  # Whether empty rows and lines are documents without text
 
 # %% ../../nbs/api/options/reading.ipynb #03bb6764
 _LANGUAGE = Rule("a code such as en or sv", lambda code: bool(re.fullmatch(r"\w{2,20}", str(code))))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-# %% ../../nbs/api/predict/meaning.ipynb #06dd83d0
+# %% ../../nbs/api/predict/meaning.ipynb #91322b57
 Result = dict[str, object]
 MISSING: Result = {"label": None, "probability": None}
 
@@ -32,7 +32,7 @@ class Meaning:
         return cls(head["label_kind"], head["classes"], head.get("temperature", 1.0), thresholds)
 
     def outputs(self, logits: np.ndarray) -> np.ndarray:
-        "Probabilities, or values, from `logits` of the shape (directions, documents, classes). Directions are averaged."
+        "Probabilities, or values, averaged over the directions of `logits`: (directions, documents, classes)."
         if self.kind == "regression":
             return logits.mean(0)
         scaled = logits.astype(np.float64) / self.temperature

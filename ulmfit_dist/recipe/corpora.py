@@ -5,25 +5,22 @@
 # %% auto #0
 __all__ = ['TRAINED_IN', 'TEACHERS_CORPUS', 'Inputs', 'Corpora', 'prepare_corpora', 'prepare_for_teacher', 'hash_of']
 
-# %% ../../nbs/api/recipe/corpora.ipynb #bc6cf125
-from ..options.reading import Column
-from ..corpus.store import Corpus
-from ..corpus.columns import Document
+# %% ../../nbs/api/recipe/corpora.ipynb #7febe4f3
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple
+
+from ..bundle.store import Bundle
+from ..corpus.columns import Document
+from ..corpus.prepare import Precedent, classes_of, plan_tokenizer, prepare
 from ..corpus.readers import Reader
-from ..options.reading import Reading
-from ..resume.record import Run
-from ..corpus.sources import Source
-from ..corpus.tokenizers.kinds import TextTokenizer
-from ..options.reading import Tokenizing
-from ..errors import UlmfitError
-from dataclasses import dataclass
 from ..corpus.shards import hash_text
-from ..corpus.prepare import plan_tokenizer
-from ..corpus.prepare import prepare
-from ..corpus.tokenizers.kinds import repair
-from dataclasses import replace
+from ..corpus.sources import Source
+from ..corpus.store import Corpus
+from ..corpus.tokenizers.kinds import TextTokenizer, repair
+from ..errors import UlmfitError
+from ..options.reading import Column, Reading, Tokenizing
+from ..resume.record import Run
 
 # %% ../../nbs/api/recipe/corpora.ipynb #fedf7e78
 def _text_reader(reading: Reading, mark_fields: bool) -> Reader:
@@ -82,7 +79,7 @@ class Corpora(NamedTuple):
     text: Corpus  # The language model's
     labelled: Corpus  # The classifier's, with the same vocabulary
 
-# %% ../../nbs/api/recipe/corpora.ipynb #fcd9a1bd
+# %% ../../nbs/api/recipe/corpora.ipynb #fe809040
 TRAINED_IN = {
     "general": ["pretrain"],
     "text": ["finetune"],
@@ -98,6 +95,7 @@ def prepare_corpora(
     tokenizing: Tokenizing,
     seed: int,
     taught: list[str] | None = None,  # All that a student will read, where there is no language model to prepare for
+    start: Bundle | None = None,  # A classifier that is being trained further
 ) -> Corpora:
     trained_on = {name: run.trained_on(stages) for name, stages in TRAINED_IN.items()}
 
@@ -119,6 +117,7 @@ def prepare_corpora(
             seed,
             trained_on[name],
             quiet=name == "text" or run.folder != run.top,
+            precedent=Precedent(classes_of(start), start.vocab if start else (), by_chance=not run.record),
         )
 
     general = None
@@ -137,7 +136,7 @@ def prepare_corpora(
     labelled = make("labelled", inputs.source, inputs.valid, text.tokenizer, reading, where)
     return Corpora(general, text, labelled)
 
-# %% ../../nbs/api/recipe/corpora.ipynb #c8007dcd
+# %% ../../nbs/api/recipe/corpora.ipynb #00873863
 TEACHERS_CORPUS = "teacher-labelled"
 
 
@@ -149,12 +148,23 @@ def prepare_for_teacher(
     tokenizing: Tokenizing,
     seed: int,
     mark_fields: bool,  # As the student's tokenizer would
+    start: Bundle | None,  # A classifier that is being trained further
 ) -> Corpus:
     where = Tokenizing(workers=tokenizing.workers, executor=tokenizing.executor)
     path = run.folder / "corpora" / TEACHERS_CORPUS
     trained_on = run.trained_on(["teacher/fold0", "teacher/tuned"])
     return prepare(
-        inputs.source, inputs.valid, path, tokenizer, reading, where, seed, trained_on, mark_fields, quiet=True
+        inputs.source,
+        inputs.valid,
+        path,
+        tokenizer,
+        reading,
+        where,
+        seed,
+        trained_on,
+        mark_fields,
+        quiet=True,
+        precedent=Precedent(classes_of(start)),
     )
 
 # %% ../../nbs/api/recipe/corpora.ipynb #b64f3aca

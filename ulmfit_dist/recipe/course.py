@@ -6,53 +6,35 @@
 __all__ = ['Start', 'start_of', 'Material', 'Course']
 
 # %% ../../nbs/api/recipe/course.ipynb #ac04c751
-from ..bundle.store import Bundle
-from .corpora import Corpora
-from .teacher import Faculty
-from .plan import FitPlan
-from .folds import Fold
-from .corpora import Inputs
-from .stages import Lesson
-from ..errors import MismatchError
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
-from .augment import Pool
-from ..options.reading import Reading
-from ..options.groups import Recipe
-from .stages import Result
-from ..resume.record import Run
-from ..models.family import Startable
-from ..models.family import Task
-from .teacher import Teacher
-from ..corpus.tokenizers.kinds import TextTokenizer
-from ..options.reading import Tokenizing
-from ..options.groups import Training
-from ..errors import UlmfitError
-from .folds import all_of
-from functools import cached_property
-from typing import cast
-from ..models.transfer import check_same_text
-from .augment import common_words
-from dataclasses import dataclass
-from ..corpus.tokenizers.kinds import from_hf
-from .selftrain import guess_labels
-from ..models.pretrained import is_transformer
-from .folds import lesson_of
+from typing import NamedTuple, cast
+
 import numpy as np
-from functools import partial
-from .augment import pool_of
-from .corpora import prepare_corpora
-from dataclasses import replace
+
 from ..bundle.hub import resolve_start
-from ..environment import say
-from ..models.registry import starter
-from .augment import syllabus
-from .distil import taught_lesson
+from ..bundle.store import Bundle
+from ..corpus.tokenizers.kinds import TextTokenizer, from_hf
 from ..data.texts import texts_of
-from .stages import train_classifier
-from .stages import train_lm
-from .selftrain import with_guesses
+from ..environment import say
+from ..errors import MismatchError, UlmfitError
+from ..models.family import Startable, Task
+from ..models.pretrained import is_transformer
+from ..models.registry import starter
+from ..models.transfer import check_same_text
+from ..options.groups import Recipe, Training
+from ..options.reading import Reading, Tokenizing
+from .augment import Pool, common_words, pool_of, syllabus
+from .corpora import Corpora, Inputs, prepare_corpora
+from .distil import taught_lesson
+from .folds import Fold, all_of, lesson_of
+from .plan import FitPlan
+from .selftrain import guess_labels, with_guesses
+from .stages import Lesson, Result, train_classifier, train_lm
+from .teacher import Faculty, Teacher
 from .words import word_start
+from ..resume.record import Run
 
 # %% ../../nbs/api/recipe/course.ipynb #8dd1e285
 class Start(NamedTuple):
@@ -82,7 +64,7 @@ def start_of(start_from: object, backwards: bool, tokenizing: Tokenizing) -> Sta
         raise MismatchError(f"The starting model has another tokenizer ({kind}) than --tok {asked}. Leave out --tok.")
     return Start(model, tokenizer, family)
 
-# %% ../../nbs/api/recipe/course.ipynb #e5cf53d5
+# %% ../../nbs/api/recipe/course.ipynb #7609e222
 class Material(NamedTuple):
     "What the classifiers of one fold learn from."
 
@@ -103,6 +85,7 @@ class Course:
     tokenizer: TextTokenizer  # Perhaps without its vocabulary yet
     seed: int
     faculty: Faculty | None
+    classifier_start: Bundle | None = None  # What `--from` names, if that is a classifier
 
     @cached_property
     def pool(self) -> Pool:
@@ -111,7 +94,16 @@ class Course:
 
     def material(self, run: Run, fold: Fold | None = None, shared: Corpora | None = None) -> Material:
         "A student that starts from a teacher's words gets a vocabulary for its fold; any other has the `shared` one."
-        prepare = partial(prepare_corpora, run, self.inputs, self.tokenizer, self.reading, self.tokenizing, self.seed)
+        prepare = partial(
+            prepare_corpora,
+            run,
+            self.inputs,
+            self.tokenizer,
+            self.reading,
+            self.tokenizing,
+            self.seed,
+            start=self.classifier_start,
+        )
         if not self.faculty:
             return Material(shared or prepare(), fold, [])
         theirs = self.faculty.corpus
@@ -138,7 +130,14 @@ class Course:
         return start
 
     def classifier(
-        self, run: Run, material: Material, start: object, training: Training, teacher: Teacher | None, rounds: int = 0
+        self,
+        run: Run,
+        material: Material,
+        start: object,
+        training: Training,
+        teacher: Teacher | None,
+        head_from: Bundle | None,
+        rounds: int = 0,
     ) -> Result:
         "A classifier on the labels and the teacher's, and one more for each round of self-training."
         text, corpus = material.corpora.text, material.corpora.labelled
@@ -151,17 +150,17 @@ class Course:
             lesson = taught_lesson(lesson, corpus.tokenizer, material.asked, teacher.outputs(rows), teacher.memo.mark)
         first, *others = [*(run.stage(f"round{i}") for i in range(rounds)), run]
         say(f"Training the classifier in {first.folder}.")
-        result = train_classifier(corpus, first, start, training, lesson)
+        result = train_classifier(corpus, first, start, training, lesson, head_from)
         texts = texts_of(corpus, "train", training.backwards, labelled=True)
         for i, stage in enumerate(others, 1):
             say(f"Self-training, round {i} of {rounds}, in {stage.folder}.")
             pairs = guess_labels(Path(result["bundle"]), text, corpus, stage.folder / "guesses.json", self.seed, i)
             lesson = Lesson(with_guesses(texts, text, pairs), guessed=True)
-            result = train_classifier(corpus, stage, start, training, lesson)
+            result = train_classifier(corpus, stage, start, training, lesson, head_from)
         return result
 
     def cross_validate(
-        self, run: Run, folds: list[Fold], corpora: Corpora, start: object, training: Training
+        self, run: Run, folds: list[Fold], corpora: Corpora, start: object, training: Training, head_from: Bundle | None
     ) -> tuple[Result, list[tuple[np.ndarray, np.ndarray]]]:
         "The validation loss and the metric over all that `folds` hold out, and their teachers' outputs and targets."
         results, answers = [], []
@@ -169,7 +168,9 @@ class Course:
             say(f"Scoring: fold {i + 1} of {len(folds)} holds out {len(fold.held):,} labels.")
             stage = run.stage(name := f"fold{i}")
             teacher = self.faculty.teacher(name) if self.faculty else None
-            results.append(self.classifier(stage, self.material(stage, fold, corpora), start, training, teacher))
+            results.append(
+                self.classifier(stage, self.material(stage, fold, corpora), start, training, teacher, head_from)
+            )
             if self.faculty and teacher:
                 answers.append(self.faculty.held_out(name, teacher))
         names = [name for name in ("valid_loss", "accuracy", "accuracy_multi", "mse") if name in results[0]]

@@ -6,21 +6,23 @@
 __all__ = ['SHARPNESS', 'taught_lesson', 'folder_size', 'keep_teacher']
 
 # %% ../../nbs/api/recipe/distil.ipynb #61ad323a
-from ..corpus.store import Corpus
-from ..data.texts import InMemory
-from .stages import Lesson
-from pathlib import Path
-from ..resume.record import Run
-from .teacher import Teacher
-from ..corpus.tokenizers.kinds import TextTokenizer
-from ..storage import fingerprint
-from .corpora import hash_of
-from ..bundle.store import is_whole
-import numpy as np
-from ..parallel.group import on_main
 from dataclasses import replace
+from pathlib import Path
 
-# %% ../../nbs/api/recipe/distil.ipynb #aaa7504c
+import numpy as np
+
+from ..bundle.store import is_whole
+from ..corpus.store import Corpus
+from ..corpus.tokenizers.kinds import TextTokenizer
+from ..data.texts import InMemory
+from ..parallel.group import on_main
+from .corpora import hash_of
+from .stages import Lesson
+from .teacher import Teacher
+from ..resume.record import Run
+from ..storage import fingerprint
+
+# %% ../../nbs/api/recipe/distil.ipynb #9d39b4f8
 SHARPNESS = 2.0  # The power that probabilities are raised to; a teacher that had few labels is too unsure
 
 
@@ -42,6 +44,7 @@ def taught_lesson(
         documents=InMemory([labelled[i] for i in range(len(labelled))] + tokenizer.encode(texts)),
         targets=np.concatenate([targets, outputs]),
         index=None,
+        origins=labelled.hashes,
         guesses=fingerprint([mark, labelled.guesses, [*map(hash_of, texts)]]),
     )
     return Lesson(train, real.valid, soft=True)

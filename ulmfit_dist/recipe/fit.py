@@ -5,76 +5,48 @@
 # %% auto #0
 __all__ = ['fit_ulmfit']
 
-# %% ../../nbs/api/recipe/fit.ipynb #c93444a7
-from typing import Any
-from ..bundle.store import Bundle
-from ..predict.classify import Classifier
-from .corpora import Corpora
-from ..corpus.store import Corpus
-from .course import Course
-from .teacher import Faculty
-from .plan import FitPlan
-from ..resume.saver import GO_BACK
-from .corpora import Inputs
+# %% ../../nbs/api/recipe/fit.ipynb #beaa46fe
 from collections.abc import Iterator
-from .folds import MOST_FOLDS
-from .course import Material
-from ..errors import MismatchError
-from ..models.lora import ONLY_TRANSFORMERS
+from dataclasses import asdict, replace
 from pathlib import Path
-from ..storage import PathLike
-from ..corpus.readers import Reader
-from ..options.reading import Reading
-from ..options.groups import Recipe
-from .stages import Result
-from ..resume.record import Run
-from ..corpus.sources import Source
-from .course import Start
-from .corpora import TEACHERS_CORPUS
-from .teacher import TEACHER_STAGES
-from .corpora import TRAINED_IN
-from ..corpus.tokenizers.kinds import TextTokenizer
-from ..options.reading import Tokenizing
-from ..options.groups import Training
-from ..errors import UlmfitError
-from .plan import as_teacher
-from dataclasses import asdict
-from .teachers import at_revision
-from typing import cast
-from ..corpus.workshop import check_corpus_folder
-from ..data.loaders import check_enough_tokens
-from .stages import check_patience
-from .teacher import check_teacher
-from ..data.loaders import clas_dls
-from .stages import class_weights
-from .selftrain import default_rounds
-from .distil import folder_size
-from .folds import folds_of
-from ..storage import has_curves
-from ..storage import has_manifest
-from ..storage import is_json_with
-from ..report.verdict import is_scores
-from .distil import keep_teacher
-from ..options.fields import keywords
-from .plan import make_plan
-from ..storage import not_ours
+from typing import Any, cast
+
 import numpy as np
-from ..parallel.group import on_main
-from ..resume.record import open_run
+from .calibration import calibrate
+
+from ..bundle.store import Bundle, read_bundle
+from ..bundle.writing import retire_twin, twin_folder
 from ..corpus.prepare import plan_tokenizer
-from .corpora import prepare_for_teacher
-from ..bundle.store import read_bundle
-from dataclasses import replace
-from ..bundle.writing import retire_twin
+from ..corpus.readers import Reader
+from ..corpus.sources import Source
+from ..corpus.store import Corpus, scored_rows
+from ..corpus.tokenizers.kinds import TextTokenizer
+from ..corpus.workshop import check_corpus_folder
+from ..data.loaders import check_enough_tokens, clas_dls
 from ..environment import say
-from .scores import scores_of
-from .plan import size_for
-from .course import start_of
-from .survey import survey
-from ..bundle.writing import twin_folder
-from .selftrain import unlabelled_in
-from ..parallel.group import wait_for_all
+from ..errors import MismatchError, UlmfitError
+from ..models.lora import ONLY_TRANSFORMERS
+from ..options.fields import keywords
+from ..options.groups import Recipe, Training
+from ..options.reading import Reading, Tokenizing
+from ..parallel.group import on_main, wait_for_all
 from ..parallel.watchdog import watching
+from ..predict.classify import Classifier
+from .corpora import TEACHERS_CORPUS, TRAINED_IN, Corpora, Inputs, prepare_for_teacher
+from .course import Course, Material, Start, start_of
+from .distil import folder_size, keep_teacher
+from .folds import MOST_FOLDS, folds_of
+from .plan import FitPlan, as_teacher, make_plan, size_for
+from .scores import scores_of
+from .selftrain import default_rounds, unlabelled_in
+from .stages import Result, check_patience, class_weights, head_to_keep, say_overlap
+from .survey import survey
+from .teacher import TEACHER_STAGES, Faculty, check_teacher
+from .teachers import at_revision
+from ..report.verdict import is_scores
+from ..resume.record import Run, open_run
+from ..resume.saver import GO_BACK
+from ..storage import PathLike, has_curves, has_manifest, is_json_with, not_ours
 
 # %% ../../nbs/api/recipe/fit.ipynb #04ff3db3
 def _stage_names(recipe: Recipe, inputs: Inputs) -> list[str]:
@@ -144,7 +116,7 @@ def _teacher_start(plan: FitPlan, recipe: Recipe, lang: str) -> Start:
             teacher = at_revision(str(plan.teacher).removeprefix("hf:"), plan.revision)
         return start_of(teacher, False, Tokenizing(lang=lang))
 
-# %% ../../nbs/api/recipe/fit.ipynb #a24615de
+# %% ../../nbs/api/recipe/fit.ipynb #2c804b68
 def _course(
     run: Run,
     inputs: Inputs,
@@ -159,7 +131,8 @@ def _course(
         reading = replace(reading, valid_pct=0)
     if plan.subwords:
         tokenizing = replace(tokenizing, tok="sentencepiece")
-    if plan.from_words:
+    classifier = start.model if run.record and isinstance(start.model, Bundle) and start.model.labels else None
+    if plan.from_words or classifier and recipe.lm_epochs is None:  # A head is of no use on another encoder
         recipe = replace(recipe, lm_epochs=0)
     if recipe.lm_epochs is None and not run.choose("adapting", start.family.adapts(start.model)):
         say("A sentence encoder is not adapted to the text first; --lm-epochs asks for that.")
@@ -169,21 +142,28 @@ def _course(
     if plan.teacher:
         model, theirs, _ = _teacher_start(plan, recipe, tokenizing.lang)
         corpus = prepare_for_teacher(
-            run, inputs, cast(TextTokenizer, theirs), reading, tokenizing, training.seed, tokenizer.uses_rules
+            run,
+            inputs,
+            cast(TextTokenizer, theirs),
+            reading,
+            tokenizing,
+            training.seed,
+            tokenizer.uses_rules,
+            classifier,
         )
         clas_dls(corpus)
         check_teacher(model, corpus)
         faculty = Faculty(run.stage("teacher"), corpus, model, training, plan.tunes)
         if not plan.from_words:  # The language model and the teacher both read it
             inputs = replace(inputs, unlabelled=_rereadable(inputs.unlabelled))
-    return Course(inputs, plan, recipe, reading, tokenizing, tokenizer, training.seed, faculty)
+    return Course(inputs, plan, recipe, reading, tokenizing, tokenizer, training.seed, faculty, classifier)
 
 
 def _rereadable(source: Source | None) -> Source | None:
     members = [list(member) if isinstance(member, Iterator) else member for member in source.members] if source else []
     return source and Source(members, source.name)
 
-# %% ../../nbs/api/recipe/fit.ipynb #4dd37d2c
+# %% ../../nbs/api/recipe/fit.ipynb #1c9e382a
 def _announce(course: Course, material: Material, training: Training, rounds: int, n_folds: int) -> None:
     general, text, labelled = material.corpora
     steps = [
@@ -202,7 +182,7 @@ def _announce(course: Course, material: Material, training: Training, rounds: in
 def _join(folder: Path, corpus: Corpus) -> dict[str, float]:
     "Put the backward classifier inside the forward one's bundle, and score their average where that can be done."
     read_bundle(twin_folder(folder)).write(twin_folder(folder / "bundle"))
-    rows = corpus.valid.labelled
+    rows = scored_rows(corpus)
     if corpus.label_kind != "single" or not len(rows):
         return {}
     outputs = Classifier(folder).outputs([corpus.valid[row] for row in rows]).numpy()
@@ -218,32 +198,35 @@ def _accuracy(answers: list[tuple[np.ndarray, np.ndarray]]) -> dict[str, float]:
 def _directions(recipe: Recipe, training: Training) -> list[bool]:
     return [False, True] if recipe.bidirectional else [training.backwards]
 
-# %% ../../nbs/api/recipe/fit.ipynb #c167f0dc
+# %% ../../nbs/api/recipe/fit.ipynb #1e6c8c4b
 def _fit(run: Run, course: Course, starts: list[Start], training: Training) -> Result:
     "The recipe, in a run that is open."
     recipe, faculty = course.recipe, course.faculty
     material = course.material(run)
     general, text, labelled = corpora = material.corpora
+    heads = [head_to_keep(run, start.model, labelled) for start in starts]
     rounds = recipe.self_training
     if rounds is None:
-        rounds = default_rounds(text, labelled) if starts[0].family.student_config and not faculty else 0
+        guesses = starts[0].family.student_config and not faculty and not heads[0]
+        rounds = default_rounds(text, labelled) if guesses else 0
         rounds = run.choose(f"rounds for {labelled.fingerprint}", rounds)
     if run.record and starts[0].model is None and training.size is None:
         training = replace(training, size=run.choose("size", size_for((general or text).train.n_tokens)))
     folds = folds_of(labelled, training.seed) if course.plan.cross_validates else []
     _check_corpora(corpora, training, rounds)
     _announce(course, material, training, rounds, len(folds))
+    say_overlap(labelled)
     wait_for_all(run.group)
     with watching():
         teacher = faculty.teacher() if faculty else None
         results, trained = [], []
-        for stage, start, backwards in zip(
-            [run, replace(run, folder=twin_folder(run.folder))], starts, _directions(recipe, training)
+        for stage, start, head, backwards in zip(
+            [run, replace(run, folder=twin_folder(run.folder))], starts, heads, _directions(recipe, training)
         ):
             one_way = replace(training, backwards=backwards)
             model = course.language_model(stage, corpora, start.model, one_way)
-            results.append(course.classifier(stage, material, model, one_way, teacher, rounds))
-            trained.append((model, one_way))
+            results.append(course.classifier(stage, material, model, one_way, teacher, head, rounds))
+            trained.append((model, one_way, head))
         result = results[0]
         if recipe.bidirectional:
             scores = on_main(run.group, lambda: _join(run.folder, labelled))
@@ -258,6 +241,7 @@ def _fit(run: Run, course: Course, starts: list[Start], training: Training) -> R
         if folds:
             scores, answers = course.cross_validate(run, folds, corpora, *trained[0])
             result = result | scores
+        calibrate(run, labelled, [fold.held for fold in folds])
     if faculty:
         result = result | {"teacher": kept | _accuracy(answers)}
     result = result | {"bytes": on_main(run.group, lambda: folder_size(run.folder / "bundle"))}

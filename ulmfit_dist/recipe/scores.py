@@ -5,29 +5,26 @@
 # %% auto #0
 __all__ = ['MOST_SCORED', 'MOST_LEARNED', 'MOST_TOKENS', 'baselines', 'scores_of']
 
-# %% ../../nbs/api/recipe/scores.ipynb #c52a28dd
-from ..corpus.store import Corpus
-from .folds import Fold
-from sklearn.feature_extraction.text import HashingVectorizer
+# %% ../../nbs/api/recipe/scores.ipynb #22e4ec7f
+import warnings
 from collections.abc import Iterable
-from sklearn.svm import LinearSVC
-from .stages import Result
-from ..resume.record import Run
-from ..corpus.store import Split
-from sklearn.feature_extraction.text import TfidfTransformer
-from ..report.verdict import advice
-from .corpora import hash_of
-from .folds import interval
-from ..report.verdict import is_scores
-from sklearn.pipeline import make_pipeline
+
 import numpy as np
-from ..parallel.group import on_main
-from ..storage import read_json
+from sklearn.feature_extraction.text import HashingVectorizer, TfidfTransformer
+from sklearn.pipeline import make_pipeline
+from sklearn.svm import LinearSVC
+from ..report.measures import interval
+
+from ..corpus.store import Corpus, Split, scored_rows
 from ..data.layout import rng_of
 from ..environment import say
-from ..report.verdict import score_lines
-import warnings
-from ..storage import write_json
+from ..parallel.group import on_main
+from .corpora import hash_of
+from .folds import Fold
+from .stages import Result
+from ..report.verdict import advice, is_scores, score_lines
+from ..resume.record import Run
+from ..storage import read_json, write_json
 
 # %% ../../nbs/api/recipe/scores.ipynb #6173c17c
 MOST_SCORED = 20_000
@@ -48,7 +45,7 @@ def _tfidf(texts: list[str], targets: np.ndarray, held: list[str]) -> np.ndarray
         model = make_pipeline(counts, TfidfTransformer(sublinear_tf=True), LinearSVC(random_state=0))
         return model.fit(texts, targets).predict(held)
 
-# %% ../../nbs/api/recipe/scores.ipynb #84a1eed3
+# %% ../../nbs/api/recipe/scores.ipynb #f89c3d3a
 def _sample(split: Split, rows: np.ndarray, most: int) -> np.ndarray:
     rows = rng_of("baselines").permutation(rows)[:most]
     return rows[: 1 + np.searchsorted(np.cumsum(split.lengths[rows]), MOST_TOKENS)]
@@ -59,7 +56,7 @@ def baselines(corpus: Corpus, folds: list[Fold], texts: Iterable[str | None]) ->
     held_in = corpus.train if folds else corpus.valid
     parts = [
         (_sample(corpus.train, train, MOST_LEARNED), _sample(held_in, held, MOST_SCORED))
-        for train, held in folds or [Fold(corpus.train.labelled, corpus.valid.labelled)]
+        for train, held in folds or [Fold(corpus.train.labelled, scored_rows(corpus))]
     ]
     keys = [(corpus.train.hashes[train].tolist(), held_in.hashes[held].tolist()) for train, held in parts]
     wanted = dict.fromkeys((key for part in keys for side in part for key in side), "")
@@ -72,10 +69,10 @@ def baselines(corpus: Corpus, folds: list[Fold], texts: Iterable[str | None]) ->
         right["commonest"] += (np.bincount(targets).argmax() == truth).tolist()
     return {name: float(np.mean(answers)) for name, answers in right.items()}
 
-# %% ../../nbs/api/recipe/scores.ipynb #05c64d6b
+# %% ../../nbs/api/recipe/scores.ipynb #166ddc0b
 def scores_of(run: Run, result: Result, corpus: Corpus, folds: list[Fold], texts: Iterable[str | None]) -> Result:
     "What `fit` adds to its `result`. It is said, and kept in the run."
-    n_scored = sum(len(fold.held) for fold in folds) or len(corpus.valid.labelled)
+    n_scored = sum(len(fold.held) for fold in folds) or len(scored_rows(corpus))
     if corpus.label_kind != "single" or not n_scored:
         return {}
     file = run.folder / "scores.json"

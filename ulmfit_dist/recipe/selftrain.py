@@ -6,21 +6,17 @@
 __all__ = ['SAMPLE', 'KEPT', 'surest', 'unlabelled_in', 'default_rounds', 'guess_labels', 'with_guesses']
 
 # %% ../../nbs/api/recipe/selftrain.ipynb #a19e7482
-from ..predict.classify import Classifier
-from ..corpus.store import Corpus
-from ..data.texts import InMemory
-from pathlib import Path
-from ..data.texts import Texts
-from ..storage import file_digest
-from ..storage import fingerprint
-from ..storage import is_json_with
-from ..parallel.group import join_group
-import numpy as np
-from ..parallel.group import on_main
-from ..storage import read_json
 from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ..corpus.store import Corpus
 from ..data.layout import rng_of
-from ..storage import write_json
+from ..data.texts import InMemory, Texts
+from ..parallel.group import join_group, on_main
+from ..predict.classify import Classifier
+from ..storage import file_digest, fingerprint, is_json_with, read_json, write_json
 
 # %% ../../nbs/api/recipe/selftrain.ipynb #8a081876
 SAMPLE = 20_000  # Unlabelled documents looked at in a round
@@ -36,7 +32,7 @@ def surest(probabilities: np.ndarray, shares: np.ndarray) -> dict[int, int]:
     ]
     return {row: label for _, row, label in sorted(picks)}  # A row that two classes want goes to the likelier
 
-# %% ../../nbs/api/recipe/selftrain.ipynb #e74e52c9
+# %% ../../nbs/api/recipe/selftrain.ipynb #8d38cb36
 def unlabelled_in(text: Corpus, labelled: Corpus) -> np.ndarray:
     "The training documents of `text` that have no label and do not validate in `labelled`."
     known = np.concatenate([labelled.train.hashes[labelled.train.labelled], labelled.valid.hashes])
@@ -78,4 +74,11 @@ def with_guesses(texts: Texts, text: Corpus, pairs: list[list[int]]) -> Texts:
     targets = np.concatenate(
         [texts.targets_of(np.arange(len(texts))), np.array([label for _, label in pairs], np.int64)]
     )
-    return replace(texts, documents=InMemory(documents), targets=targets, index=None, guesses=fingerprint(pairs))
+    return replace(
+        texts,
+        documents=InMemory(documents),
+        targets=targets,
+        index=None,
+        guesses=fingerprint(pairs),
+        origins=texts.hashes,
+    )

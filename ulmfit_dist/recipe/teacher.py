@@ -5,44 +5,36 @@
 # %% auto #0
 __all__ = ['TEACHER_STAGES', 'Teacher', 'Faculty', 'check_teacher']
 
-# %% ../../nbs/api/recipe/teacher.ipynb #15ef07a9
-from ..bundle.store import Bundle
-from ..predict.classify import Classifier
-from ..corpus.store import Corpus
-from .heads import Head
-from ..data.dataset import Labels
-from .folds import MOST_FOLDS
-from .memo import Memo
-from ..errors import MismatchError
-from ..resume.record import Run
-from collections.abc import Sequence
-from ..models.family import Startable
-from torch import Tensor
-from ..options.groups import Training
-from .folds import all_of
-from ..bundle.store import bundle_from
-from functools import cached_property
-from typing import cast
-from ..data.loaders import clas_dls
-from ..learner import clas_learner
-from dataclasses import dataclass
-from ..storage import fingerprint
-from .heads import fit_head
-from .folds import folds_of
-from ..bundle.store import is_whole
-from .folds import lesson_of
-from ..bundle.hub import load_bundle
-import numpy as np
-from ..parallel.group import on_main
-from functools import partial
-from ..storage import read_json
-from dataclasses import replace
-from ..environment import say
-from ..models.pretrained import settings_of_start
+# %% ../../nbs/api/recipe/teacher.ipynb #3bf2ff10
 import shutil
-from .heads import squared_error
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import cast
+
+import numpy as np
 import torch
+from torch import Tensor
+
+from ..bundle.hub import load_bundle
+from ..bundle.store import Bundle, bundle_from, is_whole
+from ..corpus.store import Corpus, scored_rows
+from ..data.dataset import Labels
+from ..data.loaders import clas_dls
+from ..environment import say
+from ..errors import MismatchError
+from ..learner import clas_learner
+from ..models.family import Startable
+from ..models.pretrained import settings_of_start
+from ..options.groups import Training
+from ..parallel.group import on_main
+from ..predict.classify import Classifier
+from .folds import MOST_FOLDS, all_of, folds_of, lesson_of
+from .heads import Head, fit_head, squared_error
+from .memo import Memo
 from .stages import train_classifier
+from ..resume.record import Run
+from ..storage import fingerprint, read_json
 
 # %% ../../nbs/api/recipe/teacher.ipynb #fd3df825
 TEACHER_STAGES = ["teacher", "teacher/tuned", *(f"teacher/fold{i}" for i in range(MOST_FOLDS))]
@@ -85,7 +77,7 @@ def _saved_teacher(bundle: Bundle, run: Run) -> Teacher:
     samples = [tensor.flatten()[:64].tolist() for _, tensor in sorted(bundle.weights.items())]
     return _teacher(bundle, fingerprint(manifest.get("digests") or samples), run)
 
-# %% ../../nbs/api/recipe/teacher.ipynb #aed7a4c0
+# %% ../../nbs/api/recipe/teacher.ipynb #df9908e4
 def _merit(outputs: np.ndarray, targets: np.ndarray) -> float:
     return float((outputs.argmax(1) == targets).sum()) if targets.ndim == 1 else -squared_error(outputs, targets)
 
@@ -150,7 +142,7 @@ class Faculty:
         "The teacher's outputs for the documents that its fold holds out, or else that validate; and their targets."
         split, rows = self.corpus.train, self.folds[name].held
         if not len(rows):
-            split, rows = self.corpus.valid, self.corpus.valid.labelled[:2000]
+            split, rows = self.corpus.valid, scored_rows(self.corpus)[:2000]
         return teacher.outputs(teacher.memo([split[row] for row in rows])), np.asarray(split.targets)[rows]
 
     def _choose_way(self) -> str:
@@ -158,7 +150,7 @@ class Faculty:
             return "as given"
         if self.untrained is None:
             return "fine-tuned"
-        names = ["tuned"] if len(self.corpus.valid.labelled) >= 80 else list(self.folds)[1:]
+        names = ["tuned"] if len(scored_rows(self.corpus)) >= 80 else list(self.folds)[1:]
         if not (names and self.tunes):
             return "frozen"
         frozen, tuned = (

@@ -5,37 +5,27 @@
 # %% auto #0
 __all__ = ['MAX_DOCUMENTS', 'HeldOut', 'review_run', 'headline', 'warnings_of', 'format_review']
 
-# %% ../../nbs/api/report/review.ipynb #0388d9ec
-from typing import Any
-from ..bundle.store import Bundle
-from ..predict.classify import Classifier
-from ..corpus.store import Corpus
-from typing import NamedTuple
-from ..resume.history import PLACE
+# %% ../../nbs/api/report/review.ipynb #dc0042ef
 from pathlib import Path
-from ..storage import PathLike
-from ..corpus.store import Split
-from ..models.family import TokenFamily
-from ..errors import UlmfitError
-from .verdict import advice
-from sklearn.metrics import confusion_matrix
-from ..resume.history import corpus_of
-from ..corpus.stats import corpus_stats
-from ..predict.generation import generate
-from ..storage import has_curves
-from ..storage import has_manifest
-from .verdict import is_scores
-from ..bundle.store import is_whole
-import numpy as np
-from sklearn.metrics import precision_recall_fscore_support
-from ..bundle.store import read_bundle
-from ..storage import read_json
-from ..resume.history import read_metrics
-from ..data.layout import rng_of
-from .verdict import score_lines
-import torch
+from typing import Any, NamedTuple
 
-# %% ../../nbs/api/report/review.ipynb #8728e067
+import numpy as np
+import torch
+from .answers import Answers, by_class, confusion, mistakes
+
+from ..bundle.store import Bundle, is_whole, read_bundle
+from ..corpus.stats import corpus_stats
+from ..corpus.store import Corpus, Split, scored_rows
+from ..data.layout import rng_of
+from ..errors import UlmfitError
+from ..models.family import TokenFamily
+from ..predict.classify import Classifier
+from ..predict.generation import generate
+from .verdict import advice, is_scores, score_lines
+from ..resume.history import PLACE, corpus_of, read_metrics
+from ..storage import PathLike, has_curves, has_manifest, read_json
+
+# %% ../../nbs/api/report/review.ipynb #c3e9f517
 MAX_DOCUMENTS = 5000
 
 
@@ -50,43 +40,28 @@ class HeldOut(NamedTuple):
 def _score(parts: list[HeldOut]) -> dict[str, Any]:
     corpus = parts[0].split.corpus
     classifiers = [Classifier(part.bundle) for part in parts]
-    classifier = classifiers[0]
     outputs = torch.cat([one.outputs([part.split[row] for row in part.rows]) for one, part in zip(classifiers, parts)])
     targets = np.concatenate([np.asarray(part.split.targets)[part.rows] for part in parts])
     rows = [(part.split, int(row)) for part in parts for row in part.rows]
-    guesses = outputs.numpy()
-    classes = classifier.labels.classes
+    answers = Answers(classifiers[0].meaning, corpus.classes, outputs.numpy(), targets)
     found: dict[str, Any] = {"documents": len(rows)}
     if corpus.label_kind == "single":
-        errors, guesses = 1 - guesses[np.arange(len(rows)), targets], guesses.argmax(1)
-        errors[guesses == targets] = 0
-        found["accuracy"] = float((guesses == targets).mean())
+        found["accuracy"] = float(answers.right.mean())
         found["majority"] = np.bincount(targets).max() / len(rows)
-        found["confusion"] = confusion_matrix(targets, guesses, labels=range(len(classes))).tolist()
-    else:
-        errors = np.abs(guesses - targets).max(1)
-    if corpus.label_kind == "multi":
-        guesses = (guesses > classifier.labels.threshold).astype(int)
-        targets = targets.astype(int)
-        errors = errors * (guesses != targets).any(1)
-    if corpus.label_kind != "regression":
-        scores = precision_recall_fscore_support(targets, guesses, labels=range(len(classes)), zero_division=0)
-        found["classes"] = [[name, *map(float, row[:3]), int(row[3])] for name, *row in zip(classes, *scores)]
+        found["confusion"] = confusion(answers).tolist()
+    if table := by_class(answers):
+        found["classes"] = [list(row.values()) for row in table]
 
-    def shown(split: Split, row: int) -> dict[str, object]:
-        return {"text": split.corpus.tokenizer.decode(split[row][:150]), "actual": (split.labels or [])[row]}
+    def text_of_row(i: int) -> str:
+        split, row = rows[i]
+        return split.corpus.tokenizer.decode(split[row][:150])
 
-    found["mistakes"] = [
-        shown(*rows[i]) | classifier.result(outputs[i])
-        for i in np.argsort(-errors, kind="stable")[:10]
-        if errors[i] > 0
-    ]
-    return found
+    return found | {"mistakes": mistakes(answers, text_of_row, 10)}
 
-# %% ../../nbs/api/report/review.ipynb #89d9b42c
+# %% ../../nbs/api/report/review.ipynb #4a0de3cf
 def _held_out(folder: Path, bundle: Bundle, corpus: Corpus, held: list[list[int]]) -> list[HeldOut]:
     "The validation documents; or after cross-validation, those that each fold `held`, if its model is still there."
-    if len(rows := corpus.valid.labelled):
+    if len(rows := scored_rows(corpus)):
         return [HeldOut(bundle, corpus.valid, np.sort(rng_of("review").permutation(rows)[:MAX_DOCUMENTS]))]
     folds = [(folder / f"fold{i}", np.array(rows)) for i, rows in enumerate(held)]
     return [
@@ -135,7 +110,7 @@ def review_run(run: PathLike) -> dict[str, Any]:
         )
     return {"path": str(run), "stages": stages}
 
-# %% ../../nbs/api/report/review.ipynb #4bece4b6
+# %% ../../nbs/api/report/review.ipynb #88609db3
 def headline(stage: dict[str, Any]) -> list[str]:
     "A stage's result in sentences, each figure beside what it should be compared with."
     if not stage["epochs"]:
@@ -167,7 +142,11 @@ def warnings_of(stage: dict[str, Any]) -> list[str]:
     stats = stage.get("stats", {})
     if "scores" not in stage:
         return stats.get("warnings", [])
-    seen = [f"{n:,} validation document(s) also occur in training."] if (n := stats["valid_in_train"]) else []
+    seen = (
+        [f"{n:,} validation document(s) also occur in training, and are not scored unless all do."]
+        if (n := stats["valid_in_train"])
+        else []
+    )
     return seen + (advice(stage["verdict"]) if "verdict" in stage else [])
 
 

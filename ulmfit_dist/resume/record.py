@@ -6,43 +6,36 @@
 __all__ = ['RECORD_VERSION', 'AFTER_DIVERGING', 'G', 'Run', 'open_run']
 
 # %% ../../nbs/api/resume/record.ipynb #e9db6e49
-from typing import Any
-from .checkpoint import Checkpoints
-from ..errors import DamagedError
-from ..errors import DivergedError
-from .saver import GO_BACK
-from collections.abc import Iterable
-from collections.abc import Iterator
-from ..data.layout import Layout
-from collections.abc import Mapping
-from ..errors import MismatchError
-from ..options.fields import Options
-from pathlib import Path
-from ..storage import PathLike
-from collections.abc import Sequence
-from ..devices import T
-from typing import TypeVar
-from ..errors import UlmfitError
-from ..bundle.writing import check_bundle_folder
-from .folder import check_run_folder
-from contextlib import contextmanager
 import copy
-from dataclasses import dataclass
-from ..options.fields import flag_of
-from ..storage import has_curves
-from ..storage import has_manifest
-from ..storage import is_json_with
-from ..storage import is_run
-from ..parallel.group import join_group
 import json
-from ..storage import not_ours
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
 import numpy as np
-from ..parallel.group import on_main
-from ..storage import read_json
-from ..storage import read_manifest
-from dataclasses import replace
-from .folder import sole_writer
-from ..storage import write_manifest
+
+from ..bundle.writing import check_bundle_folder
+from ..data.layout import Layout
+from ..devices import T
+from ..errors import DamagedError, DivergedError, MismatchError, UlmfitError
+from ..options.fields import Options, flag_of
+from ..parallel.group import join_group, on_main
+from .checkpoint import Checkpoints
+from .folder import check_run_folder, sole_writer
+from .saver import GO_BACK
+from ulmfit_dist.storage import (
+    PathLike,
+    has_curves,
+    has_manifest,
+    is_json_with,
+    is_run,
+    not_ours,
+    read_json,
+    read_manifest,
+    write_manifest,
+)
 
 # %% ../../nbs/api/resume/record.ipynb #866fc7e6
 RECORD_VERSION = 1
@@ -64,7 +57,7 @@ def _plain(value: object) -> object:
 def _shown(value: object) -> str:
     return "not given" if value is None else "on" if value is True else "off" if value is False else str(value)
 
-# %% ../../nbs/api/resume/record.ipynb #499260ee
+# %% ../../nbs/api/resume/record.ipynb #0b13ab2c
 def _continued(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
     "The record `old` as the command that would have begun `new` continues it."
     if old["command"] != new["command"]:
@@ -79,13 +72,15 @@ def _continued(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> dict[s
         if old["diverged"] and name in AFTER_DIVERGING:
             old["settings"][name] = now
             old["given"] = sorted({*old["given"], name})
+        elif name == "epochs" and now is not None and now >= (was or 0):
+            continue  # More may be added
         elif was != now and not (was is None and any(values.get(name, was) == now for values in chosen)):
             changes.append(f"{flag_of(name)} is {_shown(was)} there and {_shown(now)} here")
     if changes:
         raise MismatchError(f"{folder} holds another run: {'; '.join(changes)}. {GO_BACK}")
     return old
 
-# %% ../../nbs/api/resume/record.ipynb #4238194a
+# %% ../../nbs/api/resume/record.ipynb #0a0ab5b2
 @dataclass(frozen=True)
 class Run:
     "An open run, or one of its stages."
@@ -94,6 +89,7 @@ class Run:
     folder: Path
     group: Layout
     record: dict[str, Any]  # Empty for a run of the first release
+    epochs: int | None = None  # How many the command asks for now
 
     def stage(self, name: str) -> "Run":
         return replace(self, folder=self.folder / name)
@@ -103,6 +99,7 @@ class Run:
         kept = self.record.get("settings", {}).keys() & options.declared().keys() - options.given - set(
             self.record.get("given", [])
         )
+        kept |= {"epochs"} & options.declared().keys() & self.record.get("settings", {}).keys()
         return replace(options, **{name: self.record["settings"][name] for name in kept})
 
     def _key(self, what: str) -> str:
@@ -162,7 +159,7 @@ def _begin(folder: Path, stages: Sequence[Path], new: dict[str, Any]) -> dict[st
         write_manifest(folder, "run", RECORD_VERSION, record)
     return record
 
-# %% ../../nbs/api/resume/record.ipynb #31fe1775
+# %% ../../nbs/api/resume/record.ipynb #7f18d5b4
 @contextmanager
 def open_run(
     folder: PathLike,
@@ -186,7 +183,8 @@ def open_run(
     folders = [folder / name for name in stages]
     on_main(group, lambda: _check_paths(folder, folders))
     with sole_writer(folder, group):
-        run = Run(folder, folder, group, on_main(group, lambda: _begin(folder, folders, new)))
+        record = on_main(group, lambda: _begin(folder, folders, new))
+        run = Run(folder, folder, group, record, settings.get("epochs"))
         try:
             yield run
         except DivergedError:

@@ -5,36 +5,30 @@
 # %% auto #0
 __all__ = ['Delimited', 'DelimitedText']
 
-# %% ../../../nbs/api/corpus/formats/delimited.ipynb #96098d42
-from ...options.reading import DELIMITERS
-from .dialect import Dialect
-from .base import Format
-from collections.abc import Iterable
-from collections.abc import Iterator
-from .grid import LABEL_NAMES
-from ..files import MAX_DOCUMENT
-from .base import OpenFile
-from .dialect import QuoteError
-from .base import Record
-from .grid import Row
-from .grid import TEXT_NAMES
-from ...errors import UlmfitError
-from itertools import chain
-from .grid import columns_in
-from collections import deque
-from .dialect import find_dialect
-from .grid import grid_records
-from .dialect import has_names
-from .dialect import hides_rows
-from .plain import is_markup
-from itertools import islice
-from .grid import known_names
-from .grid import plain_name
+# %% ../../../nbs/api/corpus/formats/delimited.ipynb #7ce7139b
 import re
-from .dialect import steadiness
-from .base import unfenced
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 
-# %% ../../../nbs/api/corpus/formats/delimited.ipynb #23f8d8bd
+from ..files import MAX_DOCUMENT
+from .base import Format, OpenFile, Record, unfenced
+from .dialect import Dialect, QuoteError, find_dialect, has_names, hides_rows, steadiness
+from ulmfit_dist.corpus.formats.grid import (
+    LABEL_NAMES,
+    PLAIN_COLUMNS,
+    TEXT_NAMES,
+    Row,
+    columns_in,
+    grid_records,
+    known_names,
+    plain_name,
+)
+from .plain import is_markup
+from ...errors import UlmfitError
+from ...options.reading import DELIMITERS
+
+# %% ../../../nbs/api/corpus/formats/delimited.ipynb #d000460c
 _HEAD = 500  # Lines from which the dialect is found
 
 
@@ -44,9 +38,9 @@ def _checked_rows(lines: Iterable[str], dialect: Dialect, file: OpenFile) -> Ite
     spanning = 0
     first_spanning = 0
     try:
-        rows = dialect.rows(lines)
+        rows = dialect.rows(lines, file.reading.every_row)
         head = list(islice(rows, 100))
-        recent = deque((row for _, _, row in head), maxlen=100)
+        recent = deque((row for _, _, row in head if any(row)), maxlen=100)
         for first, last, row in chain(head, rows):
             if last > first and file.reading.quote is None:
                 if hides_rows(row, dialect.delimiter, recent):
@@ -56,7 +50,7 @@ def _checked_rows(lines: Iterable[str], dialect: Dialect, file: OpenFile) -> Ite
                     )
                 spanning += 1
                 first_spanning = first_spanning or first
-            if first > head[-1][0]:
+            if first > head[-1][0] and any(row):
                 recent.append(row)
             yield first, row
     except QuoteError as error:
@@ -111,7 +105,7 @@ class Delimited(Format):
         )
         return grid_records(_checked_rows(chain(head, lines), dialect, file), file, file.where, "line", advice)
 
-# %% ../../../nbs/api/corpus/formats/delimited.ipynb #530abb3d
+# %% ../../../nbs/api/corpus/formats/delimited.ipynb #b26f281b
 class DelimitedText(Delimited):
     "A table whose name does not say so."
 
@@ -123,6 +117,7 @@ class DelimitedText(Delimited):
         if file.suffix == ".xls":  # Many programs give that name to tab-separated text
             return not is_markup(file)
         asked = columns_in(reading.text_col) or columns_in(reading.label_col) or reading.delimiter
+        asked = asked or [name for name in reading.kept if name not in PLAIN_COLUMNS]
         if file.whole and not asked:
             return False
         head = file.head.removesuffix("\n").split("\n", _HEAD)[: _HEAD if file.small else -1]
@@ -136,7 +131,8 @@ class DelimitedText(Delimited):
                 return share > 0.5
             prose = sum(line.partition(dialect.delimiter)[2].startswith(" ") for line in head) > len(head) / 2
             return share > 0.9 and not prose
-        if share > 0.9 and dialect.delimiter == "\t" and titled:
+        trained = {plain_name(name) for name in reading.trained_text if isinstance(name, str)}
+        if share > 0.9 and (dialect.delimiter == "\t" and titled or has_names(head, dialect.delimiter, trained)):
             return True
         if share > 0.9 and dialect.delimiter == "\t":
             file.note(

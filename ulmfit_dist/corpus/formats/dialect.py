@@ -6,21 +6,19 @@
 __all__ = ['Dialect', 'QuoteError', 'hides_rows', 'steadiness', 'has_names', 'find_dialect']
 
 # %% ../../../nbs/api/corpus/formats/dialect.ipynb #171e4a7d
-from collections import Counter
-from collections.abc import Iterable
-from collections.abc import Iterator
-from ..files import MAX_DOCUMENT
-from typing import NamedTuple
-from collections.abc import Sequence
 import csv
-from itertools import islice
-from .grid import like_names
-from functools import partial
-from .grid import plain_name
 import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
 
-# %% ../../../nbs/api/corpus/formats/dialect.ipynb #38a70656
+from ..files import MAX_DOCUMENT
+from .grid import like_names, plain_name
+
+# %% ../../../nbs/api/corpus/formats/dialect.ipynb #21c4e702
 _UNIT = "\x1f"  # Separates nothing in ordinary text
 
 
@@ -28,8 +26,8 @@ class Dialect(NamedTuple):
     delimiter: str
     quote: str  # Empty if cells are not quoted
 
-    def rows(self, lines: Iterable[str]) -> Iterator[tuple[int, int, list[str]]]:
-        "The first line, the last line and the cells of each row that is not blank."
+    def rows(self, lines: Iterable[str], blanks: bool = False) -> Iterator[tuple[int, int, list[str]]]:
+        "The first line, the last line and the cells of each row; of a blank one only with `blanks`."
         csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT))
         long = len(self.delimiter) > 1  # Python's reader takes one character
         reader = csv.reader(
@@ -43,7 +41,7 @@ class Dialect(NamedTuple):
         first = 1
         try:
             for row in reader:
-                if row == [""] or any(map(str.strip, row)):
+                if blanks or row == [""] or any(map(str.strip, row)):
                     yield first, reader.line_num, [cell.replace(_UNIT, self.delimiter) for cell in row] if long else row
                 first = reader.line_num + 1
         except csv.Error as error:

@@ -6,31 +6,21 @@
 __all__ = ['Json']
 
 # %% ../../../nbs/api/corpus/formats/jsons.ipynb #9d8c4c4c
-from decimal import Decimal
-from .base import Format
-from collections.abc import Iterable
-from collections.abc import Iterator
-from .base import Key
-from ..files import MAX_DOCUMENT
-from ..files import MAX_NESTING
-from collections.abc import Mapping
-from .base import OpenFile
-from .base import Record
-from .grid import TEXT_NAMES
-from ...errors import UlmfitError
-from typing import cast
-from itertools import chain
-from ..files import check_size
-from .grid import columns_in
-import ijson
 import json
-from .grid import known_names
-from .grid import plain_name
 import re
-from .memory import rows_of_columns
-from ..files import split_lines
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from .base import unfenced
+from decimal import Decimal
+from itertools import chain
+from typing import cast
+
+import ijson
+
+from ..files import MAX_DOCUMENT, MAX_NESTING, check_size, split_lines
+from .base import Format, Key, OpenFile, Record, unfenced
+from .grid import TEXT_NAMES, columns_in, known_names, plain_name
+from .memory import rows_of_columns
+from ...errors import UlmfitError
 
 # %% ../../../nbs/api/corpus/formats/jsons.ipynb #e8904133
 _DECODER = json.JSONDecoder(strict=False)
@@ -122,10 +112,10 @@ def _key_of_rows(value: dict, file: OpenFile) -> str | None:
         file.note(f"Format: the rows are under the key {keys[0]!r}.")
     return keys[0] if keys else None
 
-# %% ../../../nbs/api/corpus/formats/jsons.ipynb #0bacf4f4
+# %% ../../../nbs/api/corpus/formats/jsons.ipynb #1f791b7a
 def _rows_in_object(value: dict, file: OpenFile) -> Iterable[object]:
     "The rows of a file that is the one object `value`."
-    wanted = {plain_name(name) for name in columns_in(file.reading.text_col)} or set(TEXT_NAMES)
+    wanted = set(map(plain_name, columns_in(file.reading.text_col) or [*TEXT_NAMES, *file.reading.trained_text]))
     texts = [cells for key, cells in value.items() if plain_name(key) in wanted]
     inner = list(value.values())
     if isinstance(columns := value.get("columns"), list) and isinstance(data := value.get("data"), list):

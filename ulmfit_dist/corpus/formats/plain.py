@@ -6,14 +6,12 @@
 __all__ = ['TextFormat', 'Files', 'Paragraphs', 'Lines', 'is_markup']
 
 # %% ../../../nbs/api/corpus/formats/plain.ipynb #1f6e2588
-from .base import Format
-from collections.abc import Iterator
-from .base import OpenFile
-from .base import Record
-from itertools import chain
-from itertools import groupby
-from ..files import join_parts
 import re
+from collections.abc import Iterator
+from itertools import chain, groupby
+
+from ..files import join_parts
+from .base import Format, OpenFile, Record
 
 # %% ../../../nbs/api/corpus/formats/plain.ipynb #86c7a604
 class TextFormat(Format):
@@ -62,7 +60,7 @@ class Paragraphs(TextFormat):
     def runs(self, lines: Iterator[tuple[int, str]]) -> Iterator[Iterator[tuple[int, str]]]:
         return (run for blank, run in groupby(lines, lambda line: not line[1].strip()) if not blank)
 
-# %% ../../../nbs/api/corpus/formats/plain.ipynb #1eaee68d
+# %% ../../../nbs/api/corpus/formats/plain.ipynb #8020f90a
 class Lines(Format):
     "A line is a document."
 
@@ -74,7 +72,7 @@ class Lines(Format):
 
     def records(self, file: OpenFile) -> Iterator[Record]:
         for number, line in enumerate(file.lines(), 1):
-            if text := line.strip():
+            if (text := line.strip()) or file.reading.every_row:
                 yield Record({"text": text}, file.where, number)
 
 

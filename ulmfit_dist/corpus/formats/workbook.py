@@ -6,39 +6,39 @@
 __all__ = ['Workbook']
 
 # %% ../../../nbs/api/corpus/formats/workbook.ipynb #0e7f7565
-from python_calamine import CalamineError
-from python_calamine import CalamineSheet
-from python_calamine import CalamineWorkbook
-from .base import Format
-from collections.abc import Iterator
-from .base import OpenFile
-from python_calamine import PasswordError
-from ...options.reading import Reading
-from .base import Record
-from .grid import Row
-from python_calamine import SheetTypeEnum
-from python_calamine import SheetVisibleEnum
-from ...errors import UlmfitError
-from .grid import find_header
-from .grid import grid_records
-from itertools import islice
-from .grid import known_names
-from ..archives import open_zip
-from .grid import plain_name
 import re
+from collections.abc import Iterator
+from itertools import islice
 
-# %% ../../../nbs/api/corpus/formats/workbook.ipynb #949527a3
+from python_calamine import (
+    CalamineError,
+    CalamineSheet,
+    CalamineWorkbook,
+    PasswordError,
+    SheetTypeEnum,
+    SheetVisibleEnum,
+)
+
+from ..archives import open_zip
+from .base import Format, OpenFile, Record
+from .grid import Row, find_header, grid_records, known_names, plain_name
+from ...errors import UlmfitError
+from ...options.reading import Reading
+
+# %% ../../../nbs/api/corpus/formats/workbook.ipynb #269c0dc8
 def _cell_text(cell: object) -> str:
     if isinstance(cell, str):
         return re.sub(r"(_x000D_|\r)\n?", "\n", cell)  # Excel's two spellings of a carriage return
     return str(int(cell)) if isinstance(cell, float) and cell.is_integer() else str(cell)
 
 
-def _sheet_rows(sheet: CalamineSheet) -> Iterator[Row]:
-    "The rows of `sheet` that are not blank."
+def _sheet_rows(sheet: CalamineSheet, blanks: bool = False) -> Iterator[Row]:
+    "The rows of `sheet`; blank ones only with `blanks`."
     for number, cells in enumerate(sheet.iter_rows() if sheet.start else [], 1):
         if cells.count("") < len(cells) and any(map(str.strip, row := list(map(_cell_text, cells)))):
             yield number, row
+        elif blanks:
+            yield number, [""] * len(cells) if len(cells) > 1 else []
 
 # %% ../../../nbs/api/corpus/formats/workbook.ipynb #16095aef
 def _merit(sheet: CalamineSheet, reading: Reading) -> tuple[int, int]:
@@ -73,7 +73,7 @@ def _choose_sheet(book: CalamineWorkbook, file: OpenFile) -> str:
         file.note(f"Left out: the sheet(s) {', '.join(others)} of {file.where}; --sheet chooses another.")
     return best[0]
 
-# %% ../../../nbs/api/corpus/formats/workbook.ipynb #f9fa1506
+# %% ../../../nbs/api/corpus/formats/workbook.ipynb #b305f9dd
 _ZIP = b"PK\x03\x04"
 _OLD_OFFICE = b"\xd0\xcf\x11\xe0"
 
@@ -104,4 +104,5 @@ class Workbook(Format):
                     f"Could not read {file.where} as a workbook ({error}). Check that it is whole, or save it as CSV."
                 ) from None
         file.note(f"Format: sheet {sheet.name!r}.")
-        yield from grid_records(_sheet_rows(sheet), file, f"{file.where}, sheet {sheet.name!r}", "row")
+        rows = _sheet_rows(sheet, file.reading.every_row)
+        yield from grid_records(rows, file, f"{file.where}, sheet {sheet.name!r}", "row")
