@@ -20,7 +20,7 @@ from prepare_pieces import cpu_seconds
 from ulmfit_dist.corpus.prepare import prepare_corpus
 from ulmfit_dist.corpus.readers import read_documents
 from ulmfit_dist.corpus.store import Corpus
-from ulmfit_dist.corpus.tokenizers.rules import fastai_text
+from ulmfit_dist.corpus.tokenizers.stock import fastai_text
 
 DUMP = DATA / "wikidump/enwiki-pages-articles1.xml-p10p30302.bz2"
 

@@ -16,7 +16,7 @@ from common import DATA
 
 from ulmfit_dist.corpus.prepare import prepare_corpus
 from ulmfit_dist.corpus.store import Corpus
-from ulmfit_dist.corpus.tokenizers.rules import fastai_text
+from ulmfit_dist.corpus.tokenizers.stock import fastai_text
 
 
 def cpu_seconds(work: Callable[..., object], *arguments: object) -> float:

@@ -14,7 +14,7 @@ from pathlib import Path
 from common import DATA
 
 from ulmfit_dist.corpus.prepare import prepare_corpus
-from ulmfit_dist.corpus.tokenizers.rules import fastai_text
+from ulmfit_dist.corpus.tokenizers.stock import fastai_text
 
 
 def seconds(work: Callable[[], object]) -> float:

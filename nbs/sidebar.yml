@@ -5,6 +5,8 @@ website:
       - section: Tutorials
         contents: tutorials/*.ipynb
       - your_data.ipynb
+      - evaluating.ipynb
+      - serving.ipynb
       - own_models.ipynb
       - coming_from_fastai.ipynb
       - how_it_works.ipynb
@@ -32,6 +34,8 @@ website:
             contents: api/train/*.ipynb
           - section: Predicting
             contents: api/predict/*.ipynb
+          - section: Exporting
+            contents: api/predict/export/*.ipynb
           - section: Bundles
             contents: api/bundle/*.ipynb
           - section: Models

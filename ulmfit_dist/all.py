@@ -7,10 +7,10 @@ __all__ = ['prepare_corpus', 'Corpus', 'docstrings', 'register_format', 'Format'
            'DistributedLMDataLoader', 'lm_learner', 'clas_learner', 'fit_slanted', 'fit_ulmfit', 'AccumulateGradients',
            'ChunkedLoss', 'SampledSoftmax', 'Muon', 'ValidateEvery', 'Resumable', 'EncoderHandoff', 'bundle_from',
            'load_bundle', 'push_bundle', 'import_fastai', 'export_fastai', 'generate', 'predict_texts', 'Predictor',
-           'evaluate_bundle', 'register_family', 'ModuleClassifier', 'ModuleLanguageModel', 'LMBatches', 'BlockDataset',
-           'BucketBatchSampler', 'pad_collate', 'UlmfitError']
+           'evaluate_bundle', 'export_onnx', 'register_family', 'ModuleClassifier', 'ModuleLanguageModel', 'LMBatches',
+           'BlockDataset', 'BucketBatchSampler', 'pad_collate', 'UlmfitError']
 
-# %% ../nbs/api/all.ipynb #982c1166
+# %% ../nbs/api/all.ipynb #86d1faeb
 from .bundle.exports import export_fastai
 from .bundle.hub import load_bundle
 from .bundle.pushing import push_bundle
@@ -26,6 +26,7 @@ from .models.general import ModuleClassifier, ModuleLanguageModel
 from .models.registry import register_family
 from .learner import clas_learner, fit_slanted, lm_learner
 from .recipe.fit import fit_ulmfit
+from .recipe.shipping import export_onnx
 from .sample import docstrings
 from .train.callbacks import AccumulateGradients, ChunkedLoss, SampledSoftmax, ValidateEvery
 from .resume.handoff import EncoderHandoff
@@ -66,6 +67,7 @@ _all_ = [
     predict_texts,
     Predictor,
     evaluate_bundle,
+    export_onnx,
     register_family,
     ModuleClassifier,
     ModuleLanguageModel,

@@ -20,7 +20,6 @@ from fastai.losses import CrossEntropyLossFlat
 from fastai.metrics import Perplexity, accuracy, accuracy_multi, mse
 from fastai.text.learner import LMLearner, TextLearner, language_model_learner, text_classifier_learner
 from fastcore.foundation import L
-from .models.heads import fits_labels, take_head
 
 import ulmfit_dist.compat.patches  # noqa: F401
 from .bundle.hub import WT103, load_bundle
@@ -31,6 +30,7 @@ from .devices import checked, local_device
 from .environment import is_launched
 from .errors import UlmfitError
 from .models.family import ModelRequest, Startable, Task
+from .models.heads import fits_labels, take_head
 from .models.pretrained import is_transformer
 from .models.registry import family_of, starter
 from .options.fields import check_keywords

@@ -16,13 +16,13 @@ from typing import Any, cast
 import numpy as np
 from fastai.learner import Learner
 from torch import nn
-from ..models.heads import in_real_units
 
 from .writing import check_bundle_folder, publishing, retire_twin, twin_folder, verify_weights
 from ..corpus.tokenizers.kinds import load_tokenizer
 from ..data.describe import describe_text, labels_in
 from ..errors import DamagedError, UlmfitError
 from ..models.family import Description, DocumentFamily, Startable
+from ..models.heads import in_real_units
 from ..models.registry import AnyFamily, family_named, family_of
 from ..storage import PathLike, fingerprint, has_manifest, read_manifest, write_json
 

@@ -47,7 +47,7 @@ def _classify(**options: object) -> None:
 
     _result(run_classifier(**options))
 
-# %% ../../nbs/api/cli/commands.ipynb #109d1d12
+# %% ../../nbs/api/cli/commands.ipynb #b2f52ffa
 def _fit(**options: object) -> None:
     from ulmfit_dist.recipe.fit import fit_ulmfit
 
@@ -74,13 +74,19 @@ def _evaluate(json: bool = False, **options: object) -> None:
     _result(result if json else format_evaluation(result))
 
 
+def _export(bundle: str, folder: str, int8: bool = False) -> None:
+    from ulmfit_dist.recipe.shipping import export_onnx
+
+    _result(export_onnx(bundle, folder, int8))
+
+
 @keywords()
 def _generate(bundle: str, prompt: str = "", *, sampling: Sampling) -> None:
     from ulmfit_dist.predict.generation import generate
 
     _result(generate(bundle, prompt, sampling.n_tokens, sampling.temperature, sampling.seed))
 
-# %% ../../nbs/api/cli/commands.ipynb #321cfc36
+# %% ../../nbs/api/cli/commands.ipynb #6ac33af7
 def _inspect(path: str, others: Sequence[str] = (), json: bool = False) -> None:
     if others:
         from ulmfit_dist.report.comparison import compare_runs, format_comparison
@@ -101,7 +107,6 @@ def _inspect(path: str, others: Sequence[str] = (), json: bool = False) -> None:
         facts = read_bundle(path).summary()
         return _result(facts if json else "\n".join(f"{name:<12} {value}" for name, value in facts.items()))
     from ulmfit_dist.report.html import check_report_path
-
     from ulmfit_dist.report.page import write_report
     from ulmfit_dist.report.review import format_review, review_run
 
@@ -140,7 +145,20 @@ def _demo() -> None:
 
 COMMANDS: dict[str, Callable[..., int | None]] = {
     function.__name__[1:]: function
-    for function in (_prepare, _lm, _classify, _fit, _evaluate, _predict, _embed, _generate, _inspect, _doctor, _demo)
+    for function in (
+        _prepare,
+        _lm,
+        _classify,
+        _fit,
+        _evaluate,
+        _predict,
+        _embed,
+        _export,
+        _generate,
+        _inspect,
+        _doctor,
+        _demo,
+    )
 }
 
 # %% ../../nbs/api/cli/commands.ipynb #9e466171

@@ -36,7 +36,7 @@ def _add_group(parser: argparse.ArgumentParser, group: type[Options], command: s
                 help=text + "; repeatable" * declared.repeats,
             )
 
-# %% ../../nbs/api/cli/flags.ipynb #c68cc96f
+# %% ../../nbs/api/cli/flags.ipynb #0b2ce7b1
 class Command(NamedTuple):
     purpose: str
     paths: dict[str, str]  # Its positional arguments, with their help
@@ -57,11 +57,12 @@ EXTRAS: dict[str, dict[str, Any]] = {
     "--json": dict(action="store_true", help="print JSON"),
     "--selftest": dict(action="store_true", help="prove on this machine that layouts agree and runs resume"),
     "--out": dict(metavar="FILE.html", help="also write a page with plots and the surest mistakes"),
+    "--int8": dict(action="store_true", help="store the weights in eight bits, and say what that costs"),
     "others": dict(nargs="*", metavar="RUN", help="more runs to compare it with"),
     "prompt": dict(nargs="?", metavar="PROMPT", help="the text to continue"),
 }
 
-# %% ../../nbs/api/cli/flags.ipynb #36763a6b
+# %% ../../nbs/api/cli/flags.ipynb #8ab8e2fa
 _SOURCE = "a text file, table, workbook, Wikipedia dump, folder or archive"
 _ROWS = f"{_SOURCE}; - for the standard input"
 _RUN = "the run's folder; the same command again continues it"
@@ -99,6 +100,12 @@ COMMAND_LINES = {
         "write a vector for each row",
         dict(bundle="a classifier", source=_ROWS, file="the .npy file to write"),
         [Reading, Predicting],
+    ),
+    "export": Command(
+        "write an ONNX model and a predict.py that need neither torch nor fastai",
+        dict(bundle="a classifier", folder="the folder to write"),
+        [],
+        ["--int8"],
     ),
     "generate": Command("sample text from a language model", dict(bundle="a language model"), [Sampling], ["prompt"]),
     "inspect": Command(

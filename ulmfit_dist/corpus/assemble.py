@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from .split import draw, rarest_classes, stratified
 
 from .classes import LabelBook
 from .shards import Shard, load_shard
+from .split import draw, rarest_classes, stratified
 from .store import FORMAT_VERSION
 from .tokenizers.kinds import TextTokenizer, remove_tokenizer
 from .tokenizers.vocab import build_vocab, count_table

@@ -5,22 +5,19 @@
 # %% auto #0
 __all__ = ['name_code', 'find_code', 'pack_code', 'unpack_code']
 
-# %% ../../nbs/api/corpus/custom.ipynb #523db0fc
-from typing import Any
-from types import CodeType
-from types import FunctionType
-from collections.abc import Iterable
-from collections.abc import Mapping
-from types import MethodType
-from types import ModuleType
-from .tokenizers.rules import RULES
-from ..errors import UlmfitError
-from .tokenizers.rules import fastai_text
-from ..storage import fingerprint
-from functools import partial
+# %% ../../nbs/api/corpus/custom.ipynb #0de8fd98
 import pickle
 import re
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import partial
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from .tokenizers.rules import RULES
+from .tokenizers.stock import fastai_text
+from ..errors import UlmfitError
+from ..storage import fingerprint
 
 # %% ../../nbs/api/corpus/custom.ipynb #71d74666
 def _describe(value: Any, depth: int = 8) -> Any:

@@ -22,7 +22,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
-from .split import draw
 
 from . import shards
 from .archives import WORKSHOP
@@ -32,6 +31,7 @@ from .custom import name_code
 from .formats.registry import known_formats
 from .readers import Reader
 from .sources import Source, is_path
+from .split import draw
 from .store import FORMAT_VERSION, Corpus
 from .summary import Summary, describe_corpus
 from ulmfit_dist.corpus.tokenizers.kinds import (
@@ -179,7 +179,7 @@ def _began_on_class_numbers(path: Path, trained_on: str | None) -> bool:
         return trained_on is not None and not Corpus(path).manifest.get("class_names")
     return False
 
-# %% ../../nbs/api/corpus/prepare.ipynb #a2d557b7
+# %% ../../nbs/api/corpus/prepare.ipynb #2cccd239
 class Precedent(NamedTuple):
     "What a corpus must keep of an earlier model or corpus."
 
@@ -199,7 +199,7 @@ def classes_of(like: object) -> list[str]:
     facts = getattr(like, "head", None) or getattr(like, "manifest", None)
     if is_path(like):
         files = [Path(like).expanduser() / name for name in ("corpus.json", "bundle.json", "bundle/bundle.json")]
-        manifest = next((read_json(file) for file in files if is_json_with(file, "format_version")), {})
+        manifest: dict = next((read_json(file) for file in files if is_json_with(file, "format_version")), {})
         facts = manifest.get("head", manifest)
     return facts["classes"] if isinstance(facts, dict) and facts.get("label_kind") in ("single", "multi") else []
 

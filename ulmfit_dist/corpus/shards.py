@@ -7,43 +7,32 @@ __all__ = ['SHARD_BYTES', 'Shard', 'hash_text', 'group', 'tokenize_shard', 'load
            'map_in_workers', 'Job', 'run_jobs']
 
 # %% ../../nbs/api/corpus/shards.ipynb #671456a4
-from typing import Any
-from concurrent.futures import BrokenExecutor
-from collections.abc import Callable
-from ..errors import DamagedError
-from .columns import Document
-from concurrent.futures import Executor
-from contextlib import ExitStack
-from filelock import FileLock
-from concurrent.futures import Future
-from collections.abc import Iterable
-from collections.abc import Iterator
-from .labels import Label
-from typing import NamedTuple
-from pathlib import Path
-from concurrent.futures import ProcessPoolExecutor
-from .tokenizers.kinds import TextTokenizer
-from filelock import Timeout
-from ..errors import UlmfitError
-from ..environment import allowed_cpus
-from ..storage import atomic
-from ..environment import can_fork
-from itertools import chain
-from .files import check_size
-from contextlib import contextmanager
-from collections import deque
 import gc
-from .tokenizers.vocab import hash_tokens
 import hashlib
-from itertools import islice
-from ..environment import local_world_size
 import multiprocessing
-import numpy as np
 import os
-import pyarrow as pa
-from .tokenizers.kinds import repair
 import threading
 import zipfile
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from filelock import FileLock, Timeout
+
+from .columns import Document
+from .files import check_size
+from .labels import Label
+from .tokenizers.kinds import TextTokenizer, repair
+from .tokenizers.vocab import hash_tokens
+from ..environment import allowed_cpus, can_fork, local_world_size
+from ..errors import DamagedError, UlmfitError
+from ..storage import atomic
 
 # %% ../../nbs/api/corpus/shards.ipynb #f7368502
 SHARD_BYTES = 3_000_000  # On average; a shard has between a third of this and twice this, plus one document
@@ -69,13 +58,13 @@ def hash_text(text: bytes) -> int:
     "A 64-bit hash that is the same in every process."
     return int.from_bytes(hashlib.sha256(text.strip()).digest()[:8], "little")
 
-# %% ../../nbs/api/corpus/shards.ipynb #56921cb5
+# %% ../../nbs/api/corpus/shards.ipynb #7e9d5d23
 def group(documents: Iterable[Document]) -> Iterator[Shard]:
     "`documents`, which all have text, in shards."
     shard = Shard([], [], [], [], [])
     size = 0
     least = SHARD_BYTES // 3
-    for text, label, valid, where in documents:
+    for text, label, valid, where, _ in documents:
         assert text is not None
         check_size(len(text), where)
         try:

@@ -42,7 +42,7 @@ from .transformer import CausalTransformer, starting_transformer
 from ..parallel.context import StepContext
 from ..tensors import load_tensors, load_weights, save_tensors, seeded, weights_of
 
-# %% ../../nbs/api/models/sequence.ipynb #06ab4d68
+# %% ../../nbs/api/models/sequence.ipynb #a368e2a2
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
@@ -65,19 +65,19 @@ class Framing:
         ends = (is_text * torch.arange(1, ids.shape[1] + 1, device=ids.device)).amax(1, keepdim=True) + len(
             self.opening
         )
-        opening = ids.new_tensor(self.opening).expand(len(ids), -1)
+        opening = ids.new_tensor(self.opening).expand(ids.shape[0], -1)  # A trace would freeze len(ids)
         framed = nn.functional.pad(torch.cat([opening, ids], 1), (0, len(self.closing)))
         past = torch.arange(width, device=ids.device) - ends
         tail = ids.new_tensor([*self.closing, self.pad_id])[past.clamp(0, len(self.closing))]
         return torch.where(past < 0, framed, tail), ((past < len(self.closing)) | (past == -ends)).long()
 
-# %% ../../nbs/api/models/sequence.ipynb #8fed5499
+# %% ../../nbs/api/models/sequence.ipynb #0df8372b
 def pool(states: Tensor, mask: Tensor, way: str) -> Tensor:
     "A vector for each row of `states`, in one of sentence-transformers' ways."
     if way == "cls":
         return states[:, 0]
     if way == "lasttoken":
-        return states[torch.arange(len(states), device=states.device), mask.sum(1) - 1]
+        return states[torch.arange(states.shape[0], device=states.device), mask.sum(1) - 1]
     if way == "max":
         return states.masked_fill(mask[..., None] == 0, -torch.inf).amax(1)
     return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)

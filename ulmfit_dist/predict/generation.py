@@ -6,18 +6,19 @@
 __all__ = ['prompt_ids', 'continue_text', 'generate']
 
 # %% ../../nbs/api/predict/generation.ipynb #0c3298f8
-from ..bundle.store import Bundle
 from collections.abc import Callable
-from ..storage import PathLike
-from ..options.groups import Sampling
-from torch import Tensor
-from ..corpus.tokenizers.kinds import TextTokenizer
-from ..models.family import TokenFamily
-from ..errors import UlmfitError
-from ..devices import checked
-from ..bundle.hub import load_bundle
-from ..devices import local_device
+
 import torch
+from torch import Tensor
+
+from ..bundle.hub import load_bundle
+from ..bundle.store import Bundle
+from ..corpus.tokenizers.kinds import TextTokenizer
+from ..devices import checked, local_device
+from ..errors import UlmfitError
+from ..models.family import TokenFamily
+from ..options.groups import Sampling
+from ..storage import PathLike
 
 # %% ../../nbs/api/predict/generation.ipynb #297afedf
 def prompt_ids(prompt: str, tokenizer: TextTokenizer, backwards: bool) -> list[int]:

@@ -5,13 +5,15 @@
 # %% auto #0
 __all__ = ['Result', 'MISSING', 'Meaning', 'KnownWords']
 
-# %% ../../nbs/api/predict/meaning.ipynb #6ebc29bd
+# %% ../../nbs/api/predict/meaning.ipynb #dbeb2d43
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-# %% ../../nbs/api/predict/meaning.ipynb #91322b57
+from ..errors import UlmfitError, check_positive
+
+# %% ../../nbs/api/predict/meaning.ipynb #9f496055
 Result = dict[str, object]
 MISSING: Result = {"label": None, "probability": None}
 
@@ -51,6 +53,16 @@ class Meaning:
             return {"label": values[0] if len(values) == 1 else values, "probability": None}
         chosen = np.flatnonzero((outputs > self.thresholds) & (np.array(values) >= (min_probability or 0)))
         return {"label": [self.classes[i] for i in chosen], "probability": [values[i] for i in chosen]}
+
+    def check_asked(self, top: int | None, min_probability: float | None) -> None:
+        if self.kind == "regression" and (top or min_probability is not None):
+            raise UlmfitError(
+                "This model predicts numbers, which have no probability. Leave out --top and --min-probability."
+            )
+        if top is not None:
+            check_positive(top=top)
+        if min_probability is not None and not 0 <= min_probability <= 1:
+            raise UlmfitError(f"--min-probability must be between 0 and 1, not {min_probability}.")
 
     def top(self, outputs: np.ndarray, k: int) -> list[Result]:
         "The `k` likeliest classes of one document."

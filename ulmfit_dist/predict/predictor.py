@@ -16,9 +16,6 @@ from itertools import chain
 from typing import cast
 
 import numpy as np
-from .explain import explanation
-from .rows import documents_in, groups_of_documents, reader_for, source_of, with_progress
-from .writers import WRITERS, check_out, json_line, write_results
 
 from ..bundle.store import Bundle
 from ..corpus.assemble import GrowingArray
@@ -30,7 +27,10 @@ from ..options.fields import keywords
 from ..options.groups import Predicting
 from ..options.reading import Column, Reading
 from .classify import Classifier
+from .explain import explanation
 from .meaning import MISSING, KnownWords, Meaning, Result
+from .rows import documents_in, groups_of_documents, reader_for, source_of, with_progress
+from .writers import WRITERS, check_out, json_line, write_results
 from ..storage import PathLike, atomic
 
 # %% ../../nbs/api/predict/predictor.ipynb #79e11a02
@@ -117,12 +117,9 @@ class Predictor:
             result["words"] = self.explain(document.text) if document.text else []
         return result if ids is None else result | self._known.flag(ids)
 
-# %% ../../nbs/api/predict/predictor.ipynb #ecf1f244
+# %% ../../nbs/api/predict/predictor.ipynb #2b2a4996
 def check_results(predicting: Predicting, meaning: Meaning, source: object) -> None:
-    if meaning.kind == "regression" and (predicting.top or predicting.min_probability is not None):
-        raise UlmfitError(
-            "This model predicts numbers, which have no probability. Leave out --top and --min-probability."
-        )
+    meaning.check_asked(predicting.top, predicting.min_probability)
     if predicting.out is not None:
         check_out(cast(PathLike, predicting.out), WRITERS, source)
 

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['FILE_OPTIONS', 'T', 'reader_for', 'source_of', 'documents_in', 'groups_of_documents', 'with_progress']
 
-# %% ../../nbs/api/predict/rows.ipynb #5b1c0e46
+# %% ../../nbs/api/predict/rows.ipynb #fbcda2f4
 import io
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
 from itertools import chain, islice
 from typing import TypeVar, cast

@@ -7,20 +7,20 @@ __all__ = ['MOST_DOCUMENTS', 'MOST_CHARACTERS', 'LONGEST', 'WANTED_DOCUMENTS', '
            'common_words', 'variations', 'Syllabus', 'syllabus']
 
 # %% ../../nbs/api/recipe/augment.ipynb #f89b5b0d
-from ..corpus.store import Corpus
-from .folds import Fold
-from collections.abc import Iterable
-from collections.abc import Iterator
-from typing import NamedTuple
-from collections.abc import Sequence
-from ..corpus.tokenizers.kinds import TextTokenizer
-from ..storage import fingerprint
-from .corpora import hash_of
 import heapq
 import itertools
-import numpy as np
 import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..corpus.store import Corpus
+from ..corpus.tokenizers.kinds import TextTokenizer
 from ..data.layout import rng_of
+from .corpora import hash_of
+from .folds import Fold
+from ..storage import fingerprint
 
 # %% ../../nbs/api/recipe/augment.ipynb #d33e42cb
 MOST_DOCUMENTS = 50_000

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
-from .calibration import calibrate
 
 from ..bundle.store import Bundle, read_bundle
 from ..bundle.writing import retire_twin, twin_folder
@@ -32,6 +31,7 @@ from ..options.reading import Reading, Tokenizing
 from ..parallel.group import on_main, wait_for_all
 from ..parallel.watchdog import watching
 from ..predict.classify import Classifier
+from .calibration import calibrate
 from .corpora import TEACHERS_CORPUS, TRAINED_IN, Corpora, Inputs, prepare_for_teacher
 from .course import Course, Material, Start, start_of
 from .distil import folder_size, keep_teacher

@@ -6,16 +6,16 @@
 __all__ = ['Head', 'squared_error', 'fit_head']
 
 # %% ../../nbs/api/recipe/heads.ipynb #b3bca142
-from ..data.dataset import Labels
-from sklearn.linear_model import LogisticRegression
-from typing import NamedTuple
-from sklearn.linear_model import Ridge
-from scipy.special import expit
 import math
-import numpy as np
-from ..data.layout import rng_of
-from scipy.special import softmax
 import warnings
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit, softmax
+from sklearn.linear_model import LogisticRegression, Ridge
+
+from ..data.dataset import Labels
+from ..data.layout import rng_of
 
 # %% ../../nbs/api/recipe/heads.ipynb #d67dbfe4
 class Head(NamedTuple):

@@ -6,26 +6,24 @@
 __all__ = ['BLOCK', 'Memo']
 
 # %% ../../nbs/api/recipe/memo.ipynb #474d5946
-from collections.abc import Callable
-from ..errors import DamagedError
-from collections.abc import Iterator
-from ..data.layout import Layout
-from pathlib import Path
-from collections.abc import Sequence
-from torch import Tensor
-from dataclasses import dataclass
 import hashlib
-from ..tensors import load_tensors
-import numpy as np
-from ..parallel.group import on_main
-from functools import partial
-from ..tensors import save_tensors
-from ..environment import say
-from ..parallel.group import shared_out
-from contextlib import suppress
 import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
 import torch
+from torch import Tensor
 from tqdm import tqdm
+
+from ..data.layout import Layout
+from ..environment import say
+from ..errors import DamagedError
+from ..parallel.group import on_main, shared_out
+from ..tensors import load_tensors, save_tensors
 
 # %% ../../nbs/api/recipe/memo.ipynb #110a4a2a
 BLOCK = 100_000  # Tokens

@@ -6,21 +6,18 @@
 __all__ = ['FitPlan', 'size_for', 'as_teacher', 'make_plan']
 
 # %% ../../nbs/api/recipe/plan.ipynb #ae5b7b3b
-from .survey import FEW_LABELS
 from collections.abc import Iterator
-from .folds import MOST_FOLDS
-from ..options.groups import Recipe
-from .survey import Survey
-from ..options.reading import Tokenizing
-from ..errors import UlmfitError
-from .teachers import auto_teacher
 from contextlib import contextmanager
-from dataclasses import dataclass
-from .teachers import fetch
-from ..models.pretrained import is_transformer
-from dataclasses import replace
+from dataclasses import dataclass, replace
+
 from ..environment import say
-from ..models.pretrained import settings_of_start
+from ..errors import UlmfitError
+from ..models.pretrained import is_transformer, settings_of_start
+from ..options.groups import Recipe
+from ..options.reading import Tokenizing
+from .folds import MOST_FOLDS
+from .survey import FEW_LABELS, Survey
+from .teachers import auto_teacher, fetch
 
 # %% ../../nbs/api/recipe/plan.ipynb #3ad0d4d7
 @dataclass(frozen=True)

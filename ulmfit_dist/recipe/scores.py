@@ -13,7 +13,6 @@ import numpy as np
 from sklearn.feature_extraction.text import HashingVectorizer, TfidfTransformer
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import LinearSVC
-from ..report.measures import interval
 
 from ..corpus.store import Corpus, Split, scored_rows
 from ..data.layout import rng_of
@@ -22,6 +21,7 @@ from ..parallel.group import on_main
 from .corpora import hash_of
 from .folds import Fold
 from .stages import Result
+from ..report.measures import interval
 from ..report.verdict import advice, is_scores, score_lines
 from ..resume.record import Run
 from ..storage import read_json, write_json

@@ -6,12 +6,11 @@
 __all__ = ['Result', 'check_patience', 'lm_defaults', 'train_lm', 'classifier_defaults', 'Lesson', 'class_weights', 'say_overlap',
            'head_to_keep', 'train_classifier', 'run_lm', 'run_classifier']
 
-# %% ../../nbs/api/recipe/stages.ipynb #51899a49
+# %% ../../nbs/api/recipe/stages.ipynb #c339d399
 import sys
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import asdict, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -21,9 +20,6 @@ from fastai.data.core import DataLoaders
 from fastai.learner import Learner
 from fastai.losses import BCEWithLogitsLossFlat, CrossEntropyLossFlat
 from torch import Tensor, nn
-from ..models.heads import fits_labels, scale_of
-from .calibration import calibrate
-from .extending import GENTLER, added_stages, settle_epochs
 
 from ..bundle.hub import resolve_start
 from ..bundle.store import Bundle
@@ -35,10 +31,13 @@ from ..environment import is_main, say
 from ..errors import DivergedError, UlmfitError
 from ..learner import clas_learner, fit_slanted, head_shape, lm_learner, with_head_of
 from ..models.family import Startable, Task
+from ..models.heads import fits_labels, scale_of
 from ..models.lstm_schedule import MANY, Stage, fitted, head_width
 from ..models.registry import family_of, starter
 from ..options.fields import keywords
 from ..options.groups import Training
+from .calibration import calibrate
+from .extending import GENTLER, added_stages, settle_epochs
 from ..resume.handoff import EncoderHandoff
 from ..resume.logs import RunLog
 from ..resume.record import Run, open_run

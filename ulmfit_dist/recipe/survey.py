@@ -6,12 +6,14 @@
 __all__ = ['FEW_LABELS', 'Survey', 'survey']
 
 # %% ../../nbs/api/recipe/survey.ipynb #617052ed
-from ..corpus.columns import Document
-from collections.abc import Iterable
-from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
-from dataclasses import dataclass
-import numpy as np
 import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
+
+from ..corpus.columns import Document
 
 # %% ../../nbs/api/recipe/survey.ipynb #bc48d275
 FEW_LABELS = 5000

@@ -7,13 +7,14 @@ __all__ = ['SHORT', 'LONG', 'MULTILINGUAL', 'MEGABYTES', 'auto_teacher', 'fetch'
 
 # %% ../../nbs/api/recipe/teachers.ipynb #9ad63e99
 from pathlib import Path
-from .survey import Survey
-from ..errors import UlmfitError
-from ..corpus.tokenizers.kinds import from_hf
-from ..models.pretrained import load_transformer
-from ..environment import say
-from ..models.pretrained import sentence_settings
+
 from huggingface_hub import try_to_load_from_cache
+
+from ..corpus.tokenizers.kinds import from_hf
+from ..environment import say
+from ..errors import UlmfitError
+from ..models.pretrained import load_transformer, sentence_settings
+from .survey import Survey
 
 # %% ../../nbs/api/recipe/teachers.ipynb #3c5b8ed4
 SHORT = "sentence-transformers/all-MiniLM-L6-v2"

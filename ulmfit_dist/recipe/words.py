@@ -6,27 +6,26 @@
 __all__ = ['SPREAD', 'projected', 'word_start']
 
 # %% ../../nbs/api/recipe/words.ipynb #d04b49c1
-from ..bundle.store import Bundle
-from ..corpus.store import Corpus
-from ..errors import DamagedError
-from ..resume.record import Run
-from ..models.family import Startable
-from .teacher import Teacher
-from torch import Tensor
-from ..options.groups import Training
-from ..bundle.store import bundle_from
-from typing import cast
-from ..data.loaders import clas_dls
-from ..learner import clas_learner
-from ..models.registry import family_of
-from ..storage import fingerprint
-from ..tensors import load_tensors
-from torch import nn
-import numpy as np
-from ..parallel.group import on_main
-from ..tensors import save_tensors
 from contextlib import suppress
+from typing import cast
+
+import numpy as np
 import torch
+from torch import Tensor, nn
+
+from ..bundle.store import Bundle, bundle_from
+from ..corpus.store import Corpus
+from ..data.loaders import clas_dls
+from ..errors import DamagedError
+from ..learner import clas_learner
+from ..models.family import Startable
+from ..models.registry import family_of
+from ..options.groups import Training
+from ..parallel.group import on_main
+from .teacher import Teacher
+from ..resume.record import Run
+from ..storage import fingerprint
+from ..tensors import load_tensors, save_tensors
 
 # %% ../../nbs/api/recipe/words.ipynb #582df07e
 SPREAD = 0.3  # The standard deviation of the result

@@ -12,9 +12,9 @@ from functools import cached_property
 
 import numpy as np
 from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
-from .measures import MEASURES, calibration_error, interval, measured
 
 from ..predict.meaning import Meaning
+from .measures import MEASURES, calibration_error, interval, measured
 
 # %% ../../nbs/api/report/answers.ipynb #61086ad9
 @dataclass

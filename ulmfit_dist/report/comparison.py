@@ -9,9 +9,8 @@ __all__ = ['compare_runs', 'format_comparison']
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from .html import shown
-
 from ..errors import UlmfitError
+from .html import shown
 from .verdict import columns_text, is_scores
 from ..resume.history import PLACE, read_metrics
 from ..storage import PathLike, has_curves, has_manifest, is_run, read_json

@@ -16,11 +16,6 @@ from pathlib import Path
 from typing import cast
 
 import numpy as np
-from ..predict.rows import groups_of_documents, reader_for, source_of, with_progress
-from ..predict.writers import check_out
-from .answers import Answers, by_class, mistakes, scores
-from .evaluation_page import evaluation_parts, measure_rows
-from .html import check_report_path, shown, write_page
 
 from ..bundle.hub import load_bundle
 from ..bundle.store import Bundle
@@ -39,6 +34,11 @@ from ..options.groups import Predicting
 from ..options.reading import Reading, Tokenizing
 from ..predict.classify import Classifier
 from ..predict.meaning import Meaning
+from ..predict.rows import groups_of_documents, reader_for, source_of, with_progress
+from ..predict.writers import check_out
+from .answers import Answers, by_class, mistakes, scores
+from .evaluation_page import evaluation_parts, measure_rows
+from .html import check_report_path, shown, write_page
 from .verdict import columns_text
 from ..resume.history import corpus_of
 from ..storage import PathLike, has_curves

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+
 from .answers import Answers, confusion
 from .html import confusions, image, mistake_list, shown, table, tag
 from .measures import reliability

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from .html import confusions, image, mistake_list, table, tag, write_page
 
+from .html import confusions, image, mistake_list, table, tag, write_page
 from .review import headline, warnings_of
 from ..resume.history import PLACE
 from ..storage import PathLike

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from .answers import Answers, by_class, confusion, mistakes
 
 from ..bundle.store import Bundle, is_whole, read_bundle
 from ..corpus.stats import corpus_stats
@@ -21,6 +20,7 @@ from ..errors import UlmfitError
 from ..models.family import TokenFamily
 from ..predict.classify import Classifier
 from ..predict.generation import generate
+from .answers import Answers, by_class, confusion, mistakes
 from .verdict import advice, is_scores, score_lines
 from ..resume.history import PLACE, corpus_of, read_metrics
 from ..storage import PathLike, has_curves, has_manifest, read_json

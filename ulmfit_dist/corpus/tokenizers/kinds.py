@@ -6,39 +6,26 @@
 __all__ = ['SPECIALS', 'repair', 'TextTokenizer', 'WordTokenizer', 'PieceTokenizer', 'HubTokenizer', 'from_hf',
            'remove_tokenizer', 'load_tokenizer', 'from_fastai', 'rules_spec']
 
-# %% ../../../nbs/api/corpus/tokenizers/kinds.ipynb #263adf26
-from typing import Any
-from collections.abc import Callable
-from ...errors import DamagedError
-from collections.abc import Iterable
-from pathlib import Path
-from ...storage import PathLike
-from .rules import RULES
-from collections.abc import Sequence
-from .words import Tokens
-from ...errors import UlmfitError
-from .words import WordCutter
-from .rules import apply_rules
-from ...storage import atomic
-from functools import cached_property
-from itertools import chain
-from .rules import fastai_text
-from ..custom import find_code
+# %% ../../../nbs/api/corpus/tokenizers/kinds.ipynb #cd30f564
 import hashlib
-from ...errors import hub_trouble
-from ..custom import name_code
-import numpy as np
-from .words import number_tokens
 import os
-from ..custom import pack_code
 import re
-from ...storage import read_json
-from ...errors import require
-from .words import stock_spacy
 import tempfile
 import threading
-from ..custom import unpack_code
-from ...storage import write_json
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..custom import find_code, name_code, pack_code, unpack_code
+from .rules import RULES, apply_rules
+from .stock import fastai_text
+from .words import Tokens, WordCutter, number_tokens, stock_spacy
+from ...errors import DamagedError, UlmfitError, hub_trouble, require
+from ...storage import PathLike, atomic, read_json, write_json
 
 # %% ../../../nbs/api/corpus/tokenizers/kinds.ipynb #d0f11ce1
 SPECIALS = "xxunk xxpad xxbos xxeos xxfld xxrep xxwrep xxup xxmaj".split()

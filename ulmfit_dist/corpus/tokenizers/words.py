@@ -5,34 +5,23 @@
 # %% auto #0
 __all__ = ['CACHE_BYTES', 'Tokens', 'number_tokens', 'stock_spacy', 'WordMemory', 'WordCutter']
 
-# %% ../../../nbs/api/corpus/tokenizers/words.ipynb #e719cfe7
-from typing import Any
-from collections.abc import Callable
-from collections.abc import Iterable
-from collections.abc import Iterator
-from typing import NamedTuple
-from collections.abc import Sequence
-from ...errors import UlmfitError
-from .rules import Words
-from itertools import compress
-from itertools import count
-from ...environment import cuda_left_alone
-from collections import defaultdict
-from .rules import fastai_text
-from itertools import filterfalse
-from itertools import islice
-from .rules import lower_word
-from functools import lru_cache
-import numpy as np
+# %% ../../../nbs/api/corpus/tokenizers/words.ipynb #f8d73a78
 import operator
-import pyarrow as pa
-from itertools import pairwise
-import pyarrow.compute as pc
-from itertools import product
 import re
-from itertools import repeat
-from .rules import spell_out
-from .rules import split_words
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import compress, count, filterfalse, islice, pairwise, product, repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from .rules import Words, lower_word, spell_out, split_words
+from .stock import fastai_text
+from ...environment import cuda_left_alone
+from ...errors import UlmfitError
 
 # %% ../../../nbs/api/corpus/tokenizers/words.ipynb #9e6d65b5
 class Tokens(NamedTuple):
