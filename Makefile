@@ -45,11 +45,11 @@ lint: setup
 	  || { echo "ulmfit_dist/ is not what the notebooks export. Run: make export"; exit 1; }
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 1 --skip-file-glob lora.ipynb
+	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 1 --skip-file-re '^([_.]|lora|0[0-9]_|evaluating|serving)'  # test-docs runs the manual's
 	OMP_NUM_THREADS=1 $(BIN)/nbdev-test nbs/api/models/lora.ipynb  # Apart: peft imports bitsandbytes, which stops notebook_launcher
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m 'not slow and not site'
 
-test-slow: setup
+test-slow: docs
 	$(BIN)/pytest -m slow
 
 test-cuda: setup
@@ -67,7 +67,7 @@ docs: setup quarto
 	$(QUARTO) $(BIN)/nbdev-docs
 
 test-docs: docs
-	$(BIN)/pytest -q -m site
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m 'site and not slow' tests/site
 
 readme: setup quarto
 	$(QUARTO) $(BIN)/nbdev-readme

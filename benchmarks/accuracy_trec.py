@@ -6,6 +6,8 @@ import pandas as pd
 from classifiers import METHODS, compare, stock_ulmfit
 from common import DATA
 
+REPEATS = "seeds 0 to 4 with all labels, and otherwise seed 0"
+
 
 def read(split: str) -> pd.DataFrame:
     lines = (DATA / "trec" / f"TREC.{split}").read_text(encoding="latin-1").splitlines()

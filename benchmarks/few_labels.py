@@ -9,6 +9,7 @@ import os
 import shutil
 import time
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ SEEDS = {"imdb-100": 1, "imdb-1000": 1, "swedish-500": 1, "trec-all": 1, "bankin
 SEEDS |= {"trec-all-transformer": 1, "trec-1000-transformer": 1}
 SEEDS |= {f"{name}-{labels}": 3 for name in ("banking77", "trec") for labels in (100, 1000)}
 TRANSFORMER = "hf:sentence-transformers/all-MiniLM-L12-v2"
+REPEATS = "a sample of labels for each of seeds 0 to 2; some cases have fewer"
 
 
 @cache
@@ -42,17 +44,28 @@ def tables(name: str) -> list[pd.DataFrame]:
     return [read(split) for split in splits]
 
 
-def measure(name: str, labels: str, seed: int, train: pd.DataFrame, test: pd.DataFrame, **flags: Any) -> dict[str, Any]:
+def run_folder(name: str, labels: str, seed: int, *flags: str) -> Path:
+    return work_folder("few_labels") / "-".join([name, labels, str(seed), *flags])
+
+
+def split(name: str, labels: str, seed: int) -> tuple[pd.DataFrame, list[str], pd.DataFrame]:
+    "The labelled rows, the rest of the training text, and the test table."
+    train, test = tables(name)
     train = train.sample(frac=1, random_state=seed)
     n = len(train) if labels == "all" else int(labels)
-    run = work_folder("few_labels") / "-".join([name, labels, str(seed), *flags])
-    if os.environ.get("FOLDS") == "0" and n < 2000:
+    return train[:n], list(train.text[n:]), test
+
+
+def measure(name: str, labels: str, seed: int, **flags: Any) -> dict[str, Any]:
+    labelled, unlabelled, test = split(name, labels, seed)
+    run = run_folder(name, labels, seed, *flags)
+    if os.environ.get("FOLDS") == "0" and len(labelled) < 2000:
         flags["valid_pct"] = 0
     earlier = next(run.parent.glob("imdb-*/teacher/outputs"), None) if name == "imdb" else None
     if earlier and not run.exists():  # The frozen teacher reads the same reviews whatever has a label
         shutil.copytree(earlier, run / "teacher" / "outputs")
     fresh, began, cpu = not run.exists(), time.monotonic(), time.process_time()
-    result = fit_ulmfit(train[:n], run, unlabelled=list(train.text[n:]) or None, **flags)
+    result = fit_ulmfit(labelled, run, unlabelled=unlabelled or None, **flags)
     found = dict(flags=flags, bytes=result["bytes"], estimate=result["accuracy"], threads=torch.get_num_threads())
     if fresh:
         found |= dict(seconds=round(time.monotonic() - began), cpu_seconds=round(time.process_time() - cpu))
@@ -61,20 +74,18 @@ def measure(name: str, labels: str, seed: int, train: pd.DataFrame, test: pd.Dat
         found |= dict(teacher_bytes=teacher["bytes"], way=teacher["way"])
         bundles |= {"teacher": teacher["bundle"]} if name != "imdb" else {}  # There it would take hours on a CPU
     guesses = {who: [guess["label"] for guess in predict_texts(bundle, test.text)] for who, bundle in bundles.items()}
-    guesses["tfidf"] = tfidf(Task(train[:n], tuple(test.text), None, seed, run))
+    guesses["tfidf"] = tfidf(Task(labelled, tuple(test.text), None, seed, run))
     return found | {who: float(np.mean(test.label.to_numpy() == guessed)) for who, guessed in guesses.items()}
 
 
-def run() -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for case in os.environ.get("CASES", "").split() or SEEDS:
-        name, labels, *transformer = case.split("-")
-        flags = {"start_from": TRANSFORMER} if transformer else {}
-        for seed in range(min(SEEDS[case], int(os.environ.get("SAMPLES", 3)))):
-            file = work_folder("few_labels") / f"{case}-{seed}.json"
-            figures = once(
-                file, lambda *case, **flags: measure(*case, *tables(case[0]), **flags), name, labels, seed, **flags
-            )
-            found.setdefault(case, []).append(figures)
-            print(case, figures, flush=True)
+def sample(case: str, seed: int) -> dict[str, Any]:
+    name, labels, *transformer = case.split("-")
+    flags = {"start_from": TRANSFORMER} if transformer else {}
+    print(case, found := once(work_folder("few_labels") / f"{case}-{seed}.json", measure, name, labels, seed, **flags))
     return found
+
+
+def run() -> dict[str, Any]:
+    most = int(os.environ.get("SAMPLES", 3))
+    cases = os.environ.get("CASES", "").split() or SEEDS
+    return {case: [sample(case, seed) for seed in range(min(SEEDS[case], most))] for case in cases}

@@ -17,6 +17,7 @@ from common import KEEP_MEMORY, isolated, serve, silent, stock_lm, stock_lm_dls,
 
 TURNS = int(os.environ.get("TURNS", 3))
 NAMESPACE = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+REPEATS = "seed 0; the median of three turns"
 
 
 class Link:

@@ -10,6 +10,8 @@ from typing import Any
 
 from common import isolated, serve, silent, zipf_corpus
 
+REPEATS = "seed 0; three turns"
+
 
 def measure(path: str) -> float:
     from fastai.text.all import Callback

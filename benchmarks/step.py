@@ -11,6 +11,7 @@ from typing import Any
 from common import clock, isolated, peak, serve, silent, stock_lm, stock_lm_dls, zipf_corpus
 
 CONTENDERS = {"stock": None, "exact": None, "micro_bs=8": 8, "fast": None}
+REPEATS = "seed 0; three turns of two timed steps"
 
 
 def measure(path: str, name: str, size: str = "base") -> dict[str, Any]:

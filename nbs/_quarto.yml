@@ -1,11 +1,13 @@
 project:
   type: website
 
-filters: [no_source_links.lua]
+filters: [no_source_links.lua, plain_blocks.lua]
 
 format:
   html:
     theme: cosmo
+    css: site.css
+    include-after-body: search_words.html
     toc: true
     code-overflow: wrap
     grid:
@@ -16,6 +18,10 @@ website:
   navbar:
     background: primary
     search: true
+    left:
+      - {text: Python, href: reference.ipynb}
+      - {text: Commands, href: command_line.ipynb}
+      - {text: Errors, href: error_messages.ipynb}
   sidebar:
     style: floating
     collapse-level: 1

@@ -3,17 +3,32 @@ website:
     contents:
       - index.ipynb
       - section: Tutorials
-        contents: tutorials/*.ipynb
-      - your_data.ipynb
-      - evaluating.ipynb
-      - serving.ipynb
-      - own_models.ipynb
-      - coming_from_fastai.ipynb
-      - how_it_works.ipynb
-      - command_line.ipynb
-      - formats.ipynb
-      - benchmarks.ipynb
-      - section: API
+        contents:
+          - tutorials/00_first_model.ipynb
+          - tutorials/06_few_labels.ipynb
+          - tutorials/01_own_language.ipynb
+      - section: How to
+        contents:
+          - your_data.ipynb
+          - evaluating.ipynb
+          - serving.ipynb
+          - tutorials/02_many_gpus.ipynb
+          - tutorials/03_small_card.ipynb
+          - tutorials/04_restarts.ipynb
+          - tutorials/05_gpt2.ipynb
+          - own_models.ipynb
+      - section: Reference
+        contents:
+          - reference.ipynb
+          - command_line.ipynb
+          - error_messages.ipynb
+          - coming_from_fastai.ipynb
+          - formats.ipynb
+      - section: How it works
+        contents:
+          - how_it_works.ipynb
+          - benchmarks.ipynb
+      - section: For contributors
         contents:
           - api/all.ipynb
           - api/learner.ipynb

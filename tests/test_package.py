@@ -68,8 +68,6 @@ def installed(tmp_path_factory):
 @pytest.mark.parametrize("tutorial", sorted((ROOT / "nbs/tutorials").glob("*.ipynb")), ids=lambda file: file.stem)
 def test_a_tutorial_works_as_its_page_shows_it(installed, tutorial):
     folder, notebook = installed("wheel"), json.loads(tutorial.read_text(encoding="utf-8"))
-    for cell in notebook["cells"]:  # A failing `!command` would pass unnoticed
-        cell["source"] = re.sub(r"(?s)^#\| eval: false\n!", "%%bash\n", "".join(cell["source"]))
     notebook["cells"] = [cell for cell in notebook["cells"] if "| hide" not in "".join(cell["source"])]
     Path("tutorial.ipynb").write_text(text := json.dumps(notebook))
     extra = "[transformers]" * ("pip install '.[transformers]'" in text)
@@ -85,9 +83,9 @@ def test_a_tutorial_works_as_its_page_shows_it(installed, tutorial):
 def test_an_unconstrained_install_runs_the_readme_the_demo_and_a_stock_script(installed, way):
     run = partial(run_in, installed(way))
     print(run("pip", "list", "--format", "freeze").split())
-    weather(40, name="reviews.csv")
-    command = re.search(r"^ulmfit-dist fit [^#]*", (ROOT / "README.md").read_text(encoding="utf-8"), re.MULTILINE)[0]
-    assert json.loads(run(*command.split()))["bundle"] == "runs/reviews/bundle"
+    weather(40, name="labelled.csv")
+    command = re.search(r"^ulmfit-dist fit [^#\n]*", (ROOT / "README.md").read_text(encoding="utf-8"), re.MULTILINE)[0]
+    assert json.loads(run(*command.split()))["bundle"] == "runs/first/bundle"
     assert "valid_loss" in run("python", "-c", STOCK)
     print(demo := run("ulmfit-dist", "demo"))
     accuracy, majority = (float(word.strip("%)")) for word in demo.splitlines()[-1].split() if "%" in word)

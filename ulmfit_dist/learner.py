@@ -72,7 +72,7 @@ def _check_arguments(function: Callable[..., object], given: Iterable[str], *tak
     known = {name for taker in (function, *takers) for name in inspect.signature(taker).parameters}
     check_keywords(function.__name__, given, known | {"alpha", "beta"})
 
-# %% ../nbs/api/learner.ipynb #bafb1d09
+# %% ../nbs/api/learner.ipynb #5dbf3f26
 def lm_learner(
     dls: DataLoaders,  # From `lm_dls`, or fastai's own
     size: str | None = None,  # 'tiny', 'small' or 'base'; by default that of `start_from`, or 'base'
@@ -90,7 +90,7 @@ def lm_learner(
     optimizer_bits: int = 32,  # Or 8, for a quarter of Adam's memory
     reduce_precision: str = "fp32",  # Or 'bf16', to send half the bytes between processes
     shard_optimizer: bool | None = None,  # Share Adam's state out among processes; by default where memory is short
-    **kwargs: object,  # For fastai's `Learner`: `cbs`, `metrics`, `loss_func`, `wd`, `alpha` and so on
+    **kwargs: object,  # For fastai's `Learner`, such as `cbs` and `metrics`
 ) -> LMLearner:
     "A language-model learner with `ChunkedLoss`."
     if not hasattr(dls.train, "seq_len"):
@@ -115,7 +115,7 @@ def with_head_of(start: Bundle, learn: TextLearner) -> TextLearner:
     take_head(start, start.model(), cast(Startable, family_of(learn)), learn.model, labels_in(learn.dls, 1))
     return learn
 
-# %% ../nbs/api/learner.ipynb #77fca57c
+# %% ../nbs/api/learner.ipynb #b0205747
 def clas_learner(
     dls: DataLoaders,  # From `clas_dls`, or fastai's own
     start_from: object = None,  # For its encoder: a bundle, a run, a fastai model, a Hub id; 'hf:NAME' or such a model
@@ -132,7 +132,7 @@ def clas_learner(
     optimizer_bits: int = 32,  # Or 8, for a quarter of Adam's memory
     reduce_precision: str = "fp32",  # Or 'bf16', to send half the bytes between processes
     shard_optimizer: bool | None = None,  # Share Adam's state out among processes; by default where memory is short
-    **kwargs: object,  # For `text_classifier_learner`: `seq_len`, `max_len`, `lin_ftrs`, `cbs`, `metrics` and so on
+    **kwargs: object,  # For fastai's `text_classifier_learner`, such as `cbs`, `metrics` and `max_len`
 ) -> TextLearner:
     "A classifier learner, with a new head unless it is to keep one."
     if hasattr(dls.train, "seq_len"):
@@ -147,15 +147,15 @@ def clas_learner(
     learn = _assemble(Task.DOCUMENT, dls, request, {"metrics": metric, **shape, **kwargs}).add_cbs(cbs)
     return with_head_of(cast(Bundle, request.start), learn) if keep_head else learn
 
-# %% ../nbs/api/learner.ipynb #28381c01
+# %% ../nbs/api/learner.ipynb #8e10304e
 def fit_slanted(
-    learn: Learner,
-    n_epoch: int,
+    learn: Learner,  # Any learner
+    n_epoch: int,  # How many epochs
     lr_max: float | slice,  # The peak; a slice gives each layer group its own
     cut_frac: float = 0.1,  # The share of the steps during which the rate rises
     ratio: float = 32,  # The peak over the lowest rate
-    cbs: Callback | Sequence[Callback] | None = None,
-    **kwargs: object,  # For `fit`
+    cbs: Callback | Sequence[Callback] | None = None,  # Callbacks for this fit alone
+    **kwargs: object,  # For `Learner.fit`, such as `wd`
 ) -> None:
     "Fit with slanted triangular learning rates."
     if learn.opt is None:

@@ -3,7 +3,6 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from harness import MICRO
 
 from ulmfit_dist.all import fit_ulmfit
 
@@ -30,7 +29,7 @@ def fit_options(kind):
         | {
             "single": {},
             "multi": {"label_delim": ";"},
-            "regression": {"regression": True},
+            "regression": {"label_kind": "regression"},
         }[kind]
     )
 
@@ -51,7 +50,7 @@ def trained(tables, tmp_path_factory):
     def run_for(kind="single", **options) -> Path:
         if (key := repr((kind, options))) not in runs:
             runs[key] = tmp_path_factory.mktemp("trained") / "run"
-            shape = {"epochs": 2} if "start_from" in options else {"config": MICRO, "epochs": 8, "lr": 0.03}
+            shape = {"epochs": 2} if "start_from" in options else {"size": "tiny", "epochs": 6}
             fit_ulmfit(tables / "train.csv", runs[key], **fit_options(kind) | shape | options)
         return runs[key]
 

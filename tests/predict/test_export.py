@@ -26,7 +26,13 @@ TEXTS = [
 ]
 WITHOUT_TRAINING = """
 import runpy, sys
-sys.modules.update(dict.fromkeys(["torch", "fastai", "ulmfit_dist", "transformers", "pandas", "sklearn"]))
+
+class Absent:
+    def find_spec(self, name, *rest):
+        if name in ("torch", "fastai", "ulmfit_dist", "transformers", "pandas", "sklearn"):
+            raise ModuleNotFoundError(name, name=name)
+
+sys.meta_path.insert(0, Absent())
 sys.argv = sys.argv[1:]
 sys.path.insert(0, "out")
 runpy.run_path(sys.argv[0], run_name="__main__")
@@ -43,7 +49,8 @@ def assert_as_bundle(bundle, command=(sys.executable, "-c", WITHOUT_TRAINING)):
         found = json.loads(line)
         assert list(found) == list(result)
         for name, value in result.items():
-            assert found[name] == pytest.approx(value, rel=1e-4, abs=1e-4)
+            is_number = name == "probability" or isinstance(value, float)
+            assert found[name] == (pytest.approx(value, rel=1e-4, abs=1e-4) if value and is_number else value)
 
 
 def lstm_with(tok):

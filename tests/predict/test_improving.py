@@ -5,7 +5,7 @@ import shutil
 
 import pandas as pd
 import pytest
-from harness import MICRO, cli, contents
+from harness import cli, contents
 
 from ulmfit_dist.all import Predictor, UlmfitError, evaluate_bundle, fit_ulmfit
 from ulmfit_dist.resume.history import read_metrics
@@ -15,7 +15,7 @@ READING = dict(text_col="body", label_col="single", valid_pct=0.2, bs=32, worker
 
 def test_more_epochs_continue_a_finished_run(tables, capsys):
     def fit(epochs):
-        options = dict(teacher="none", lm_epochs=0, config=MICRO, lr=0.03)
+        options = dict(teacher="none", lm_epochs=0, size="tiny")
         return fit_ulmfit(tables / "train.csv", "run", epochs=epochs, **READING, **options)
 
     fit(2)
@@ -36,8 +36,8 @@ def test_more_epochs_continue_a_finished_run(tables, capsys):
 
 @pytest.mark.parametrize("kind, score", [("single", "accuracy"), ("multi", "micro_f1"), ("regression", "r2")])
 def test_starting_from_a_classifier_keeps_its_head(trained, tables, kind, score):
-    labels = {"label_col": kind, "label_delim": ";" if kind == "multi" else None, "regression": kind == "regression"}
-    fit_ulmfit(pd.read_csv(tables / "train.csv")[:100], "run", start_from=trained(kind), epochs=1, **READING | labels)
+    labels = {"label_col": kind, "label_delim": ";" if kind == "multi" else None, "label_kind": kind}
+    fit_ulmfit(tables / "train.csv", "run", start_from=trained(kind), epochs=1, **READING | labels)
     before, after = (evaluate_bundle(run, tables / "test.csv")[score] for run in (trained(kind), "run"))
     assert after > before - 0.07 > 0.5
 

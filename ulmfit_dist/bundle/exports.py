@@ -6,46 +6,31 @@
 __all__ = ['RECEIPT', 'FILES', 'export_fastai']
 
 # %% ../../nbs/api/bundle/exports.ipynb #dd332f79
-from typing import BinaryIO
-from .store import Bundle
-from collections.abc import Callable
-from fastai.data.transforms import Categorize
-from fastai.data.core import DataLoaders
-from fastai.data.core import Datasets
-from fastai.data.transforms import EncodedMultiCategorize
-from fastai.text.data import LMDataLoader
-from fastai.text.learner import LMLearner
-from ..data.dataset import Labels
-from fastai.learner import Learner
-from fastai.text.data import Numericalize
-from fastai.text.data import Pad_Chunk
-from pathlib import Path
-from ..storage import PathLike
-from fastai.data.transforms import RegressionSetup
-from fastai.text.models.core import SequentialRNN
-from fastai.text.data import SortedDL
-from fastai.text.learner import TextLearner
-from fastai.data.core import TfmdLists
-from fastai.text.core import Tokenizer
-from ..errors import UlmfitError
-from ..storage import atomic
-from fastai.text.models.awdlstm import awd_lstm_clas_split
-from fastai.text.models.awdlstm import awd_lstm_lm_config
-from fastai.text.models.awdlstm import awd_lstm_lm_split
-import cloudpickle
-from ..models.lstm_shapes import encoder_of
-from ..storage import file_digest
-from ..storage import is_json_with
 import json
-from .hub import load_bundle
-from ..storage import not_ours
-from functools import partial
 import pickle
-from ..storage import read_json
-from fastai.text.data import reverse_text
-import torch
 import warnings
-from ..storage import write_json
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+import cloudpickle
+import torch
+from fastai.data.core import DataLoaders, Datasets, TfmdLists
+from fastai.data.transforms import Categorize, EncodedMultiCategorize, RegressionSetup
+from fastai.learner import Learner
+from fastai.text.core import Tokenizer
+from fastai.text.data import LMDataLoader, Numericalize, Pad_Chunk, SortedDL, reverse_text
+from fastai.text.learner import LMLearner, TextLearner
+from fastai.text.models.awdlstm import awd_lstm_clas_split, awd_lstm_lm_config, awd_lstm_lm_split
+from fastai.text.models.core import SequentialRNN
+
+from .hub import load_bundle
+from .store import Bundle
+from ..data.dataset import Labels
+from ..errors import UlmfitError
+from ..models.lstm_shapes import encoder_of
+from ..storage import PathLike, atomic, file_digest, is_json_with, not_ours, read_json, write_json
 
 # %% ../../nbs/api/bundle/exports.ipynb #9e8dfcf4
 def _stock_learner(bundle: Bundle, model: SequentialRNN) -> Learner:
@@ -100,8 +85,11 @@ def _earlier_export(folder: Path) -> dict[str, list[str]]:
             raise not_ours(folder / name)
     return found
 
-# %% ../../nbs/api/bundle/exports.ipynb #834df536
-def export_fastai(bundle: Bundle | PathLike, folder: PathLike) -> Path:
+# %% ../../nbs/api/bundle/exports.ipynb #703488cb
+def export_fastai(
+    bundle: Bundle | PathLike,  # A bundle, a run or a Hub id
+    folder: PathLike,  # Where to write
+) -> Path:
     "Write `bundle` to `folder` in stock fastai's formats."
     bundle, folder = load_bundle(bundle), Path(folder)
     if not bundle.family.is_fastai:

@@ -6,17 +6,15 @@
 __all__ = ['model_card', 'is_unedited', 'push_bundle']
 
 # %% ../../nbs/api/bundle/pushing.ipynb #121b6708
-from .store import Bundle
-from types import ModuleType
-from pathlib import Path
-from ..storage import PathLike
-from ..errors import UlmfitError
-from ..storage import fingerprint
-from ..errors import hub_trouble
-from .hub import load_bundle
 import re
-from ..errors import require
 import tempfile
+from pathlib import Path
+from types import ModuleType
+
+from .hub import load_bundle
+from .store import Bundle
+from ..errors import UlmfitError, hub_trouble, require
+from ..storage import PathLike, fingerprint
 
 # %% ../../nbs/api/bundle/pushing.ipynb #bca04bae
 def _as_text(value: object) -> str:
@@ -49,7 +47,7 @@ _UNSIGNED = re.compile(  # As the first release wrote it
 def is_unedited(card: str) -> bool:
     return card == _signed(card.rpartition("<!--")[0]) or bool(_UNSIGNED.fullmatch(card))
 
-# %% ../../nbs/api/bundle/pushing.ipynb #f4700e50
+# %% ../../nbs/api/bundle/pushing.ipynb #749b7fa2
 _BUNDLE_FILE = re.compile(
     r"(backward/)?(tokenizer/.*|(head|model)[-\dof]*\.safetensors(\.index\.json)?"
     r"|(bundle|config|generation_config|tokenizer|tokenizer_config|special_tokens_map)\.json)"
@@ -75,7 +73,7 @@ def _push(hub: ModuleType, bundle: Bundle, folder: Path, repo_id: str, private: 
 
 
 def push_bundle(
-    bundle: Bundle | PathLike,
+    bundle: Bundle | PathLike,  # A bundle or a run
     repo_id: str,  # Such as "user/model"; created if need be
     private: bool = True,  # Whether a new repository is private
 ) -> str:

@@ -119,8 +119,10 @@ def _read_hashes(file: Path) -> np.ndarray | None:
         return np.load(file)
     return None
 
-# %% ../../nbs/api/bundle/store.ipynb #a03f1b84
-def bundle_from(learn: Learner) -> Bundle:
+# %% ../../nbs/api/bundle/store.ipynb #dc79df28
+def bundle_from(
+    learn: Learner,  # A language model or a classifier
+) -> Bundle:
     "The learner's model as it is now, as a bundle to `save`, export or start from. It shares the model's weights."
     family = family_of(learn)
     tokenizer, backwards = describe_text(learn.dls)

@@ -97,11 +97,14 @@ class Split(Sequence):
     def __repr__(self) -> str:
         return f"{len(self):,} documents, {self.n_tokens:,} tokens"
 
-# %% ../../nbs/api/corpus/store.ipynb #d8a46554
+# %% ../../nbs/api/corpus/store.ipynb #14341f9a
 class Corpus:
     "A prepared corpus: `train` and `valid`, their vocabulary and their tokenizer."
 
-    def __init__(self, path: PathLike) -> None:
+    def __init__(
+        self,
+        path: PathLike,  # A folder that `prepare_corpus` wrote
+    ) -> None:
         self.path = Path(path).expanduser().absolute()
         self.manifest = read_manifest(Path(path).expanduser(), "corpus", FORMAT_VERSION)
         self.tokenizer: TextTokenizer = load_tokenizer(self.path)

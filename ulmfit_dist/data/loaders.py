@@ -7,39 +7,27 @@ __all__ = ['KeyedLoader', 'DistributedLMDataLoader', 'DocumentLoader', 'Adoption
            'check_enough_tokens', 'lm_dls', 'clas_dls']
 
 # %% ../../nbs/api/data/loaders.ipynb #c3390672
-from typing import Any
-from ..corpus.store import Corpus
-from fastai.data.core import DataLoaders
-from .texts import IGNORE
-from .dataset import Item
-from collections.abc import Iterable
-from collections.abc import Iterator
-from fastcore.foundation import L
-from fastai.text.data import LMTensorText
-from .dataset import Labels
-from .streams import Lanes
-from ..storage import PathLike
-from collections.abc import Sequence
-from .streams import Stream
-from fastai.text.data import TensorText
-from .dataset import TextDataset
-from .texts import Texts
-from fastai.data.core import TfmdDL
-from concurrent.futures import ThreadPoolExecutor
-from ..errors import UlmfitError
-from .texts import as_corpus
-from .dataset import as_tensor
-from .streams import bucketed
-from ..errors import check_positive
 import copy
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from ..devices import local_device
+from typing import Any
+
 import numpy as np
 import pandas as pd
-from .layout import rng_of
-from .texts import texts_of
 import torch
-from .streams import training_edges
+from fastai.data.core import DataLoaders, TfmdDL
+from fastai.text.data import LMTensorText, TensorText
+from fastcore.foundation import L
+
+from ..corpus.store import Corpus
+from .dataset import Item, Labels, TextDataset, as_tensor
+from .layout import rng_of
+from .streams import Lanes, Stream, bucketed, training_edges
+from .texts import IGNORE, Texts, as_corpus, texts_of
+from ..devices import local_device
+from ..errors import UlmfitError, check_positive
+from ..storage import PathLike
 from ..tensors import with_host_copy
 
 # %% ../../nbs/api/data/loaders.ipynb #17f9fa3a
@@ -126,14 +114,20 @@ class KeyedLoader(TfmdDL):
         rows = range(min(max_n, len(b[0])))
         return L([self.dataset.decode(tuple(unpadded(t[row]) for t in b), full=full) for row in rows])
 
-# %% ../../nbs/api/data/loaders.ipynb #b1397c35
+# %% ../../nbs/api/data/loaders.ipynb #d6fde520
 class DistributedLMDataLoader(KeyedLoader):
     "Language-model batches in which every token but the first is a target once an epoch."
 
     types = (LMTensorText, TensorText)
     stream: Stream = Lanes
 
-    def __init__(self, dataset: TextDataset, bs: int = 64, seq_len: int = 72, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        dataset: TextDataset,  # As `lm_dls` makes it
+        bs: int = 64,  # Rows in one step, over all processes
+        seq_len: int = 72,  # Tokens in a row
+        **kwargs: Any,  # `seed`, `shuffle` and `device`
+    ) -> None:
         check_positive(seq_len=seq_len)
         self.seq_len = seq_len
         super().__init__(dataset, bs, **kwargs)
@@ -204,7 +198,7 @@ class CorpusLoaders(DataLoaders):
             kwargs = {"bs": len(dataset), "get_idxs": list(range(len(dataset))).copy, **kwargs}
         return self.valid.new(dataset, **kwargs)
 
-# %% ../../nbs/api/data/loaders.ipynb #a8c8cd30
+# %% ../../nbs/api/data/loaders.ipynb #721a9bc6
 def with_stream(dls: DataLoaders, stream: Stream) -> DataLoaders:
     "`dls`, or a copy whose language-model loaders lay the text out by `stream`."
     if getattr(type(dls.train), "stream", None) is None or all(dl.stream == stream for dl in dls.loaders):
@@ -224,7 +218,7 @@ def check_enough_tokens(n_tokens: int, bs: int, name: str) -> None:
 
 
 def lm_dls(
-    corpus: Corpus | PathLike,
+    corpus: Corpus | PathLike,  # A corpus, or its folder
     bs: int = 64,  # Rows in one optimizer step, over all processes
     seq_len: int = 72,  # Tokens in a row
     seed: int = 0,  # Decides the order of the text, the initial weights and the dropout masks
@@ -243,9 +237,9 @@ def lm_dls(
     check_enough_tokens(train.texts.n_tokens, bs, str(corpus.path))
     return CorpusLoaders(*loaders, path=path, device=device or local_device())
 
-# %% ../../nbs/api/data/loaders.ipynb #23f44bea
+# %% ../../nbs/api/data/loaders.ipynb #b4883b73
 def clas_dls(
-    corpus: Corpus | PathLike,
+    corpus: Corpus | PathLike,  # A corpus, or its folder
     bs: int = 64,  # Documents in one optimizer step, over all processes
     seed: int = 0,  # Decides the order of the documents, the initial weights and the dropout masks
     backwards: bool = False,  # Read each document from its end

@@ -31,19 +31,19 @@ def _layout(rank: int | None, world_size: int | None, bs: int) -> Layout:
         raise UlmfitError(f"bs={bs} counts rows over all {layout.world_size} processes, so some would get none.")
     return layout
 
-# %% ../../nbs/api/data/plain.ipynb #8eb6a18f
+# %% ../../nbs/api/data/plain.ipynb #d7f9dd18
 class LMBatches(IterableDataset):
     "This process's rows of the language-model batches that `lm_dls` gives, as `(inputs, targets)`."
 
     def __init__(
         self,
-        corpus: Corpus | PathLike,
+        corpus: Corpus | PathLike,  # A corpus, or its folder
         bs: int = 64,  # Rows in one step, over all processes
-        seq_len: int = 72,
+        seq_len: int = 72,  # Tokens in a row
         split: str = "train",  # "train" is shuffled, "valid" is not
-        seed: int = 0,
-        rank: int | None = None,
-        world_size: int | None = None,
+        seed: int = 0,  # Decides the order
+        rank: int | None = None,  # Of this process; by default from the environment
+        world_size: int | None = None,  # How many there are; by default from the environment
     ) -> None:
         self.texts = texts_of(as_corpus(corpus), split)
         self.rows = _layout(rank, world_size, bs).rows(bs)
@@ -73,15 +73,15 @@ class LMBatches(IterableDataset):
             raise MismatchError(f"This state is for other batches: {changed}.")
         self.epoch, self.step = state["epoch"], state["step"]
 
-# %% ../../nbs/api/data/plain.ipynb #3c4785b3
+# %% ../../nbs/api/data/plain.ipynb #db2069f7
 class BlockDataset(Dataset):
     "Blocks of a corpus as `input_ids`, `attention_mask` and `labels`."
 
     def __init__(
         self,
-        corpus: Corpus | PathLike,
-        block_size: int = 128,
-        split: str = "train",
+        corpus: Corpus | PathLike,  # A corpus, or its folder
+        block_size: int = 128,  # Tokens in a block
+        split: str = "train",  # 'train' or 'valid'
         by_document: bool = False,  # One block per document, cut off at `block_size`
     ) -> None:
         self.blocks = Blocks(texts_of(as_corpus(corpus), split), 1, block_size)
@@ -102,7 +102,7 @@ class BlockDataset(Dataset):
         fields = dict(input_ids=ids, attention_mask=real.astype(np.int64), labels=np.where(real, ids, IGNORE))
         return {name: torch.from_numpy(array) for name, array in fields.items()}
 
-# %% ../../nbs/api/data/plain.ipynb #e8a27943
+# %% ../../nbs/api/data/plain.ipynb #54bb22e0
 class BucketBatchSampler(Sampler):
     "A `batch_sampler` that groups items of similar length and gives each process a similar number of tokens."
 
@@ -110,10 +110,10 @@ class BucketBatchSampler(Sampler):
         self,
         lengths: Sequence[int] | np.ndarray,  # Of each item of the dataset
         bs: int = 64,  # Items in one step, over all processes
-        shuffle: bool = True,
-        seed: int = 0,
-        rank: int | None = None,
-        world_size: int | None = None,
+        shuffle: bool = True,  # A new order each epoch
+        seed: int = 0,  # Decides that order
+        rank: int | None = None,  # Of this process; by default from the environment
+        world_size: int | None = None,  # How many there are; by default from the environment
     ) -> None:
         self.lengths = np.asarray(lengths, np.int64)
         self.layout = _layout(rank, world_size, bs)

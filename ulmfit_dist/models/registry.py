@@ -6,24 +6,21 @@
 __all__ = ['AnyFamily', 'GENERAL', 'register_family', 'known_family', 'family_of', 'family_named', 'starter']
 
 # %% ../../nbs/api/models/registry.ipynb #2fb57c2a
-from .transformer import CausalTransformer
-from .family import DocumentFamily
-from .awd_lstm import LSTMClassifier
-from .awd_lstm import LSTMLanguageModel
-from fastai.learner import Learner
-from .masked import MaskedTransformer
-from .general import ModuleClassifier
-from .general import ModuleLanguageModel
-from .family import Startable
-from .family import Task
-from .family import TokenFamily
-from .sequence import TransformerClassifier
-from ..errors import UlmfitError
 from functools import cache
 from importlib.metadata import entry_points
+
+from fastai.learner import Learner
 from torch import nn
 
-# %% ../../nbs/api/models/registry.ipynb #294295c5
+from ..errors import UlmfitError
+from .awd_lstm import LSTMClassifier, LSTMLanguageModel
+from .family import DocumentFamily, Startable, Task, TokenFamily
+from .general import ModuleClassifier, ModuleLanguageModel
+from .masked import MaskedTransformer
+from .sequence import TransformerClassifier
+from .transformer import CausalTransformer
+
+# %% ../../nbs/api/models/registry.ipynb #b5c4aeee
 AnyFamily = TokenFamily | DocumentFamily
 _FAMILIES: list[AnyFamily] = [
     LSTMLanguageModel(),
@@ -36,7 +33,9 @@ _BUILT_IN = {family.name for family in _FAMILIES}
 GENERAL: dict[Task, AnyFamily] = {Task.NEXT_TOKEN: ModuleLanguageModel(), Task.DOCUMENT: ModuleClassifier()}
 
 
-def register_family(family: AnyFamily) -> None:
+def register_family(
+    family: AnyFamily,  # An instance of a subclass of `ModuleClassifier` or `ModuleLanguageModel`
+) -> None:
     "Let bundles, `predict` and the step know the models that `family` owns. It replaces an earlier one of its name."
     if not isinstance(family, AnyFamily) or family.name in (*_BUILT_IN, ModuleClassifier.name):
         raise UlmfitError(

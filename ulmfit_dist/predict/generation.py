@@ -61,13 +61,13 @@ def continue_text(
         ids = ids + unread
     return tokenizer.decode(ids[::-1] if backwards else ids)
 
-# %% ../../nbs/api/predict/generation.ipynb #8e121e79
+# %% ../../nbs/api/predict/generation.ipynb #b4256181
 def generate(
     bundle: Bundle | PathLike,  # A language model
-    prompt: str = "",
-    n_tokens: int = Sampling.n_tokens,
+    prompt: str = "",  # The text to continue
+    n_tokens: int = Sampling.n_tokens,  # How many tokens to add
     temperature: float = Sampling.temperature,  # 0 always takes the likeliest token
-    seed: int | None = None,
+    seed: int | None = None,  # For the same text each time
 ) -> str:
     "Continue `prompt` with a saved language model."
     Sampling(n_tokens=n_tokens, temperature=temperature, seed=seed)

@@ -57,7 +57,7 @@ def _plain(value: object) -> object:
 def _shown(value: object) -> str:
     return "not given" if value is None else "on" if value is True else "off" if value is False else str(value)
 
-# %% ../../nbs/api/resume/record.ipynb #0b13ab2c
+# %% ../../nbs/api/resume/record.ipynb #3492f070
 def _continued(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
     "The record `old` as the command that would have begun `new` continues it."
     if old["command"] != new["command"]:
@@ -74,6 +74,8 @@ def _continued(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> dict[s
             old["given"] = sorted({*old["given"], name})
         elif name == "epochs" and now is not None and now >= (was or 0):
             continue  # More may be added
+        elif name == "epochs" and was and old.get("added"):
+            changes.append(f"--epochs is {was + sum(old['added'])} there and {_shown(now)} here")
         elif was != now and not (was is None and any(values.get(name, was) == now for values in chosen)):
             changes.append(f"{flag_of(name)} is {_shown(was)} there and {_shown(now)} here")
     if changes:

@@ -6,17 +6,18 @@
 __all__ = ['TextCallback', 'last_of', 'AccumulateGradients', 'StepOptions', 'ValidateEvery', 'ChunkedLoss', 'SampledSoftmax']
 
 # %% ../../nbs/api/train/callbacks.ipynb #bcbd46e6
+from importlib import import_module
+
 from fastai.callback.core import Callback
 from fastai.learner import Learner
+
 from ..devices import T
+from ..errors import UlmfitError, check_positive
 from ..models.family import TokenFamily
-from ..options.groups import Training
-from ..errors import UlmfitError
-from ..tensors import bitsandbytes
-from ..errors import check_positive
 from ..models.registry import family_of
-from importlib import import_module
 from ..options.fields import parse_size
+from ..options.groups import Training
+from ..tensors import bitsandbytes
 from .loss import smoothing_of
 
 # %% ../../nbs/api/train/callbacks.ipynb #718fe41c
@@ -39,7 +40,7 @@ def last_of(learn: Learner, cls: type[T]) -> T | None:
     "The callback of class `cls` that counts, or None."
     return next((cb for cb in reversed(learn.cbs) if isinstance(cb, cls)), None)
 
-# %% ../../nbs/api/train/callbacks.ipynb #18cc508a
+# %% ../../nbs/api/train/callbacks.ipynb #83ba3207
 class AccumulateGradients(TextCallback):
     "Run each step a few rows at a time."
 
@@ -71,7 +72,10 @@ class StepOptions(TextCallback):
 class ValidateEvery(TextCallback):
     "Also validate every so many steps. Callbacks see an epoch end there, and the training is the same as without."
 
-    def __init__(self, steps: int) -> None:
+    def __init__(
+        self,
+        steps: int,  # Optimizer steps between validations
+    ) -> None:
         check_positive(steps=steps)
         self.steps = steps
 

@@ -6,31 +6,27 @@
 __all__ = ['Key', 'Note', 'Record', 'OpenFile', 'Format', 'unfenced', 'file_of']
 
 # %% ../../../nbs/api/corpus/formats/base.ipynb #8bf17a3a
-from ..files import BLOCK
-from collections.abc import Callable
-from contextlib import ExitStack
-from ..files import File
-from typing import IO
-from collections.abc import Iterable
-from collections.abc import Iterator
-from collections.abc import Mapping
-from typing import NamedTuple
-from ...options.reading import Reading
-from collections.abc import Sequence
-from itertools import chain
-from ..files import checked_text
-from contextlib import contextmanager
-from ..files import decode
-from ..files import encoding_of
 import io
-from itertools import islice
-from ..files import local_file
 import re
-from ..files import rewound
-from ..files import split_lines
-from ..files import suffix_of
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import chain, islice
+from typing import IO, NamedTuple
 
-# %% ../../../nbs/api/corpus/formats/base.ipynb #50a399d1
+from ulmfit_dist.corpus.files import (
+    BLOCK,
+    File,
+    checked_text,
+    decode,
+    encoding_of,
+    local_file,
+    rewound,
+    split_lines,
+    suffix_of,
+)
+from ...options.reading import Reading
+
+# %% ../../../nbs/api/corpus/formats/base.ipynb #f92ef703
 Key = str | int  # A column's name, or its position where it has none
 Note = Callable[[str], None]  # Hears of the choices made, each as "Topic: sentence"
 
@@ -41,7 +37,7 @@ class Record(NamedTuple):
     cells: Mapping[Key, object]  # By column. A format without columns gives `text`, and perhaps `label`.
     file: str  # What messages call its file
     number: int  # Of the line that it starts on, or of its row, from 1
-    unit: str = "line"
+    unit: str = "line"  # What that number counts
     class_names: Mapping[Key, Sequence[str]] | None = None  # For the columns whose numbers stand for names
 
     @property

@@ -1,0 +1,11 @@
+-- A cell with a magic is shown as what a reader would type or save, so that it can be copied.
+function CodeBlock(block)
+  local script = block.text:match("^%%%%bash\n(.*)") or block.text:match("^!(.*)")
+  local file, content = block.text:match("^%%%%writefile (%S+)\n(.*)")
+  if script then
+    return pandoc.CodeBlock(script, { class = "bash cell-code" })
+  elseif file then
+    block.text = "# Save as " .. file .. "\n" .. content
+    return block
+  end
+end

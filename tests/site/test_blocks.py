@@ -1,0 +1,71 @@
+"""Every block of the manual, taken from the built pages and run as a reader would, in an empty folder.
+
+A block of the class `elsewhere` needs a cluster, a GPU, an account or an install, and only its syntax is checked.
+One of the class `downloads` runs in the slow tests.
+"""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from bs4 import BeautifulSoup
+from harness import ROOT, python
+
+from ulmfit_dist.cli.flags import make_parser
+
+pytestmark = pytest.mark.site
+PAGES = [
+    re.sub(r"/\d+_", "/", file.relative_to(ROOT / "nbs").with_suffix("").as_posix())
+    for file in sorted([*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/tutorials/*.ipynb")])
+]
+WITHOUT_BLOCKS = {"coming_from_fastai", "command_line", "error_messages", "formats", "how_it_works"}
+
+
+def blocks_of(file):
+    "The classes and the text of each block of Python or shell."
+    blocks = BeautifulSoup(file.read_text(encoding="utf-8"), "html.parser").select("main pre.sourceCode")
+    found = [({*block["class"], *block.code["class"]}, block.text) for block in blocks]
+    return [(classes, text) for classes, text in found if classes & {"python", "bash"}]
+
+
+def check_syntax(classes, text):
+    if "python" in classes:
+        compile(text, "block", "exec")
+        return
+    subprocess.run(["bash", "-n"], input=text, text=True, check=True, timeout=30)
+    for line in re.findall(r"(?m)^ulmfit-dist (.*)", text):
+        make_parser().parse_args(shlex.split(line, comments=True))
+
+
+def run_page(file, left_out):
+    blocks = blocks_of(file)
+    for classes, text in blocks:
+        if classes & left_out:
+            check_syntax(classes, text)
+    kept = [("python" in classes, text) for classes, text in blocks if not classes & left_out]
+    Path("blocks.json").write_text(json.dumps(kept))
+    path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    script = ROOT / "tests/scripts/blocks.py"
+    done = python(script, "blocks.json", *["--apart"] * (file.stem == "reference"), env=path, timeout=1700)
+    assert done.stdout.splitlines()[-1] == f"Ran {len(kept)} blocks."
+    return blocks
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("page", PAGES)
+def test_a_pages_blocks_run(site, page):
+    blocks = run_page(site / f"{page}.html", {"elsewhere", "downloads"})
+    assert bool(blocks) == (page not in WITHOUT_BLOCKS)
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+@pytest.mark.timeout(1800)
+def test_the_blocks_that_download(site):
+    run_page(site / "tutorials/few_labels.html", {"elsewhere"})
+    assert Path("runs/small/teacher").is_dir() and Path("runs/big/bundle/config.json").is_file()
