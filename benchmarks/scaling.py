@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from common import isolated, serve, silent, zipf_corpus
+from common import KEEP_MEMORY, isolated, serve, silent, zipf_corpus
 
 REPEATS = "seed 0; three turns"
 
@@ -30,7 +30,9 @@ def measure(path: str) -> float:
 def run() -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         path = str(zipf_corpus(Path(folder) / "corpus", 30000, 7 * 4608).path)
-        ones, twos = zip(*([isolated(__file__, path, procs=procs) for procs in (1, 2)] for _ in range(3)))
+        ones, twos = zip(
+            *([isolated(__file__, path, procs=procs, env=KEEP_MEMORY) for procs in (1, 2)] for _ in range(3))
+        )
         return {"one process": ones, "two processes": twos}
 
 

@@ -1,17 +1,18 @@
 """Peak memory and time of a step of the base language model: 60,000 words, 64 by 72 tokens, fp32.
 
 Each contender takes three steps and one validation batch, with accuracy and perplexity, in a process of its own.
-The first step is not timed. Memory is the process's peak less what it held before the model existed.
+The first step is not timed. Memory is the process's peak less what it held before the model existed, with glibc's
+defaults. Time is from further runs, in turns, in which glibc keeps freed memory.
 """
 
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from common import clock, isolated, peak, serve, silent, stock_lm, stock_lm_dls, zipf_corpus
+from common import KEEP_MEMORY, clock, isolated, peak, serve, silent, stock_lm, stock_lm_dls, zipf_corpus
 
 CONTENDERS = {"stock": None, "exact": None, "micro_bs=8": 8, "fast": None}
-REPEATS = "seed 0; three turns of two timed steps"
+REPEATS = "seed 0; the quicker of two turns, each of two timed steps"
 
 
 def measure(path: str, name: str, size: str = "base") -> dict[str, Any]:
@@ -28,7 +29,7 @@ def measure(path: str, name: str, size: str = "base") -> dict[str, Any]:
     watch.order = 99
     silent(learn).fit(1, 1e-3, cbs=watch)
     assert len(ticks) == 4
-    found = dict(step_seconds=(ticks[2] - ticks[0]) / 2, validation_seconds=ticks[3] - ticks[2], baseline=before)
+    found = dict(step_seconds=(ticks[2] - ticks[0]) / 2, baseline=before)
     found |= dict(training_peak=peaks[2], peak=peaks[3])
     if name == "lr_find":
         learn.lr_find(num_it=6, suggest_funcs=None, show_plot=False)
@@ -40,6 +41,10 @@ def run() -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         path = str(zipf_corpus(Path(folder) / "corpus", 60000, 3 * 4608).path)
         found = {name: isolated(__file__, path, name) for name in CONTENDERS}
+        turns = [{name: isolated(__file__, path, name, env=KEEP_MEMORY) for name in CONTENDERS} for _ in range(2)]
+        for name, figures in found.items():
+            figures["turns"] = [turn[name]["step_seconds"] for turn in turns]
+            figures["step_seconds"] = min(figures["turns"])
         live = {"MALLOC_MMAP_THRESHOLD_": "65536"}  # Or else glibc's heap grows a little with each further step
         return found | {"lr_find at size small": isolated(__file__, path, "lr_find", "small", env=live)}
 

@@ -1,6 +1,7 @@
 """Fine-tuning distilgpt2 on WikiText-2 in blocks of 128, 8 to a step, beside Hugging Face's Trainer.
 
 Three steps with clipping at 1, the first not timed. Memory is the process's peak less what it held before the model.
+Time is from a second run, in which glibc keeps freed memory.
 """
 
 import gzip
@@ -8,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from common import DATA, clock, isolated, peak, serve, silent
+from common import DATA, KEEP_MEMORY, clock, isolated, peak, serve, silent
 
 MODEL, STEPS = "distilbert/distilgpt2", 3
 
@@ -52,7 +53,13 @@ def run() -> dict[str, Any]:
         gzip.open(DATA / "wikitext-2" / "train.txt.gz", "rt", encoding="utf-8") as file,
     ):
         corpus = prepare_corpus([file.read(50_000)], Path(folder) / "corpus", valid=[file.read(300)], tok=f"hf:{MODEL}")
-        return {name: isolated(__file__, str(corpus.path), name) for name in ("Trainer", "ours", "micro_bs=1")}
+        return {
+            name: {
+                "peak": isolated(__file__, str(corpus.path), name)["peak"],
+                "step_seconds": isolated(__file__, str(corpus.path), name, env=KEEP_MEMORY)["step_seconds"],
+            }
+            for name in ("Trainer", "ours", "micro_bs=1")
+        }
 
 
 if __name__ == "__main__":

@@ -109,7 +109,8 @@ def test_a_push_leaves_the_new_bundle_and_what_the_user_wrote(hub, corpus):
     (forward := bundle_from(small_classifier(odd))).save("forward")
     against(hub, """ push_bundle("both", "me/lm"); assert load_bundle("me/lm").twin; push_bundle("forward", "me/lm")""")
     card = hub.files["README.md"].decode()
-    assert set(hub.files) == {"README.md", *(file.relative_to("forward").as_posix() for file in contents("forward"))}
+    saved = {file.relative_to("forward").as_posix() for file in contents("forward")}
+    assert set(hub.files) == saved - {"trained_on.npy"} | {"README.md"}
     assert "script" in card and not any(markup in card for markup in ("<script", "a|b", "](", "\n# z"))
     forward.config["<img src=x>"] = 1
     assert "<img" not in forward._repr_html_() + model_card(forward, "me/lm") and "<script" not in odd._repr_html_()

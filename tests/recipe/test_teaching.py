@@ -73,7 +73,8 @@ def test_with_no_flags_all_labels_train_and_folds_give_the_score(auto, capsys):
     assert review["scores"]["accuracy"] == pytest.approx(result["accuracy"]) and review["scores"]["documents"] == 30
     assert "TF-IDF gets" in Path("run/report.html").read_text()
     fit_ulmfit(rows, "unscored", valid_pct=0, **QUICK)
-    assert cli("predict unscored t.csv") == cli("predict run t.csv")
+    assert Path("unscored/bundle/model.safetensors").read_bytes() == Path("run/bundle/model.safetensors").read_bytes()
+    assert "temperature" in load_bundle("run").head and "temperature" not in load_bundle("unscored").head
 
 
 def test_a_validation_document_trains_neither_model_and_columns_may_differ(auto):

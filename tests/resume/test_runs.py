@@ -127,7 +127,7 @@ def test_export_fastai_replaces_only_its_own_files(corpus):
 
 CHANGES = "--drop-mult 0.1,--wd 0.5,--muon,--no-fast,--lr 0.1,--lm-lr 0.1,--bs 8,--seed 1"
 CHANGES += ",--seq-len 9,--patience 1,--schedule slanted"
-CHANGES += ",--precision fp16,--backwards,--bidirectional,--epochs 4,--size small"
+CHANGES += ",--precision fp16,--backwards,--bidirectional,--epochs 1,--size small"
 CHANGES += ",--tok bpe,--max-vocab 12,--valid-pct 0.3,--unlabelled t.csv"
 
 

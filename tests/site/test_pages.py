@@ -60,7 +60,8 @@ THEIR_ERRORS = {
     "RuntimeError: CUDA error: no kernel image is available for execution on the device": "doctor",
     "RuntimeError: Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, you must use the "
     "'spawn' start method": "inside the launched function",
-    "ValueError: Expected more than 1 value per channel when training, got input size torch.Size([1, 1200])": "clas_dls",
+    "ValueError: Expected more than 1 value per channel when training, got input size "
+    "torch.Size([1, 1200])": "clas_dls",
     "NameError: name 'ProcessPoolExecutor' is not defined": "fastcore",
 }
 

@@ -11,7 +11,7 @@ from fastai.text.all import SGD, Callback
 from harness import Job, cli, flat, gap, on_ranks, python, recorded, small_lm, steps, weather
 from safetensors.torch import load_file
 
-from ulmfit_dist.all import (
+from ulmfit_dist.all import docstrings, prepare_corpus, (
     Resumable,
     UlmfitError,
     bundle_from,
@@ -57,7 +57,8 @@ def test_shared_out_state_is_smaller_and_gives_the_same_bits(corpus, bits):
         assert whole[0] == pytest.approx(n_weights * (8 if bits == 32 else 2.2), rel=0.1)
 
 
-def test_eight_bits_train_like_thirty_two(corpus):
+def test_eight_bits_train_like_thirty_two():
+    corpus = prepare_corpus(docstrings().text, "text", valid_pct=0.15, workers=1)
     start = flat(small_lm(corpus))
     wide, narrow = (small_lm(corpus, optimizer_bits=bits, wd=0.1) for bits in (32, 8))
     assert 0 < gap(steps(wide, 30, 3e-2), steps(narrow, 30, 3e-2)) < 1e-3

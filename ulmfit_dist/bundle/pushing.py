@@ -47,7 +47,7 @@ _UNSIGNED = re.compile(  # As the first release wrote it
 def is_unedited(card: str) -> bool:
     return card == _signed(card.rpartition("<!--")[0]) or bool(_UNSIGNED.fullmatch(card))
 
-# %% ../../nbs/api/bundle/pushing.ipynb #749b7fa2
+# %% ../../nbs/api/bundle/pushing.ipynb #114e8f8c
 _BUNDLE_FILE = re.compile(
     r"(backward/)?(tokenizer/.*|(head|model)[-\dof]*\.safetensors(\.index\.json)?"
     r"|(bundle|config|generation_config|tokenizer|tokenizer_config|special_tokens_map)\.json)"
@@ -67,6 +67,7 @@ def _push(hub: ModuleType, bundle: Bundle, folder: Path, repo_id: str, private: 
     if card is None or is_unedited(card):
         (folder / "README.md").write_bytes(model_card(bundle, repo_id).encode())
     files = {file.relative_to(folder).as_posix(): file for file in sorted(folder.rglob("*")) if file.is_file()}
+    files = {name: file for name, file in files.items() if file.name != "trained_on.npy"}
     operations = [hub.CommitOperationDelete(name) for name in sorted(earlier - set(files))]
     operations += [hub.CommitOperationAdd(name, file) for name, file in files.items()]
     return str(api.create_commit(repo_id, operations, commit_message="Upload the bundle"))

@@ -138,7 +138,7 @@ def vectors_of(predictor: Predictor, texts: object, predicting: Predicting, read
     "Blocks of rows. The first is empty, and shows their width."
     yield from (predictor._vectors(group, predicting.bs) for group in chain([[]], predictor._groups(texts, reading)))
 
-# %% ../../nbs/api/predict/predictor.ipynb #d23b7a4c
+# %% ../../nbs/api/predict/predictor.ipynb #0eba7461
 @keywords("predict")
 def predict_source(bundle: PathLike, source: PathLike, *, predicting: Predicting, reading: Reading) -> None:
     "The command `predict`."
@@ -156,7 +156,7 @@ def embed_source(
     bundle: PathLike, source: PathLike, file: PathLike, *, predicting: Predicting, reading: Reading
 ) -> None:
     "The command `embed`."
-    check_out(file, [".npy"], rows := source_of(source))
+    check_out(file, [".npy"], rows := source_of(source), "FILE")
     blocks = vectors_of(Predictor(bundle), rows, predicting, reading)
     with atomic(file) as partial, ExitStack() as stack:
         array = GrowingArray(partial, next(blocks), stack)

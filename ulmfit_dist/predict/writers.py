@@ -90,14 +90,14 @@ def _write_parquet(rows: Iterable[Result], fields: list[str], path: Path) -> Non
                 columns |= {name: [*map(_as_text, columns[name])] for name in fields if kinds[name] is None}
                 writer.write_table(pa.table(columns, schema=schema))
 
-# %% ../../nbs/api/predict/writers.ipynb #2fef66b3
+# %% ../../nbs/api/predict/writers.ipynb #d45acb72
 WRITERS = {".csv": _write_csv, ".jsonl": _write_jsonl, ".ndjson": _write_jsonl, ".parquet": _write_parquet}
 
 
-def check_out(path: PathLike, endings: Collection[str], source: object = None) -> None:
+def check_out(path: PathLike, endings: Collection[str], source: object = None, flag: str = "--out") -> None:
     "Refuse to write a file of another kind than `endings`, or over what is being read."
     if Path(path).suffix.lower() not in endings or Path(path).is_dir():
-        raise UlmfitError(f"Cannot write {path}. Name a file that ends in {' or '.join(endings)}.")
+        raise UlmfitError(f"Cannot write {path}. Name a file that ends in {' or '.join(endings)} as {flag}.")
     members = source.members if isinstance(source, Source) else [source] * isinstance(source, str | os.PathLike)
     for member in filter(is_path, members):
         if os.path.exists(path) and os.path.exists(member) and os.path.samefile(path, member):
