@@ -11,7 +11,7 @@ from fastai.text.all import SGD, Callback
 from harness import Job, cli, flat, gap, on_ranks, python, recorded, small_lm, steps, weather
 from safetensors.torch import load_file
 
-from ulmfit_dist.all import docstrings, prepare_corpus, (
+from ulmfit_dist.all import (
     Resumable,
     UlmfitError,
     bundle_from,
