@@ -3,6 +3,7 @@
 Each function saves its model in the working folder as `model`, and gives what labels a list of texts.
 """
 
+import gc
 import json
 import os
 import pickle
@@ -45,22 +46,28 @@ def fast_text(texts: list[str], labels: list[str]) -> Labeller:
 
 
 def model2vec(texts: list[str], labels: list[str]) -> Labeller:
-    "Its own classifier with its defaults, on vectors that it distils from the encoder."
+    "Its own classifier, on vectors that it distils from the encoder; or, for labels too few for that, a linear one."
     from model2vec.distill import distill
     from model2vec.train import StaticModelForClassification
+    from sklearn.linear_model import LogisticRegression
 
-    model = StaticModelForClassification.from_static_model(model=distill(ENCODER))
-    pipeline = model.fit(texts, labels).to_pipeline()
+    vectors = distill(ENCODER)
+    if len(texts) < 1000:  # Its own stops early, by a handful of held-out texts, and does far worse
+        head = LogisticRegression(C=100, max_iter=1000).fit(vectors.encode(texts), labels)
+        vectors.save_pretrained("model")
+        Path("model/head").write_bytes(pickle.dumps(head))
+        return lambda texts: head.predict(vectors.encode(texts))
+    pipeline = StaticModelForClassification.from_static_model(model=vectors).fit(texts, labels).to_pipeline()
     pipeline.save_pretrained("model")
     return pipeline.predict
 
 
 def setfit(texts: list[str], labels: list[str]) -> Labeller:
-    "Twenty pairs of each kind for a text, as in its paper, but at most 1,000 steps."
+    "Twenty pairs of each kind for a text, as in its paper, but at most 400 steps."
     from datasets import Dataset
     from setfit import SetFitModel, Trainer, TrainingArguments
 
-    model, steps = SetFitModel.from_pretrained(ENCODER), min(1000, 40 * len(texts) // 16)
+    model, steps = SetFitModel.from_pretrained(ENCODER), min(400, 40 * len(texts) // 16)
     settings = TrainingArguments(num_iterations=20, max_steps=steps, seed=0, report_to="none", save_strategy="no")
     Trainer(model, settings, train_dataset=Dataset.from_dict({"text": texts, "label": labels})).train()
     model.save_pretrained("model")
@@ -81,12 +88,15 @@ def main(name: str) -> dict[str, object]:
     __import__(module)
     began = time.process_time()
     label = train(texts, labels)
-    trained = time.process_time()
+    seconds = time.process_time() - began
+    label(["Hello"])
+    gc.collect()
+    began = time.process_time()
     guesses = label(test_texts)
     return dict(
-        texts_a_second=len(test_texts) / (time.process_time() - trained),
+        texts_a_second=len(test_texts) / (time.process_time() - began),
         accuracy=sum(str(guess) == truth for guess, truth in zip(guesses, test_labels)) / len(test_labels),
-        training_seconds=trained - began,
+        training_seconds=seconds,
         bytes=sum(file.stat().st_size for file in [Path("model"), *Path().glob("model/**/*")] if file.is_file()),
         version=version(package),
     )
