@@ -2407,6 +2407,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                   'ulmfit_dist/predict/export/runtime.py'),
                                                     'ulmfit_dist.predict.export.runtime._arrived_lines': ( 'api/predict/export/runtime.html#_arrived_lines',
                                                                                                            'ulmfit_dist/predict/export/runtime.py'),
+                                                    'ulmfit_dist.predict.export.runtime._started': ( 'api/predict/export/runtime.html#_started',
+                                                                                                     'ulmfit_dist/predict/export/runtime.py'),
                                                     'ulmfit_dist.predict.export.runtime.main': ( 'api/predict/export/runtime.html#main',
                                                                                                  'ulmfit_dist/predict/export/runtime.py')},
             'ulmfit_dist.predict.export.sources': { 'ulmfit_dist.predict.export.sources._defined_by': ( 'api/predict/export/sources.html#_defined_by',

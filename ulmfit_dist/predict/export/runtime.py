@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'BATCH_ROWS', 'BATCH_TOKENS', 'Direction', 'ExportedModel', 'main']
 
-# %% ../../../nbs/api/predict/export/runtime.ipynb #c35de9f2
+# %% ../../../nbs/api/predict/export/runtime.ipynb #eca35225
 import argparse
+import gc
 import io
 import json
 import os
@@ -107,7 +108,7 @@ class ExportedModel:
             results[row] |= self.known.flag(ids)
         return results
 
-# %% ../../../nbs/api/predict/export/runtime.ipynb #ad2debe1
+# %% ../../../nbs/api/predict/export/runtime.ipynb #74ca4625
 def _arrived_lines(stream: io.BufferedReader) -> Iterator[list[bytes]]:
     waiting = bytearray()
     while block := stream.read1(1 << 18):
@@ -119,6 +120,18 @@ def _arrived_lines(stream: io.BufferedReader) -> Iterator[list[bytes]]:
     yield bytes(waiting).splitlines()
 
 
+def _started(folder: Path) -> ExportedModel:
+    "The model, with its tokenizer built. That makes many objects and little garbage, so the collector can rest."
+    gc.disable()
+    try:
+        model = ExportedModel(folder)
+        model.predict("Hello")
+        gc.freeze()
+        return model
+    finally:
+        gc.enable()
+
+
 def main(folder: Path) -> int:
     "The script `predict.py`."
     parser = argparse.ArgumentParser(description="Label each line of the standard input, which is read as UTF-8.")
@@ -126,7 +139,7 @@ def main(folder: Path) -> int:
     parser.add_argument("--min-probability", type=float, metavar="P", help="withhold a label that is less likely")
     asked = parser.parse_args()
     try:
-        model = ExportedModel(folder)
+        model = _started(folder)
         for lines in _arrived_lines(cast(io.BufferedReader, sys.stdin.buffer)):
             results = model.predict([line.decode("utf-8-sig").strip() for line in lines], **vars(asked))
             sys.stdout.write("".join(json.dumps(result) + "\n" for result in results))
