@@ -17,6 +17,7 @@ from pathlib import Path
 
 Labeller = Callable[[list[str]], Sequence[str]]
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"  # Our own default teacher for short English texts
+HEAD = dict(C=100, class_weight="balanced", max_iter=1000)  # scikit-learn's defaults underfit vectors of length one
 
 
 def tfidf(texts: list[str], labels: list[str]) -> Labeller:
@@ -53,7 +54,7 @@ def model2vec(texts: list[str], labels: list[str]) -> Labeller:
 
     vectors = distill(ENCODER)
     if len(texts) < 1000:  # Its own stops early, by a handful of held-out texts, and does far worse
-        head = LogisticRegression(C=100, max_iter=1000).fit(vectors.encode(texts), labels)
+        head = LogisticRegression(**HEAD).fit(vectors.encode(texts), labels)
         vectors.save_pretrained("model")
         Path("model/head").write_bytes(pickle.dumps(head))
         return lambda texts: head.predict(vectors.encode(texts))
@@ -67,7 +68,8 @@ def setfit(texts: list[str], labels: list[str]) -> Labeller:
     from datasets import Dataset
     from setfit import SetFitModel, Trainer, TrainingArguments
 
-    model, steps = SetFitModel.from_pretrained(ENCODER), min(400, 40 * len(texts) // 16)
+    model = SetFitModel.from_pretrained(ENCODER, head_params=HEAD)
+    steps = min(400, 40 * len(texts) // 16)
     settings = TrainingArguments(num_iterations=20, max_steps=steps, seed=0, report_to="none", save_strategy="no")
     Trainer(model, settings, train_dataset=Dataset.from_dict({"text": texts, "label": labels})).train()
     model.save_pretrained("model")
