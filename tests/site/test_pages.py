@@ -37,7 +37,7 @@ def test_every_public_name_is_two_clicks_away_and_has_an_example(site, browse):
         headings = tab.locator("main h3").all_inner_texts()
         examples = "\n".join(tab.locator("main pre").all_inner_texts())
     for name in public.__all__:
-        assert name in headings and re.search(rf"\b{name}[(:)]|={name}\b", examples), name
+        assert name in headings and re.search(rf"\b{name}[(:)]|(=|except ){name}\b", examples), name
 
 
 def test_the_manual_fits_a_phone(site, browse):

@@ -164,10 +164,10 @@ def embed_source(
             array.append(vector[None])
     say(f"Wrote {array.rows:,} vectors of {array.like.shape[1]:,} numbers to {file}.")
 
-# %% ../../nbs/api/predict/predictor.ipynb #eb796dff
+# %% ../../nbs/api/predict/predictor.ipynb #fe7d330f
 def predict_texts(
     bundle: Bundle | PathLike,  # A classifier
-    texts: object,  # Anything that `Predictor.predict` takes
+    texts: object,  # Anything that a `Predictor` takes
     bs: int = Predicting.bs,  # Documents at a time, which does not change the results
     text_col: Column | None = None,  # Of a table; by default the column or columns that the model was trained on
 ) -> Iterator[Result]:

@@ -25,7 +25,7 @@ from ..corpus.sources import Source
 from ..errors import UlmfitError
 from ..options.reading import Column, Reading
 
-# %% ../../nbs/api/predict/rows.ipynb #c3f3d82a
+# %% ../../nbs/api/predict/rows.ipynb #641060e4
 def reader_for(bundle: Bundle, reading: Reading, keep: Column | None = None) -> Reader:
     "Reads what `bundle` is to label."
     columns = (bundle.head or {}).get("columns", {})
@@ -41,7 +41,7 @@ def reader_for(bundle: Bundle, reading: Reading, keep: Column | None = None) -> 
 
 
 def source_of(given: object) -> Source:
-    "`Source.of`, where '-' is the standard input."
+    "A `Source`, where '-' is the standard input."
     if isinstance(given, str) and given == "-":
         stdin = File("", "The standard input", lambda: io.BufferedReader(cast(io.RawIOBase, sys.stdin.buffer)))
         return Source([stdin], stdin.where)
