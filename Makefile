@@ -70,6 +70,7 @@ test-docs: docs
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m 'site and not slow' tests/site
 
 readme: setup quarto
+	for page in benchmarks index; do $(BIN)/nbdev-test --save nbs/$$page.ipynb || exit; done
 	$(QUARTO) $(BIN)/nbdev-readme
 	$(BIN)/python -c "import pathlib, re; p = pathlib.Path('README.md'); p.write_text(re.sub(r'\]\((?:\./)?([\w/]+)\.(?:ipynb|html)\)', r'](nbs/\1.ipynb)', p.read_text()))"
 

@@ -1,7 +1,8 @@
 """What a user would choose instead, on the samples of labels that `few_labels` draws, and on one thread.
 
 The peers are installed in an environment of their own, or taken from the Python in $PEERS_PYTHON.
-Ours is the run of `few_labels`, exported. PEERS="TF-IDF fastText" runs only those.
+Ours is the run of `few_labels`, exported. PEERS="TF-IDF SetFit:100" runs only those, the second only
+with that many labels.
 """
 
 import json
@@ -13,13 +14,14 @@ from typing import Any
 
 from common import once, work_folder
 from few_labels import run_folder, sample, split
+from peer_methods import METHODS
 from serving import TIMED, output_of
 
 from ulmfit_dist.all import export_onnx
 
 REPEATS = "the sample of labels of seed 0"
 HERE = Path(__file__).parent
-PEERS = os.environ.get("PEERS", "TF-IDF fastText model2vec SetFit").split()
+PEERS = os.environ.get("PEERS", "").split() or list(METHODS)
 
 
 def peers_python() -> str:
@@ -53,7 +55,8 @@ def run() -> dict[str, Any]:
     folder, found = work_folder("peers"), {}
     for name in "banking77", "trec":
         for labels in "100", "1000", "all":
-            figures = {one: once(folder / f"{one}-{name}-{labels}.json", peer, one, name, labels) for one in PEERS}
+            chosen = [one for one in METHODS if one in PEERS or f"{one}:{labels}" in PEERS]
+            figures = {one: once(folder / f"{one}-{name}-{labels}.json", peer, one, name, labels) for one in chosen}
             figures["ulmfit_dist"] = once(folder / f"ours-{name}-{labels}.json", ours, name, labels)
             found.setdefault(name, {})[labels] = figures
     return found

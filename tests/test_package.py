@@ -117,3 +117,12 @@ def test_banking77_from_a_wheel_on_two_processes_with_a_kill(installed, data):
         right = [guess == row["category"] for guess, row in zip(guesses, csv.DictReader(file), strict=True)]
     print(f"Test accuracy: {sum(right) / len(right):.2%}")
     assert sum(right) / len(right) >= 0.9 and json.loads(Path("run/finetune/curves.json").read_text())["restarts"]
+
+
+def test_the_readmes_figures_are_the_recorded_ones(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    from figures import headline
+
+    readme = " ".join((ROOT / "README.md").read_text(encoding="utf-8").split())
+    rows = headline().data.splitlines()[2:]
+    assert rows and [row for row in rows if row not in readme] == [], "Run make readme."
