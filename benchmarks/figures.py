@@ -78,7 +78,9 @@ def headline() -> Markdown:
 
     stock, exact, fast = (figures["step"][name] for name in ("stock", "exact", "fast"))
     whole = (exact["peak"] + exact["baseline"]) / (stock["peak"] + stock["baseline"])
-    quicker = [stock["step_seconds"] / ours["step_seconds"] for ours in (exact, fast)]
+    quicker = [theirs / ours for theirs, ours in zip(stock["turns"], exact["turns"])]
+    quicker.append(figures["products"]["stock"] / figures["products"]["exact"])
+    sampled = stock["step_seconds"] / fast["step_seconds"]
     export, turns = figures["serving"]["exports"]["1,000 labels, int8"], figures["scaling"]
     rows = [
         ("banking77 from 1,000 labels", accuracy("banking77-1000"), "few_labels"),
@@ -94,7 +96,11 @@ def headline() -> Markdown:
             f"{exact['peak'] / stock['peak']:.2f} of fastai's over the imports; {whole:.2f} for the whole process",
             "step",
         ),
-        ("A step of that model", f"{quicker[0]:.2f} times fastai's speed; {quicker[1]:.1f} with `--fast`", "step"),
+        (
+            "A step of that model",
+            f"{min(quicker):.1f} to {max(quicker):.1f} times fastai's speed; {sampled:.1f} with `--fast`",
+            "step",
+        ),
         ("Two processes", f"{sum(turns['one process']) / sum(turns['two processes']):.1f} times one", "scaling"),
     ]
     return table(["", "", "At commit"], *([what, figure, results[name]["commit"]] for what, figure, name in rows))
