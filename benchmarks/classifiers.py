@@ -116,8 +116,9 @@ def stock_ulmfit(task: Task) -> list[str]:
     return stock_scratch(task, lm)
 
 
-def tfidf(task: Task) -> list[str]:
-    model = make_pipeline(TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True), LinearSVC(random_state=task.seed))
+def tfidf(task: Task, class_weight: str | None = None) -> list[str]:
+    svm = LinearSVC(random_state=task.seed, class_weight=class_weight)
+    model = make_pipeline(TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True), svm)
     return list(model.fit(task.labelled.text, task.labelled.label).predict(task.test))
 
 

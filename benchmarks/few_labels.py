@@ -74,14 +74,21 @@ def measure(name: str, labels: str, seed: int, **flags: Any) -> dict[str, Any]:
         found |= dict(teacher_bytes=teacher["bytes"], way=teacher["way"])
         bundles |= {"teacher": teacher["bundle"]} if name != "imdb" else {}  # There it would take hours on a CPU
     guesses = {who: [guess["label"] for guess in predict_texts(bundle, test.text)] for who, bundle in bundles.items()}
-    guesses["tfidf"] = tfidf(Task(labelled, tuple(test.text), None, seed, run))
     return found | {who: float(np.mean(test.label.to_numpy() == guessed)) for who, guessed in guesses.items()}
+
+
+def baseline(name: str, labels: str, seed: int) -> float:
+    "TF-IDF's accuracy. It weights scarce classes, as a teacher does."
+    labelled, _, test = split(name, labels, seed)
+    task = Task(labelled, tuple(test.text), None, seed, run_folder(name, labels, seed))
+    return float(np.mean(test.label.to_numpy() == tfidf(task, class_weight="balanced")))
 
 
 def sample(case: str, seed: int) -> dict[str, Any]:
     name, labels, *transformer = case.split("-")
     flags = {"start_from": TRANSFORMER} if transformer else {}
-    print(case, found := once(work_folder("few_labels") / f"{case}-{seed}.json", measure, name, labels, seed, **flags))
+    found = once(work_folder("few_labels") / f"{case}-{seed}.json", measure, name, labels, seed, **flags)
+    print(case, found := found | {"tfidf": baseline(name, labels, seed)})
     return found
 
 
