@@ -7,12 +7,13 @@ import pandas as pd
 import pytest
 from bs4 import BeautifulSoup
 from harness import ROOT, cli, small_classifier, steps, weather
+from PIL import Image
 
 import ulmfit_dist.all as public
 
 pytestmark = pytest.mark.site
 OVERFLOW = "document.documentElement.scrollWidth - document.documentElement.clientWidth"
-SHRUNK = "[...document.querySelectorAll('main .cell img')].map(plot => plot.clientWidth / plot.naturalWidth)"
+PLOTS = "[...document.querySelectorAll('main .cell img')].map(plot => [plot.getAttribute('src'), plot.clientWidth])"
 
 
 def test_no_page_has_a_broken_link_or_a_traceback(site):
@@ -46,7 +47,10 @@ def test_the_manual_fits_a_phone(site, browse):
         for page in pages:
             tab.goto(f"/{page.relative_to(site).as_posix()}")
             assert tab.evaluate(OVERFLOW) == 0, page
-            assert all(scale > 0.7 for scale in tab.evaluate(SHRUNK)), f"A plot's text is too small in {page}"
+            for source, shown in tab.evaluate(PLOTS):
+                with Image.open(page.parent / source) as plot:
+                    pixels_an_inch = shown / (plot.width / plot.info["dpi"][0])
+                assert pixels_an_inch > 70, f"A plot's text is too small in {page}"  # 10 points in about 10 pixels
         assert tab.missing == []
 
 
