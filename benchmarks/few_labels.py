@@ -22,9 +22,9 @@ from common import DATA, imdb, once, work_folder
 from ulmfit_dist.all import fit_ulmfit, predict_texts
 
 SEEDS = {"imdb-100": 1, "imdb-1000": 1, "swedish-500": 1, "trec-all": 1, "banking77-all": 1}
-SEEDS |= {"trec-all-transformer": 1, "trec-1000-transformer": 1}
+SEEDS |= {"trec-1000-minilm": 1, "trec-all-minilm": 1, "trec-all-roberta": 1}
 SEEDS |= {f"{name}-{labels}": 3 for name in ("banking77", "trec") for labels in (100, 1000)}
-TRANSFORMER = "hf:sentence-transformers/all-MiniLM-L12-v2"
+TRANSFORMERS = {"minilm": "hf:sentence-transformers/all-MiniLM-L12-v2", "roberta": "hf:FacebookAI/roberta-base"}
 REPEATS = "a sample of labels for each of seeds 0 to 2; some cases have fewer"
 
 
@@ -44,8 +44,8 @@ def tables(name: str) -> list[pd.DataFrame]:
     return [read(split) for split in splits]
 
 
-def run_folder(name: str, labels: str, seed: int, *flags: str) -> Path:
-    return work_folder("few_labels") / "-".join([name, labels, str(seed), *flags])
+def run_folder(name: str, labels: str, seed: int, *transformer: str) -> Path:
+    return work_folder("few_labels") / "-".join([name, labels, str(seed), *transformer])
 
 
 def split(name: str, labels: str, seed: int) -> tuple[pd.DataFrame, list[str], pd.DataFrame]:
@@ -56,9 +56,10 @@ def split(name: str, labels: str, seed: int) -> tuple[pd.DataFrame, list[str], p
     return train[:n], list(train.text[n:]), test
 
 
-def measure(name: str, labels: str, seed: int, **flags: Any) -> dict[str, Any]:
+def measure(name: str, labels: str, seed: int, *transformer: str) -> dict[str, Any]:
     labelled, unlabelled, test = split(name, labels, seed)
-    run = run_folder(name, labels, seed, *flags)
+    run = run_folder(name, labels, seed, *transformer)
+    flags: dict[str, Any] = {"start_from": TRANSFORMERS[transformer[0]]} if transformer else {}
     if os.environ.get("FOLDS") == "0" and len(labelled) < 2000:
         flags["valid_pct"] = 0
     earlier = next(run.parent.glob("imdb-*/teacher/outputs"), None) if name == "imdb" else None
@@ -86,8 +87,7 @@ def baseline(name: str, labels: str, seed: int) -> float:
 
 def sample(case: str, seed: int) -> dict[str, Any]:
     name, labels, *transformer = case.split("-")
-    flags = {"start_from": TRANSFORMER} if transformer else {}
-    found = once(work_folder("few_labels") / f"{case}-{seed}.json", measure, name, labels, seed, **flags)
+    found = once(work_folder("few_labels") / f"{case}-{seed}.json", measure, name, labels, seed, *transformer)
     print(case, found := found | {"tfidf": baseline(name, labels, seed)})
     return found
 
