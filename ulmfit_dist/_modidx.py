@@ -2585,6 +2585,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'ulmfit_dist/recipe/distil.py')},
             'ulmfit_dist.recipe.extending': { 'ulmfit_dist.recipe.extending.added_stages': ( 'api/recipe/extending.html#added_stages',
                                                                                              'ulmfit_dist/recipe/extending.py'),
+                                              'ulmfit_dist.recipe.extending.gentler': ( 'api/recipe/extending.html#gentler',
+                                                                                        'ulmfit_dist/recipe/extending.py'),
                                               'ulmfit_dist.recipe.extending.settle_epochs': ( 'api/recipe/extending.html#settle_epochs',
                                                                                               'ulmfit_dist/recipe/extending.py')},
             'ulmfit_dist.recipe.fit': { 'ulmfit_dist.recipe.fit._accuracy': ('api/recipe/fit.html#_accuracy', 'ulmfit_dist/recipe/fit.py'),

@@ -6,7 +6,7 @@
 __all__ = ['Result', 'check_patience', 'lm_defaults', 'train_lm', 'classifier_defaults', 'Lesson', 'class_weights', 'say_overlap',
            'head_to_keep', 'train_classifier', 'run_lm', 'run_classifier']
 
-# %% ../../nbs/api/recipe/stages.ipynb #c339d399
+# %% ../../nbs/api/recipe/stages.ipynb #b9469a71
 import sys
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import asdict, replace
@@ -37,7 +37,7 @@ from ..models.registry import family_of, starter
 from ..options.fields import keywords
 from ..options.groups import Training
 from .calibration import calibrate
-from .extending import GENTLER, added_stages, settle_epochs
+from .extending import added_stages, gentler, settle_epochs
 from ..resume.handoff import EncoderHandoff
 from ..resume.logs import RunLog
 from ..resume.record import Run, open_run
@@ -66,12 +66,12 @@ def _step_options(training: Training) -> dict[str, Any]:
 def _schedule(run: Run, data: str, stages: list[Stage]) -> list[Stage]:
     return [Stage(**stage) for stage in run.choose(f"schedule for {data}", [asdict(stage) for stage in stages])]
 
-# %% ../../nbs/api/recipe/stages.ipynb #0f13bcc0
+# %% ../../nbs/api/recipe/stages.ipynb #98710cda
 def _fit_stages(learn: Learner, stages: list[Stage], run: Run, training: Training, rate_flag: str) -> Result:
     "Fit `stages` in turn, resumably, and give the bundle's path with the metrics of the epoch that it holds."
     folder = run.folder
     first_to_stop = len(stages) - 1
-    stages = stages + added_stages(run, stages[-1])
+    stages = stages + added_stages(run, stages[-1], len(learn.dls.train))
     monitor = "valid_loss" if training.patience else None
     check_patience(training, len(learn.dls.valid))
     resumable = Resumable(folder, training.save_every)
@@ -221,7 +221,7 @@ def head_to_keep(run: Run, start: object, corpus: Corpus) -> Bundle | None:
     say(f"The head of {start.name} is for other labels, so only its encoder is kept.")
     return None
 
-# %% ../../nbs/api/recipe/stages.ipynb #e9606ed3
+# %% ../../nbs/api/recipe/stages.ipynb #af69d534
 def _classifier_stages(learn: Learner, lesson: Lesson | None, pretrained: bool, keeps_head: bool) -> list[Stage]:
     family = cast(Startable, family_of(learn))
     n_steps = len(learn.dls.train)
@@ -230,7 +230,7 @@ def _classifier_stages(learn: Learner, lesson: Lesson | None, pretrained: bool, 
     if lesson and lesson.soft:
         return family.taught_stages(learn.model, n_steps)
     stages = family.stages(learn.model, n_steps, pretrained)
-    return [replace(stages[-1], lr=stages[-1].lr / GENTLER)] if keeps_head else stages
+    return stages[-1:] if keeps_head else stages
 
 
 def train_classifier(
@@ -266,6 +266,8 @@ def train_classifier(
     stages = _schedule(run, corpus.fingerprint, stages)
     if not guesses:  # A student of guesses has its own schedule
         stages = fitted(stages, training.epochs, training.lr)
+        if head_from and not soft and not training.lr:
+            stages = [gentler(stage, len(dls.train)) for stage in stages]
         if run.folder in (run.top, run.top / "round0"):
             settle_epochs(run, stages)
     return _fit_stages(learn, stages, run, training, "--lr")
