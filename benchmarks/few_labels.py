@@ -18,6 +18,7 @@ import torch
 from accuracy_trec import read
 from classifiers import Task, tfidf
 from common import DATA, imdb, once, work_folder
+from run import provenance
 
 from ulmfit_dist.all import fit_ulmfit, predict_texts
 
@@ -65,9 +66,11 @@ def measure(name: str, labels: str, seed: int, *transformer: str) -> dict[str, A
     earlier = next(run.parent.glob("imdb-*/teacher/outputs"), None) if name == "imdb" else None
     if earlier and not run.exists():  # The frozen teacher reads the same reviews whatever has a label
         shutil.copytree(earlier, run / "teacher" / "outputs")
+    commit = provenance()["commit"]  # The cases take hours between them, so each names its own
     fresh, began, cpu = not run.exists(), time.monotonic(), time.process_time()
     result = fit_ulmfit(labelled, run, unlabelled=unlabelled or None, **flags)
-    found = dict(flags=flags, bytes=result["bytes"], estimate=result["accuracy"], threads=torch.get_num_threads())
+    found = dict(commit=commit, flags=flags, threads=torch.get_num_threads())
+    found |= dict(bytes=result["bytes"], estimate=result["accuracy"])
     if fresh:
         found |= dict(seconds=round(time.monotonic() - began), cpu_seconds=round(time.process_time() - cpu))
     bundles = {"fit": result["bundle"]}
