@@ -36,6 +36,13 @@ def percent(scores: Sequence[float]) -> str:
     return f"{100 * mean(scores):.1f}" + (f" ({low:.1f}–{high:.1f})" if low < high else "")
 
 
+def commits(name: str, *cases: str) -> str:
+    "The commit that a result is from. Each sample of `few_labels` names its own, and `cases` picks among those."
+    if name != "few_labels":
+        return results[name]["commit"]
+    return ", ".join(dict.fromkeys(one["commit"] for case in cases or figures[name] for one in figures[name][case]))
+
+
 def panel(height: float = 3, **settings: object) -> Axes:
     "One plot, narrow enough to be read on a phone."
     ax = plt.subplots(figsize=(4.4, height), dpi=100, layout="constrained")[1]
@@ -83,24 +90,32 @@ def headline() -> Markdown:
     sampled = stock["step_seconds"] / fast["step_seconds"]
     export, turns = figures["serving"]["exports"]["1,000 labels, int8"], figures["scaling"]
     rows = [
-        ("banking77 from 1,000 labels", accuracy("banking77-1000"), "few_labels"),
-        ("TREC-6 from 1,000 labels", accuracy("trec-1000"), "few_labels"),
+        ("banking77 from 1,000 labels", accuracy("banking77-1000"), commits("few_labels", "banking77-1000")),
+        ("TREC-6 from 1,000 labels", accuracy("trec-1000"), commits("few_labels", "trec-1000")),
         (
             "The banking77 model, exported with `--int8`",
             f"{mb(export['bytes'])}; {round(export['texts_a_second'], -2):,.0f} texts a second on one core",
-            "serving",
+            commits("serving"),
         ),
-        ("Tokenizing IMDb", f"{figures['prepare_speed']['spacy']['speedup']} times fastai's speed", "prepare_speed"),
+        (
+            "Tokenizing IMDb",
+            f"{figures['prepare_speed']['spacy']['speedup']} times fastai's speed",
+            commits("prepare_speed"),
+        ),
         (
             "Memory to train the `base` language model",
             f"{exact['peak'] / stock['peak']:.2f} of fastai's over the imports; {whole:.2f} for the whole process",
-            "step",
+            commits("step"),
         ),
         (
             "A step of that model",
             f"{min(quicker):.1f} to {max(quicker):.1f} times fastai's speed; {sampled:.1f} with `--fast`",
-            "step",
+            commits("step"),
         ),
-        ("Two processes", f"{sum(turns['one process']) / sum(turns['two processes']):.1f} times one", "scaling"),
+        (
+            "Two processes",
+            f"{sum(turns['one process']) / sum(turns['two processes']):.1f} times one",
+            commits("scaling"),
+        ),
     ]
-    return table(["", "", "At commit"], *([what, figure, results[name]["commit"]] for what, figure, name in rows))
+    return table(["", "", "At commit"], *rows)
