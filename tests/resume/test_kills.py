@@ -64,14 +64,18 @@ def test_changing_the_number_of_processes_midway_agrees_up_to_rounding():
     def until(file):
         from fastai.learner import Learner
 
-        stock = Learner.one_batch
-        Learner.one_batch = lambda learn, i, batch: (
-            os._exit(9) if i == 3 and Path(file).exists() else stock(learn, i, batch)
-        )
+        def one_batch(learn, i, batch):
+            if i == 3 and Path(file).exists():
+                learn.resumable.saver.wait()  # The checkpoint is written behind training, and a disk may be slow
+                os._exit(9)
+            stock(learn, i, batch)
+
+        stock, Learner.one_batch = Learner.one_batch, one_batch
         fit("run", flags)
 
     for procs, file in (2, "run/finetune/bundle"), (3, "run/bundle"):
-        Job(procs, until, file).outcomes()
+        outcomes = Job(procs, until, file).outcomes()
+        assert None in outcomes, outcomes
     found, expected = (json.loads(fit(run, flags)) for run in ("run", "unbroken"))
     assert len(json.loads(Path("run/curves.json").read_text())["restarts"]) == 1
     weights = [load_bundle(run).encoder["encoder.weight"] for run in ("run", "unbroken")]
