@@ -133,16 +133,17 @@ def test_a_run_keeps_its_teachers_revision(models):
     assert done.returncode == 2 and f"--revision {'a' * 40}" in done.stderr
 
 
-def test_balance_finds_the_rare_class():
+def test_balance_finds_the_rare_class(capsys):
     rng = np.random.default_rng(0)
     rows = [("plain day", "common")] * 300 + [
         ("storm day", rng.choice(["common", "rare"], p=[0.8, 0.2])) for _ in range(80)
     ]
     rows = [(f"{text} {n}", str(label)) for n, (text, label) in enumerate(rows)]
-    found = {}
+    found, new = {}, ["plain day 987", "storm day 987"]  # Not 999, which fastai's rules spell as a repetition
     for balance in False, True:
         fit_ulmfit(rows, f"r{balance}", teacher="none", lm_epochs=0, balance=balance, epochs=8, workers=0)
-        found[balance] = [one["label"] for one in predict_texts(f"r{balance}", ["plain day 999", "storm day 999"])]
+        found[balance] = [one["label"] for one in predict_texts(f"r{balance}", new)]
+        assert ("--balance gives up some accuracy" in capsys.readouterr().err) == balance
     assert found == {False: ["common", "common"], True: ["common", "rare"]}
     Path("n.csv").write_text("text,label\n" + "".join(f"day {n},{n / 7}\n" for n in range(30)))
     assert "--balance" in cli("fit n.csv n --balance --teacher none --workers 0", 2)

@@ -246,7 +246,7 @@ def _fit(run: Run, course: Course, starts: list[Start], training: Training) -> R
         result = result | {"teacher": kept | _accuracy(answers)}
     result = result | {"bytes": on_main(run.group, lambda: folder_size(run.folder / "bundle"))}
     texts = (document.text for document in course.inputs.own_texts(course.reading, course.tokenizer.uses_rules))
-    return result | scores_of(run, result, labelled, folds, texts)
+    return result | scores_of(run, result, labelled, folds, texts, training.balance)
 
 # %% ../../nbs/api/recipe/fit.ipynb #7445e6e7
 @keywords("fit")

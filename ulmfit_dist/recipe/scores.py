@@ -70,7 +70,9 @@ def baselines(corpus: Corpus, folds: list[Fold], texts: Iterable[str | None]) ->
     return {name: float(np.mean(answers)) for name, answers in right.items()}
 
 # %% ../../nbs/api/recipe/scores.ipynb #166ddc0b
-def scores_of(run: Run, result: Result, corpus: Corpus, folds: list[Fold], texts: Iterable[str | None]) -> Result:
+def scores_of(
+    run: Run, result: Result, corpus: Corpus, folds: list[Fold], texts: Iterable[str | None], balance: bool
+) -> Result:
     "What `fit` adds to its `result`. It is said, and kept in the run."
     n_scored = sum(len(fold.held) for fold in folds) or len(scored_rows(corpus))
     if corpus.label_kind != "single" or not n_scored:
@@ -85,6 +87,7 @@ def scores_of(run: Run, result: Result, corpus: Corpus, folds: list[Fold], texts
         scores |= dict(accuracy=result["accuracy"], interval=interval(result["accuracy"], n_scored))
         teacher = {name: value for name, value in result.get("teacher", {}).items() if name != "bundle"}
         record = scores | dict(corpus=corpus.fingerprint, held=[fold.held.tolist() for fold in folds], teacher=teacher)
+        record |= {"balance": True} if balance else {}
         if record != old:
             write_json(file, record)
         say("\n".join([*score_lines(record), *advice(record)]))

@@ -34,7 +34,13 @@ def score_lines(scores: Mapping[str, Any]) -> list[str]:
 
 def advice(scores: Mapping[str, Any]) -> list[str]:
     "What to try, if the model loses to a baseline."
-    if scores["accuracy"] <= scores["commonest"]:
+    no_better = scores["accuracy"] <= scores["commonest"]
+    if scores.get("balance") and (no_better or scores["accuracy"] < scores["tfidf"]):
+        return [
+            "--balance gives up some accuracy to find the rare classes, and these baselines do not. Judge the model by "
+            "the balanced accuracy and the recall of each class, which `ulmfit-dist evaluate` gives."
+        ]
+    if no_better:
         return [
             "The model does no better than always giving the commonest class. Check that --text-col and --label-col "
             "name the right columns; then try more labels, or --balance if the rare classes are what matters."
