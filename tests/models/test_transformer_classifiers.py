@@ -22,6 +22,7 @@ from ulmfit_dist.all import (
     predict_texts,
     prepare_corpus,
 )
+from ulmfit_dist.train.runner import runner_of
 
 FRAME = docstrings(per_library=40)
 TEXTS = ["Close it.", "Write the record to the stream, and flush it. " * 9]
@@ -102,6 +103,14 @@ def test_the_masked_loss_is_that_of_transformers(models):
     assert learn.validate()[0] == pytest.approx(float(expected.detach()), abs=1e-5)
     with pytest.raises(UlmfitError, match="cannot continue a text"):
         generate(bundle_from(learn))
+
+
+def test_a_masked_models_pace_counts_all_the_tokens_that_it_reads(models):
+    counts = []
+    count = Callback(after_backward=lambda cb: counts.append(runner_of(cb.learn).fit.tokens))
+    dls = lm_dls(prepare_corpus(FRAME, "c", tok=models["bert"], workers=1), 4, 24)
+    steps(recorded(lm_learner(dls, start_from=models["bert"], cbs=count)), 3)
+    assert counts[2] - counts[1] == 4 * 24
 
 
 @pytest.mark.parametrize("kind", ["multi", "regression"])

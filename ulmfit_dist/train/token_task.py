@@ -156,18 +156,19 @@ class TokenTask:
         "What stands for the logits, and the targets, both flat and without padding."
         y = targets[0].as_subclass(Tensor)
         real = (known := on_host(y)) != IGNORE
-        self.n_tokens, n_pairs = int(real.sum()), int((real[:, 1:] & real[:, :-1]).sum())
+        n_targets, n_pairs = int(real.sum()), int((real[:, 1:] & real[:, :-1]).sum())
+        self.n_tokens = n_targets if self.family.writes else y.numel()  # A masked model reads more than it predicts
         if context.training and self.options.chances is not None:
             self.sample = draw_sample(context, known, self.options.chances)
         self.route = route_for(self.model, self.family, self.ids, self.sample, context)
         places = sent_to(context.device, real.flatten().nonzero()[:, 0])
         wanted = self.options.scored if context.training else self.options.needs_logits
         keep = wanted or y.numel() * self.linear.in_features <= FEATURES
-        local = self.planner.attempt(lambda plan: self._local(context, plan, y, (self.n_tokens, n_pairs), keep))
+        local = self.planner.attempt(lambda plan: self._local(context, plan, y, (n_targets, n_pairs), keep))
         self.carried.state = local.state
         self.total = context.reducer.finish(context.layout)
         top, features = (None if part is None else part.flatten(0, 1)[places] for part in (local.top, local.features))
-        logits = LazyLogits(self.linear, self.n_tokens, features, None if top is None else top[:, 0].long())
+        logits = LazyLogits(self.linear, n_targets, features, None if top is None else top[:, 0].long())
         if self.options.scored and context.training:
             logits.fix(whole=self.options.needs_logits)
         return logits, (y.flatten()[places],)
