@@ -34,7 +34,7 @@ def _one_cpu_thread_in_a_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _no_hub(request, monkeypatch, tmp_path):
-    "Only slow tests download. For the others, `--teacher auto` finds nothing, as on a machine without a network."
+    "Only slow tests download. The others name a teacher of their own or none, since `--teacher auto` stops them."
     if not request.node.get_closest_marker("slow"):
         for name in "SHORT", "LONG", "MULTILINGUAL":
             monkeypatch.setattr(f"ulmfit_dist.recipe.teachers.{name}", "./no/teacher")

@@ -151,7 +151,7 @@ def test_fit_adapts_then_classifies_and_survives_a_kill_in_each_stage(models, na
 
 def test_lm_epochs_0_skips_the_language_model_and_mistakes_are_named(models, corpus):
     weather()
-    for run, start in ("bert", f"--from {models['bert']}"), ("lstm", "--size tiny"):
+    for run, start in ("bert", f"--from {models['bert']}"), ("lstm", "--size tiny --teacher none"):
         cli(f"fit t.csv {run} {start} --lm-epochs 0 --epochs 2 --workers 1")
         assert not Path(run, "finetune").exists() and load_bundle(run).head
     assert "--bidirectional" in cli(f"fit t.csv r --from {models['bert']} --bidirectional", 2)

@@ -103,18 +103,20 @@ def weather_like(rows):
     return [(f"{text} {word}", label) for text, label in rows for word in ("day day", "the the")]
 
 
-def test_other_teachers_and_one_that_cannot_be_had(models, monkeypatch, capsys):
+def test_other_teachers_and_one_that_cannot_be_had(models):
     weather(20, seed=1), weather(20, name="few.csv")
     line = TAUGHT + " --lm-epochs 1 --valid-pct 0.2"
     first = json.loads(cli(line.format("first", models["gpt2"])))
     assert first["teacher"]["way"] == "fine-tuned" and Path("first/finetune/bundle").is_dir()
     assert json.loads(cli(line.format("second", "first")))["teacher"]["way"] == "as given"
     assert "--teacher cannot be had" in cli(line.format("third", "hf:./nowhere"), 2)
-    options = dict(unlabelled="t.csv", lm_epochs=0, valid_pct=0.2, **QUICK)
-    alone = fit_ulmfit("few.csv", "fifth", **options)
-    assert "teacher" not in alone and "without a teacher" in capsys.readouterr().err
-    monkeypatch.setattr("ulmfit_dist.recipe.teachers.SHORT", models["sentence"][3:])
-    assert fit_ulmfit("few.csv", "fifth", **options) == alone
+
+
+def test_without_its_teacher_fit_stops_before_any_work():
+    weather(20)
+    line = "fit t.csv run --lm-epochs 0 --epochs 1 --valid-pct 0 --workers 0"
+    assert "--teacher none" in cli(line, 2) and not Path("run/corpora").exists()
+    assert "teacher" not in json.loads(cli(f"{line} --teacher none"))
 
 
 def test_a_run_keeps_its_teachers_revision(models):

@@ -17,7 +17,7 @@ def fit(run, flags=""):
     import spacy  # noqa: F401  # So that the kills fall in the work, not in the imports
 
     Path("started").touch()
-    return cli(f"fit texts.csv {run} --size tiny {flags}")
+    return cli(f"fit texts.csv {run} --teacher none --size tiny {flags}")
 
 
 def outcome(run):

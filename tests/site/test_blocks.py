@@ -69,3 +69,11 @@ def test_a_pages_blocks_run(site, page):
 def test_the_blocks_that_download(site):
     run_page(site / "tutorials/few_labels.html", {"elsewhere"})
     assert Path("runs/small/teacher").is_dir() and Path("runs/big/bundle/config.json").is_file()
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+@pytest.mark.timeout(1800)
+def test_the_front_page_with_its_teacher(site):
+    run_page(site / "index.html", {"elsewhere"})
+    assert Path("runs/first/teacher").is_dir()

@@ -45,15 +45,9 @@ def _plan_teacher(asked: object, found: Survey, lang: str) -> FitPlan:
         named = isinstance(asked, str) and is_transformer(asked)
         with as_teacher():
             return FitPlan(str(asked), fetch(str(asked).removeprefix("hf:"))) if named else FitPlan("given")
-    try:
-        name = auto_teacher(found, lang)
+    name = auto_teacher(found, lang)
+    with as_teacher():
         return FitPlan(f"hf:{name}", fetch(name), tunes=not found.is_long)
-    except UlmfitError as error:
-        say(
-            f"{str(error).removesuffix(' Check --from.')} Going on without a teacher, which with few labels is far "
-            "less accurate. This run stays so; for a taught one, choose another folder once the model can be had."
-        )
-        return FitPlan()
 
 
 @contextmanager
@@ -62,7 +56,10 @@ def as_teacher() -> Iterator[None]:
     try:
         yield
     except UlmfitError as error:
-        raise UlmfitError(f"--teacher cannot be had. {str(error).replace('--from', '--teacher')}") from error
+        raise UlmfitError(
+            f"--teacher cannot be had. {str(error).replace('--from', '--teacher')} A model on this machine is "
+            "--teacher hf:FOLDER. To go without, which with few labels is far less accurate, pass --teacher none."
+        ) from error
 
 # %% ../../nbs/api/recipe/plan.ipynb #7293fcd2
 def make_plan(
