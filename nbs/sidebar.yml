@@ -66,6 +66,6 @@ website:
           - section: Tokenizers
             contents: api/corpus/tokenizers/*.ipynb
           - section: Foundations
-            contents: [api/options/fields.ipynb, api/tensors.ipynb, api/sample.ipynb, api/devices.ipynb, api/storage.ipynb, api/environment.ipynb, api/errors.ipynb]
+            contents: [api/options/fields.ipynb, api/tensors.ipynb, api/sample.ipynb, api/devices.ipynb, api/storage.ipynb, api/locks.ipynb, api/environment.ipynb, api/errors.ipynb]
           - section: Kept for exports
             contents: api/moved/*.ipynb

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 from harness import CPU, ROOT, wait_until, weather
 
-ORDER = "errors environment storage options devices corpus sample tensors data parallel models bundle predict".split()
-ORDER += "train resume compat learner report recipe launch cli all".split()
+ORDER = "errors environment storage locks options devices corpus sample tensors data parallel models".split()
+ORDER += "bundle predict train resume compat learner report recipe launch cli all".split()
 KEPT_FOR_EXPORTS = [("bundle", "causal"), ("train", "handoff"), ("train", "history"), ("train", "resume")]
 
 

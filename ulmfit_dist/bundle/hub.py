@@ -6,29 +6,24 @@
 __all__ = ['WT103', 'is_hub_id', 'load_bundle', 'resolve_start']
 
 # %% ../../nbs/api/bundle/hub.ipynb #60f3efff
-from .store import Bundle
-from filelock import FileLock
-from pathlib import Path
-from ..storage import PathLike
-from fastai.data.external import URLs
-from ..errors import UlmfitError
-from typing import cast
-from fastai.data.external import fastai_cfg
-from ..storage import has_manifest
-from ..errors import hub_trouble
-from .imports import import_fastai
-from .imports import is_fastai_model
-from ..models.pretrained import is_transformer
-from ..tensors import loads_pickles_safely
 import re
-from .store import read_bundle
-from contextlib import redirect_stdout
-from ..errors import require
-from ..environment import say
 import sys
 import tarfile
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import cast
+
 import torch
-from fastai.data.external import untar_data
+from fastai.data.external import URLs, fastai_cfg, untar_data
+from ..locks import locked
+
+from .imports import import_fastai, is_fastai_model
+from .store import Bundle, read_bundle
+from ..environment import say
+from ..errors import UlmfitError, hub_trouble, require
+from ..models.pretrained import is_transformer
+from ..storage import PathLike, has_manifest
+from ..tensors import loads_pickles_safely
 
 # %% ../../nbs/api/bundle/hub.ipynb #62df08c7
 def is_hub_id(name: str) -> bool:
@@ -59,7 +54,7 @@ def _wt103(backwards: bool) -> Bundle:
     url = URLs.WT103_BWD if backwards else URLs.WT103_FWD
     say(f"Starting from {url}, which is downloaded unless fastai has it already.")
     try:
-        with redirect_stdout(sys.stderr), FileLock(fastai_cfg().config_path / ".wt103.lock"):  # One rank downloads
+        with redirect_stdout(sys.stderr), locked(fastai_cfg().config_path / ".wt103.lease"):  # One rank downloads
             folder = untar_data(url, c_key="model")
     except (OSError, EOFError, tarfile.TarError) as error:
         raise UlmfitError(

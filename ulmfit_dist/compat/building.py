@@ -6,34 +6,31 @@
 __all__ = []
 
 # %% ../../nbs/api/compat/building.ipynb #59221bf6
-from contextlib import AbstractContextManager
-from fastai.data.block import DataBlock
-from fastai.data.core import Datasets
-from filelock import FileLock
-from collections.abc import Iterator
-from pathlib import Path
-from fastai.text.core import SentencePieceTokenizer
-from collections.abc import Sequence
-from .replacing import Stock
-from fastai.text.core import Tokenizer
-import fastai.text.core
-from ..environment import is_launched
-from ..data.describe import is_seeded
-from ..devices import local_device
-import numpy as np
-from contextlib import nullcontext
 import os
 import random
-from .replacing import replaces
-import torch
-from ..environment import world_size
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
 import fastai.callback.data  # noqa: F401  # It defines `weighted_dataloaders`
+import fastai.text.core
+import numpy as np
+import torch
+from fastai.data.block import DataBlock
+from fastai.data.core import Datasets
+from fastai.text.core import SentencePieceTokenizer, Tokenizer
+from ..locks import locked
+
+from .replacing import Stock, replaces
+from ..data.describe import is_seeded
+from ..devices import local_device
+from ..environment import is_launched, world_size
 
 # %% ../../nbs/api/compat/building.ipynb #4c964b7c
 def _one_at_a_time(path: Path) -> AbstractContextManager[object]:
     if world_size() == 1 or not os.access(path.parent, os.W_OK):
         return nullcontext()
-    return FileLock(path.with_name(f".{path.name}.lock"))
+    return locked(path.with_name(f".{path.name}.lease"))
 
 
 @replaces(fastai.text.core, "_tokenize_files")

@@ -50,7 +50,7 @@ from ..environment import is_main, say
 from ..errors import MismatchError, UlmfitError, check_choice
 from ..options.fields import keywords
 from ..options.reading import Reading, Tokenizing
-from ..storage import PathLike, fingerprint, is_json_with, read_json, write_json
+from ..storage import PathLike, fingerprint, is_json_with, read_json, write_json, writing
 
 # %% ../../nbs/api/corpus/prepare.ipynb #f69be410
 def _from_object(tok: Any, lang: str, rules: dict[str, Any]) -> TextTokenizer:
@@ -394,10 +394,10 @@ def prepare(
     if corpus is None:
         with open_workshop(path) as shop:
             recipe, drawn = _make(shop, text, tokenizer, settings, tokenizing, options, trained_on)
-            with shop.lock():
-                corpus = Corpus(path)
-                understood = summary.text(describe_corpus(corpus, drawn))
-                write_json(shop.root / "stamp.json", {stamp: recipe, "understood": understood} if stamp else {})
+        with writing(path), shop.lock():  # Last, since no later run tidies a corpus that has its stamp
+            corpus = Corpus(path)
+            understood = summary.text(describe_corpus(corpus, drawn))
+            write_json(shop.root / "stamp.json", {stamp: recipe, "understood": understood} if stamp else {})
     if not quiet:
         say(f"Read {source.name.replace('The source', 'the source')}:\n{understood}")
     return corpus

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from filelock import FileLock, Timeout
+from ..locks import InUseError, locked
 
 from .columns import Document
 from .files import check_size
@@ -87,7 +87,7 @@ def group(documents: Iterable[Document]) -> Iterator[Shard]:
 def tokenize_shard(tokenizer: TextTokenizer, texts: list[bytes], path: Path, wait: bool) -> bool:
     "See that `texts` are tokenized in `path`; False if another process is at it and we are not to `wait`."
     try:
-        with FileLock(path.with_suffix(".lock"), timeout=-1 if wait else 0):
+        with locked(path.with_suffix(".lease"), "wait" if wait else "skip", may_overlap=True):
             if not path.exists():
                 ids, lengths, types = tokenizer.cut([text.decode() for text in texts])
                 arrays: dict[str, Any] = {"ids": ids.astype(np.min_scalar_type(ids.max(initial=0))), "lengths": lengths}
@@ -97,7 +97,7 @@ def tokenize_shard(tokenizer: TextTokenizer, texts: list[bytes], path: Path, wai
                     arrays["hashes"] = hash_tokens(types)
                 with atomic(path) as partial, open(partial, "wb") as file:
                     np.savez(file, **arrays)
-    except Timeout:
+    except InUseError:
         return False
     return True
 

@@ -6,20 +6,18 @@
 __all__ = ['check_corpus_folder', 'Workshop', 'open_workshop']
 
 # %% ../../nbs/api/corpus/workshop.ipynb #e2c778e2
-from filelock import FileLock
-from collections.abc import Iterator
-from ..storage import PARTIAL
-from pathlib import Path
-from filelock import Timeout
-from ..errors import UlmfitError
-from .archives import WORKSHOP
-from contextlib import contextmanager
 import errno
 import os
-from ..storage import read_json
 import shutil
-from contextlib import suppress
 import uuid
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from .archives import WORKSHOP
+from ..errors import UlmfitError
+from ..locks import LEASE, InUseError, locked
+from ..storage import PARTIAL, read_json
 
 # %% ../../nbs/api/corpus/workshop.ipynb #059c69ef
 def check_corpus_folder(path: Path) -> None:
@@ -45,20 +43,24 @@ class Workshop:
         self.scratch = self.root / f"run-{uuid.uuid4().hex[:12]}"
         self.keep: set[str] | None = None  # The names in `shards` that the finished corpus uses
 
-    def lock(self) -> FileLock:
-        "The lock for what only one run may do at a time. Waiting for it never times out."
-        return FileLock(self.root / "lock")
+    def lock(self) -> AbstractContextManager[None]:
+        "The lock for what only one run may do at a time."
+        return locked(self.root / "lease")
 
     def tidy(self) -> None:
-        "Remove what is no longer needed, unless another run is alive."
+        "Under the lock, remove what is no longer needed, unless another run is alive."
+        now = (self.root / "lease").stat().st_mtime  # By the drive's clock, since machines' clocks differ
         for run in self.root.glob("run-*"):
             try:
-                FileLock(run / "lock", timeout=0).acquire().lock.release()
-            except Timeout:
-                return
+                with locked(run / "lease", "skip"):
+                    pass
+            except InUseError:
+                renewed = (run / "lease").stat()
+                if renewed.st_size and now - renewed.st_mtime < 10 * LEASE:  # Or else it is dead after all
+                    return
             shutil.rmtree(run, ignore_errors=True)
         for file in [*self.path.glob(f".*{PARTIAL}"), *self.path.glob(f"*/.*{PARTIAL}"), *self.shards.iterdir()]:
-            if file.suffix in (PARTIAL, ".lock") or (self.keep is not None and file.name not in self.keep):
+            if file.suffix in (PARTIAL, ".lease") or (self.keep is not None and file.name not in self.keep):
                 shutil.rmtree(file) if file.is_dir() else file.unlink()
         if not any(self.shards.iterdir()):
             self.shards.rmdir()
@@ -71,16 +73,16 @@ def open_workshop(path: Path) -> Iterator[Workshop]:
     try:
         check_corpus_folder(path)
         shop.root.mkdir(parents=True, exist_ok=True)
-        alive = FileLock(shop.scratch / "lock")
+        alive = ExitStack()
         with shop.lock():
             shop.shards.mkdir(exist_ok=True)
             shop.scratch.mkdir()
-            alive.acquire()
+            alive.enter_context(locked(shop.scratch / "lease"))
         try:
             yield shop
         finally:
             with shop.lock():
-                alive.release()
+                alive.close()
                 shutil.rmtree(shop.scratch, ignore_errors=True)
                 shop.tidy()
     except OSError as error:
