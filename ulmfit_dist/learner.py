@@ -35,6 +35,7 @@ from .models.pretrained import is_transformer
 from .models.registry import family_of, starter
 from .options.fields import check_keywords
 from .options.groups import Training
+from .resume.handoff import labels_learned
 from .tensors import seeded
 from .train.callbacks import AccumulateGradients, ChunkedLoss, StepOptions
 from .train.progress import Pace
@@ -56,6 +57,7 @@ def _assemble(task: Task, dls: DataLoaders, request: ModelRequest, arguments: di
         checked(torch.device(dls.to(local_device()).device if is_launched() else dls.device))
     with seeded(seed_of(seed_of_loader(dls.train), "weights")):
         learn = family.learner(dls, request, arguments)
+    learn.start_trained_on = labels_learned(request.start)
     learn.model.to(learn.dls.device)
     return learn
 

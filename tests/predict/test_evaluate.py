@@ -52,9 +52,11 @@ def test_prices_are_learned(trained, tables):
     assert evaluate_bundle(trained("regression"), tables / "test.csv")["r2"] > 0.6
 
 
-def test_it_warns_of_trained_documents_and_unseen_labels(trained, tables):
+def test_it_leaves_out_trained_documents_and_counts_unseen_labels(trained, tables):
     shutil.copytree(trained() / "bundle", "alone")
-    assert 380 <= evaluate_bundle("alone", tables / "train.csv")["trained_on"] <= 420
+    found = evaluate_bundle("alone", tables / "train.csv")
+    assert 380 <= found["trained_on"] == 500 - found["scored"] <= 420
+    assert sum(one["n"] for one in found["classes"]) == found["scored"]
     test = pd.read_csv(tables / "test.csv")
     test.loc[:9, "single"] = "hail"
     test.loc[10, "body"] = None

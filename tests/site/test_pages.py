@@ -113,7 +113,7 @@ def test_an_evaluation_of_77_classes_fits_a_phone(browse, tmp_path):
     texts = public.docstrings().text
     frame = pd.DataFrame({"text": texts, "label": [f"a_rather_long_name_of_class_{i % 77}" for i in texts.index]})
     steps(learn := small_classifier(public.prepare_corpus(frame, "c", workers=1)), 2)
-    public.evaluate_bundle(public.bundle_from(learn), frame, "scores.html")
+    public.evaluate_bundle(public.bundle_from(learn), frame.assign(text=texts + " Anew."), "scores.html")
     with browse(tmp_path, phone=True) as tab:
         tab.goto("/scores.html")
         assert tab.evaluate(OVERFLOW) == 0 and tab.locator(".matrix tr").count() == 78

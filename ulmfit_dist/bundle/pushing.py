@@ -67,7 +67,7 @@ def _push(hub: ModuleType, bundle: Bundle, folder: Path, repo_id: str, private: 
     if card is None or is_unedited(card):
         (folder / "README.md").write_bytes(model_card(bundle, repo_id).encode())
     files = {file.relative_to(folder).as_posix(): file for file in sorted(folder.rglob("*")) if file.is_file()}
-    files = {name: file for name, file in files.items() if file.name != "trained_on.npy"}
+    files = {name: file for name, file in files.items() if not file.name.endswith("trained_on.npy")}
     operations = [hub.CommitOperationDelete(name) for name in sorted(earlier - set(files))]
     operations += [hub.CommitOperationAdd(name, file) for name, file in files.items()]
     return str(api.create_commit(repo_id, operations, commit_message="Upload the bundle"))

@@ -186,6 +186,15 @@ class Precedent(NamedTuple):
     classes: Sequence[str] = ()  # They keep their numbers, if the source has any of them
     words: Sequence[str] = ()  # They stay in a vocabulary that is counted
     by_chance: bool = False  # Whether the split ignores the classes
+    joins_copies: bool | None = (
+        None  # Whether respelled copies share a side; by default, as in the corpus that is there
+    )
+
+
+def _joined_copies(path: Path) -> bool:
+    with suppress(UlmfitError):
+        return Corpus(path).joins_copies
+    return True
 
 
 def _was_split_by_chance(path: Path) -> bool:
@@ -297,6 +306,8 @@ def _settle(text: _Text, ledger: Ledger, settings: _Settings) -> str:
     _check_documents(text, ledger)
     book = ledger.book
     reader = text.reader
+    if settings.precedent.joins_copies and settings.share:
+        ledger.join_copies()
     ledger.hold_out(0 if ledger.set_aside else settings.share, reader.note)
     column = reader.reading.label_col
     book.settle(
@@ -348,6 +359,7 @@ def _make(
             try:
                 facts = {"recipe": recipe, "skipped": text.skipped, "class_names": text.reader.class_names}
                 facts |= {} if settings.precedent.by_chance else {"by_class": ledger.by_class}
+                facts |= {"joins_copies": settings.precedent.joins_copies, "set_aside": ledger.set_aside}
                 facts["columns"] = _columns(text.reader)
                 write_corpus(shop, ledger, tokenizer, facts, trained_on)
             except MismatchError:
@@ -383,6 +395,8 @@ def prepare(
     share = float(0.1 if reading.valid_pct is None and valid is None else reading.valid_pct or 0)
     precedent = precedent or Precedent()
     precedent = precedent._replace(by_chance=precedent.by_chance or _was_split_by_chance(path))
+    if precedent.joins_copies is None:
+        precedent = precedent._replace(joins_copies=_joined_copies(path))
     settings = _Settings(
         int(tokenizing.max_vocab), int(tokenizing.min_freq), reading.label_kind, int(seed), share, precedent
     )

@@ -42,7 +42,7 @@ def _duplicates(corpus: Corpus) -> tuple[int, int]:
     shared = 0
     for turn in range(rounds):
         train, valid = (
-            np.concatenate([split.hashes[:0], *(piece[piece % rounds == turn] for piece in _pieces(split.hashes))])
+            np.concatenate([split.keys[:0], *(piece[piece % rounds == turn] for piece in _pieces(split.keys))])
             for split in (corpus.train, corpus.valid)
         )
         repeated += len(train) - len(np.unique(train)) + len(valid) - len(np.unique(valid))
@@ -90,7 +90,7 @@ def _warnings(stats: dict[str, Any]) -> Iterator[str]:
             "memorising and look better than it is. Remove near-duplicates and boilerplate, or pass another --valid."
         )
     if stats["valid_in_train"] > 0.01 * valid["documents"]:
-        yield f"{stats['valid_in_train']:,} validation documents are also in training, which flatters any score."
+        yield f"{stats['valid_in_train']:,} validation documents are also in training, which flatters a perplexity."
     if stats["duplicates"] > 0.05 * (train["documents"] + valid["documents"]):
         yield f"{stats['duplicates']:,} documents are duplicates, which count more than once in training and in scores."
     if not valid["tokens"]:

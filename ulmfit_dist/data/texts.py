@@ -52,7 +52,7 @@ class Texts:
     path: str | None = None  # Of the corpus
     guesses: str | None = None  # Names the documents that self-training has added, if any
     columns: dict[str, object] | None = None  # Of the table that the corpus was read from
-    origins: np.ndarray | None = None  # `hashes`, where `documents` are no longer the corpus's
+    origins: np.ndarray | None = None  # `identities`, where `documents` are no longer the corpus's
 
     def __len__(self) -> int:
         return len(self.documents if self.index is None else self.index)
@@ -71,11 +71,13 @@ class Texts:
         return lengths if self.index is None else lengths[self.index]
 
     @property
-    def hashes(self) -> np.ndarray | None:
-        "Of the texts that came from a corpus."
-        if (hashes := getattr(self.documents, "hashes", None)) is None:
+    def identities(self) -> np.ndarray | None:
+        "The hashes and the keys of the texts that came from a corpus."
+        keys = getattr(self.documents, "keys", None)
+        if keys is None:
             return self.origins
-        return hashes if self.index is None else hashes[self.index]
+        rows = slice(None) if self.index is None else self.index
+        return np.union1d(self.documents.hashes[rows], keys[rows])
 
     def targets_of(self, items: int | Sequence[int] | np.ndarray) -> np.ndarray:
         "The targets of `items`, which is one index or several."

@@ -54,24 +54,27 @@ def fit_thresholds(outputs: np.ndarray, targets: np.ndarray) -> list[float]:
 MOST_DOCUMENTS = 5000
 
 
-def _held_out(run: Run, corpus: Corpus, held: list[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    "Logits and targets: of the rows that each fold `held`, or else of the validation documents."
-    rows = rng_of("calibration").permutation(unseen_rows(corpus))[:MOST_DOCUMENTS]
+def _held_out(
+    run: Run, corpus: Corpus, held: list[np.ndarray], unseen: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    "Logits and targets: of the rows that each fold `held`, or else of the `unseen` validation documents."
+    rows = rng_of("calibration").permutation(unseen)[:MOST_DOCUMENTS]
     folders = [run.folder / f"fold{i}" for i in range(len(held))] or [run.folder]
     for folder, its_rows in zip(folders, held or [rows]):
         split = cast(Corpus, corpus_of(folder)).train if held else corpus.valid
         yield Classifier(folder).logits([split[row] for row in its_rows]), np.asarray(split.targets)[its_rows]
 
 
-def calibrate(run: Run, corpus: Corpus, held: list[np.ndarray]) -> None:
+def calibrate(run: Run, corpus: Corpus, held: list[np.ndarray], learned: np.ndarray) -> None:
     "Keep a temperature, and any thresholds, in the run's bundle. One of the first release is left as it is."
     folder = run.folder / "bundle"
+    unseen = unseen_rows(corpus, learned)
 
     def work() -> None:
         head = read_json(folder / "bundle.json")["head"]
         if "temperature" in head:
             return
-        all_logits, all_targets = zip(*_held_out(run, corpus, held))
+        all_logits, all_targets = zip(*_held_out(run, corpus, held, unseen))
         logits, targets = np.concatenate(all_logits, 1), np.concatenate(all_targets)
         meaning = Meaning.of(head)
         meaning = replace(meaning, temperature=fit_temperature(meaning, logits, targets))
@@ -80,5 +83,5 @@ def calibrate(run: Run, corpus: Corpus, held: list[np.ndarray]) -> None:
             facts["thresholds"] = fit_thresholds(meaning.outputs(logits), targets)
         amend_head(folder, facts)
 
-    if run.record and corpus.label_kind != "regression" and (held or len(unseen_rows(corpus))):
+    if run.record and corpus.label_kind != "regression" and (held or len(unseen)):
         on_main(run.group, work)

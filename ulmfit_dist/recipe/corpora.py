@@ -96,6 +96,7 @@ def prepare_corpora(
     seed: int,
     taught: list[str] | None = None,  # All that a student will read, where there is no language model to prepare for
     start: Bundle | None = None,  # A classifier that is being trained further
+    joins_copies: bool = True,
 ) -> Corpora:
     trained_on = {name: run.trained_on(stages) for name, stages in TRAINED_IN.items()}
 
@@ -117,7 +118,7 @@ def prepare_corpora(
             seed,
             trained_on[name],
             quiet=name == "text" or run.folder != run.top,
-            precedent=Precedent(classes_of(start), start.vocab if start else (), by_chance=not run.record),
+            precedent=Precedent(classes_of(start), start.vocab if start else (), not run.record, joins_copies),
         )
 
     general = None
@@ -149,6 +150,7 @@ def prepare_for_teacher(
     seed: int,
     mark_fields: bool,  # As the student's tokenizer would
     start: Bundle | None,  # A classifier that is being trained further
+    joins_copies: bool,
 ) -> Corpus:
     where = Tokenizing(workers=tokenizing.workers, executor=tokenizing.executor)
     path = run.folder / "corpora" / TEACHERS_CORPUS
@@ -164,7 +166,7 @@ def prepare_for_teacher(
         trained_on,
         mark_fields,
         quiet=True,
-        precedent=Precedent(classes_of(start)),
+        precedent=Precedent(classes_of(start), joins_copies=joins_copies),
     )
 
 # %% ../../nbs/api/recipe/corpora.ipynb #b64f3aca

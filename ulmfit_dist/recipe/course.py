@@ -15,6 +15,7 @@ import numpy as np
 
 from ..bundle.hub import resolve_start
 from ..bundle.store import Bundle
+from ..corpus.store import NO_TEXTS
 from ..corpus.tokenizers.kinds import TextTokenizer, from_hf
 from ..data.texts import texts_of
 from ..environment import say
@@ -34,6 +35,7 @@ from .selftrain import guess_labels, with_guesses
 from .stages import Lesson, Result, train_classifier, train_lm
 from .teacher import Faculty, Teacher
 from .words import word_start
+from ..resume.handoff import labels_learned
 from ..resume.record import Run
 
 # %% ../../nbs/api/recipe/course.ipynb #8dd1e285
@@ -85,6 +87,7 @@ class Course:
     tokenizer: TextTokenizer  # Perhaps without its vocabulary yet
     seed: int
     faculty: Faculty | None
+    learned: np.ndarray  # The texts whose labels the start or the teacher knew beforehand
     classifier_start: Bundle | None = None  # What `--from` names, if that is a classifier
 
     @cached_property
@@ -103,6 +106,7 @@ class Course:
             self.tokenizing,
             self.seed,
             start=self.classifier_start,
+            joins_copies=self.plan.joins_copies,
         )
         if not self.faculty:
             return Material(shared or prepare(), fold, [])
@@ -147,7 +151,9 @@ class Course:
             if self.plan.from_words:
                 documents = rows if len(rows) else teacher.rows(list(self.pool.labelled.values())[:2000])
                 start = word_start(run, corpus, teacher, documents, training)
-            lesson = taught_lesson(lesson, corpus.tokenizer, material.asked, teacher.outputs(rows), teacher.memo.mark)
+                start = replace(start, trained_on=NO_TEXTS)  # It is untrained
+            outputs, learned = teacher.outputs(rows), labels_learned(teacher.bundle)
+            lesson = taught_lesson(lesson, corpus.tokenizer, material.asked, outputs, teacher.memo.mark, learned)
         first, *others = [*(run.stage(f"round{i}") for i in range(rounds)), run]
         say(f"Training the classifier in {first.folder}.")
         result = train_classifier(corpus, first, start, training, lesson, head_from)

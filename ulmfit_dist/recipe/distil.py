@@ -8,11 +8,12 @@ __all__ = ['SHARPNESS', 'taught_lesson', 'folder_size', 'keep_teacher']
 # %% ../../nbs/api/recipe/distil.ipynb #61ad323a
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
 from ..bundle.store import is_whole
-from ..corpus.store import Corpus
+from ..corpus.store import NO_TEXTS, Corpus
 from ..corpus.tokenizers.kinds import TextTokenizer
 from ..data.texts import InMemory
 from ..parallel.group import on_main
@@ -32,6 +33,7 @@ def taught_lesson(
     texts: list[str],
     outputs: np.ndarray,  # The teacher's, for those
     mark: str,  # Names the teacher
+    learned: np.ndarray = NO_TEXTS,  # The texts whose labels the teacher knows
 ) -> Lesson:
     "The labelled documents of `real`, and then `texts`."
     labelled = replace(real.train, backwards=False)
@@ -44,7 +46,7 @@ def taught_lesson(
         documents=InMemory([labelled[i] for i in range(len(labelled))] + tokenizer.encode(texts)),
         targets=np.concatenate([targets, outputs]),
         index=None,
-        origins=labelled.hashes,
+        origins=np.union1d(cast(np.ndarray, labelled.identities), learned),
         guesses=fingerprint([mark, labelled.guesses, [*map(hash_of, texts)]]),
     )
     return Lesson(train, real.valid, soft=True)

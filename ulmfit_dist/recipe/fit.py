@@ -18,7 +18,7 @@ from ..bundle.writing import retire_twin, twin_folder
 from ..corpus.prepare import plan_tokenizer
 from ..corpus.readers import Reader
 from ..corpus.sources import Source
-from ..corpus.store import Corpus, scored_rows
+from ..corpus.store import Corpus, lacks_record, unseen_rows
 from ..corpus.tokenizers.kinds import TextTokenizer
 from ..corpus.workshop import check_corpus_folder
 from ..data.loaders import check_enough_tokens, clas_dls
@@ -39,11 +39,12 @@ from .folds import MOST_FOLDS, folds_of
 from .plan import FitPlan, as_teacher, make_plan, size_for
 from .scores import scores_of
 from .selftrain import default_rounds, unlabelled_in
-from .stages import Result, check_patience, class_weights, head_to_keep, say_overlap
+from .stages import Result, check_patience, class_weights, head_to_keep, say_unscored
 from .survey import survey
 from .teacher import TEACHER_STAGES, Faculty, check_teacher
 from .teachers import at_revision
 from ..report.verdict import is_scores
+from ..resume.handoff import labels_learned
 from ..resume.record import Run, open_run
 from ..resume.saver import GO_BACK
 from ..storage import PathLike, has_curves, has_manifest, is_json_with, not_ours
@@ -73,12 +74,12 @@ def _check_outputs(folder: Path, inputs: Inputs, stages: list[str]) -> None:
             raise not_ours(file)
 
 
-def _check_corpora(corpora: Corpora, training: Training, rounds: int) -> None:
+def _check_corpora(corpora: Corpora, training: Training, rounds: int, n_scored: int) -> None:
     "What would stop a later stage stops the recipe now, not after the language model."
     labelled = corpora.labelled
     clas_dls(labelled)
     check_enough_tokens(corpora.text.train.n_tokens, training.bs or 1, "The text")
-    check_patience(training, len(labelled.valid.labelled))
+    check_patience(training, n_scored)
     if training.balance:
         class_weights(
             np.asarray(labelled.train.targets)[labelled.train.labelled], labelled.label_kind, len(labelled.classes)
@@ -102,7 +103,7 @@ def _settle_plan(
         return FitPlan()
 
     def make() -> dict[str, Any]:
-        found = survey(Reader.of(reading, True, lambda note: None).read(inputs.source, "both"))
+        found = survey(Reader.of(reading, True, lambda note: None).read(inputs.source, "both"), reading.label_kind)
         holds_out = bool(inputs.valid or reading.valid_pct is not None or training.patience)
         return asdict(make_plan(found, recipe, tokenizing, pretrained, holds_out))
 
@@ -138,6 +139,7 @@ def _course(
         say("A sentence encoder is not adapted to the text first; --lm-epochs asks for that.")
         recipe = replace(recipe, lm_epochs=0)
     tokenizer = plan_tokenizer(replace(tokenizing, tok=start.tokenizer) if start.tokenizer else tokenizing)
+    learned = labels_learned(start.model)
     faculty = None
     if plan.teacher:
         model, theirs, _ = _teacher_start(plan, recipe, tokenizing.lang)
@@ -150,13 +152,15 @@ def _course(
             training.seed,
             tokenizer.uses_rules,
             classifier,
+            plan.joins_copies,
         )
         clas_dls(corpus)
         check_teacher(model, corpus)
-        faculty = Faculty(run.stage("teacher"), corpus, model, training, plan.tunes)
+        learned = np.union1d(learned, labels_learned(model))
+        faculty = Faculty(run.stage("teacher"), corpus, model, training, plan.tunes, learned, plan.cross_validates)
         if not plan.from_words:  # The language model and the teacher both read it
             inputs = replace(inputs, unlabelled=_rereadable(inputs.unlabelled))
-    return Course(inputs, plan, recipe, reading, tokenizing, tokenizer, training.seed, faculty, classifier)
+    return Course(inputs, plan, recipe, reading, tokenizing, tokenizer, training.seed, faculty, learned, classifier)
 
 
 def _rereadable(source: Source | None) -> Source | None:
@@ -179,10 +183,13 @@ def _announce(course: Course, material: Material, training: Training, rounds: in
     say("The plan:\n" + "\n".join(f"  {i}. {step}" for i, step in enumerate(filter(None, steps), 1)))
 
 
-def _join(folder: Path, corpus: Corpus) -> dict[str, float]:
+def _join(folder: Path, corpus: Corpus, rows: np.ndarray) -> dict[str, float]:
     "Put the backward classifier inside the forward one's bundle, and score their average where that can be done."
     read_bundle(twin_folder(folder)).write(twin_folder(folder / "bundle"))
-    rows = scored_rows(corpus)
+    return _validate(folder, corpus, rows)
+
+
+def _validate(folder: Path, corpus: Corpus, rows: np.ndarray) -> dict[str, float]:
     if corpus.label_kind != "single" or not len(rows):
         return {}
     outputs = Classifier(folder).outputs([corpus.valid[row] for row in rows]).numpy()
@@ -212,10 +219,13 @@ def _fit(run: Run, course: Course, starts: list[Start], training: Training) -> R
         rounds = run.choose(f"rounds for {labelled.fingerprint}", rounds)
     if run.record and starts[0].model is None and training.size is None:
         training = replace(training, size=run.choose("size", size_for((general or text).train.n_tokens)))
-    folds = folds_of(labelled, training.seed) if course.plan.cross_validates else []
-    _check_corpora(corpora, training, rounds)
+    folds = folds_of(labelled, training.seed, course.learned) if course.plan.cross_validates else []
+    unseen = unseen_rows(labelled, course.learned)
+    _check_corpora(corpora, training, rounds, len(unseen))
     _announce(course, material, training, rounds, len(folds))
-    say_overlap(labelled)
+    say_unscored(labelled, course.learned)
+    if course.plan.cross_validates and not folds and not lacks_record(course.learned):
+        say("There will be no score: too few of the labelled texts are distinct, and new to the start and the teacher.")
     wait_for_all(run.group)
     with watching():
         teacher = faculty.teacher() if faculty else None
@@ -229,24 +239,29 @@ def _fit(run: Run, course: Course, starts: list[Start], training: Training) -> R
             trained.append((model, one_way, head))
         result = results[0]
         if recipe.bidirectional:
-            scores = on_main(run.group, lambda: _join(run.folder, labelled))
+            scores = on_main(run.group, lambda: _join(run.folder, labelled, unseen))
             result = {"bundle": result["bundle"], **scores, "forward": result, "backward": results[1]}
         else:
             on_main(run.group, lambda: retire_twin(run.folder / "bundle"))
+            if not course.plan.joins_copies and "accuracy" in result and len(unseen) < len(labelled.valid.labelled):
+                # The epochs of an older run were scored on texts that the model knew
+                result = (
+                    result | {"accuracy": None} | on_main(run.group, lambda: _validate(run.folder, labelled, unseen))
+                )
         answers = []
         if faculty and teacher:
-            kept = keep_teacher(teacher, faculty.run, labelled) | {"way": faculty.way}
+            kept = keep_teacher(teacher, faculty.run, labelled) | {"way": faculty.way()}
             answers = [faculty.held_out("tuned", teacher)]
         del teacher
         if folds:
             scores, answers = course.cross_validate(run, folds, corpora, *trained[0])
             result = result | scores
-        calibrate(run, labelled, [fold.held for fold in folds])
+        calibrate(run, labelled, [fold.held for fold in folds], course.learned)
     if faculty:
         result = result | {"teacher": kept | _accuracy(answers)}
     result = result | {"bytes": on_main(run.group, lambda: folder_size(run.folder / "bundle"))}
     texts = (document.text for document in course.inputs.own_texts(course.reading, course.tokenizer.uses_rules))
-    return result | scores_of(run, result, labelled, folds, texts, training.balance)
+    return result | scores_of(run, result, labelled, folds, unseen, texts, training.balance)
 
 # %% ../../nbs/api/recipe/fit.ipynb #7445e6e7
 @keywords("fit")

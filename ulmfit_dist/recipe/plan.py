@@ -31,6 +31,7 @@ class FitPlan:
     borrows_words: bool = False  # Whether it also learns the teacher's commonest ones
     subwords: bool = False  # Whether it takes SentencePiece for want of --tok
     cross_validates: bool = False
+    joins_copies: bool = False  # Whether respelled copies of a text stay on one side of the split
 
 
 def size_for(n_tokens: int) -> str:
@@ -78,6 +79,7 @@ def make_plan(
     from_words = bool(is_sentence_encoder and not wants_lm)
     return replace(
         plan,
+        joins_copies=True,
         from_words=from_words,
         borrows_words=from_words and found.is_english,
         subwords=found.needs_subwords and not pretrained and not tokenizing.given & {"tok", "lang"},

@@ -80,5 +80,5 @@ def with_guesses(texts: Texts, text: Corpus, pairs: list[list[int]]) -> Texts:
         targets=targets,
         index=None,
         guesses=fingerprint(pairs),
-        origins=texts.hashes,
+        origins=texts.identities,
     )

@@ -20,6 +20,7 @@ from ..data.layout import rng_of
 from ..environment import say
 from ..models.awd_lstm import LSTMClassifier
 from ..predict.classify import Classifier
+from ..resume.handoff import labels_learned
 from ..resume.history import corpus_of
 from ..storage import PathLike, has_curves, is_json_with, not_ours, read_json, write_manifest, writing
 
@@ -64,7 +65,7 @@ def _documents_at_hand(bundle: Bundle) -> tuple[str, list[np.ndarray], np.ndarra
     corpus = corpus_of(bundle.path.parent) if bundle.path and has_curves(bundle.path.parent) else None
     if corpus is None or corpus.vocab != bundle.vocab:
         return "made-up", bundle.tokenizer.encode(made_up_texts(bundle, [20] * 200)), None
-    if len(rows := rng_of("export").permutation(unseen_rows(corpus))[:MOST_DOCUMENTS]):
+    if len(rows := rng_of("export").permutation(unseen_rows(corpus, labels_learned(bundle)))[:MOST_DOCUMENTS]):
         return "validation", [corpus.valid[row] for row in rows], np.asarray(corpus.valid.targets)[rows]
     rows = rng_of("export").permutation(len(corpus.train))[:MOST_DOCUMENTS]
     return "training", [corpus.train[row] for row in rows], None

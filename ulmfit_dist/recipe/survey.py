@@ -11,8 +11,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+from fastcore.basics import chunked
+from fastcore.imports import noop
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
+from ..corpus.classes import LabelBook, without_missing
 from ..corpus.columns import Document
 
 # %% ../../nbs/api/recipe/survey.ipynb #bc48d275
@@ -31,17 +34,24 @@ class Survey:
     needs_subwords: bool  # Whether spaces fail to cut them into words that recur
 
 
-def survey(documents: Iterable[Document]) -> Survey:
-    lengths, beginnings, has_split = [], [], False
-    for document in documents:
-        has_split = has_split or document.valid
-        if document.text and document.label is not None and not document.valid:
-            lengths.append(len(document.text))
-            beginnings.append(document.text[:1000])
-            if len(lengths) > FEW_LABELS:
-                break
+def survey(documents: Iterable[Document], label_kind: str | None = None) -> Survey:
+    book = LabelBook()
+    sample: list[tuple[int, str]] = []  # The length and the beginning of each labelled text
+    n_labels, has_split = 0, False
+    for group in chunked(documents, FEW_LABELS + 1):
+        has_split = has_split or any(document.valid for document in group)
+        group = [document for document in group if document.text and not document.valid]
+        numbers = book.number(document.label for document in group)
+        # Whether 'NA' is a label depends on the others
+        is_label = np.array([label is not None for label in without_missing(book.labels, label_kind, noop)])
+        sample += [(len(one.text), one.text[:1000]) for one, number in zip(group, numbers) if is_label[number]]
+        n_labels = min(FEW_LABELS + 1, int(is_label @ book.counts))
+        if n_labels > FEW_LABELS:
+            break
+    lengths = [length for length, _ in sample[: FEW_LABELS + 1]]
+    beginnings = [beginning for _, beginning in sample[: FEW_LABELS + 1]]
     words = re.findall(r"[^\W\d_]+", " ".join(beginnings).lower())
     letters = "".join(words)
     needs_subwords = len(_UNSPACED.findall(letters)) > 0.3 * len(letters)
     is_english = not needs_subwords and sum(word in ENGLISH_STOP_WORDS for word in words) >= len(words) / 5
-    return Survey(len(lengths), has_split, float(np.median(lengths or [0])) > 400, is_english, needs_subwords)
+    return Survey(n_labels, has_split, float(np.median(lengths or [0])) > 400, is_english, needs_subwords)

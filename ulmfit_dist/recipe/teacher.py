@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..bundle.hub import load_bundle
 from ..bundle.store import Bundle, bundle_from, is_whole
-from ..corpus.store import Corpus, scored_rows
+from ..corpus.store import Corpus, unseen_rows
 from ..data.dataset import Labels
 from ..data.loaders import clas_dls
 from ..environment import say
@@ -29,10 +29,11 @@ from ..models.pretrained import settings_of_start
 from ..options.groups import Training
 from ..parallel.group import on_main
 from ..predict.classify import Classifier
-from .folds import MOST_FOLDS, all_of, folds_of, lesson_of
+from .folds import MOST_FOLDS, Fold, all_of, folds_of, inner_fold, lesson_of
 from .heads import Head, fit_head, squared_error
 from .memo import Memo
 from .stages import train_classifier
+from ..resume.handoff import labels_learned
 from ..resume.record import Run
 from ..storage import fingerprint, read_json
 
@@ -85,13 +86,25 @@ def _merit(outputs: np.ndarray, targets: np.ndarray) -> float:
 class Faculty:
     "Makes the run's teacher, and those of its folds, which have not seen the labels that are held out."
 
-    def __init__(self, run: Run, corpus: Corpus, start: object, training: Training, tunes: bool) -> None:
+    def __init__(
+        self,
+        run: Run,
+        corpus: Corpus,
+        start: object,
+        training: Training,
+        tunes: bool,  # Whether fine-tuning is tried
+        learned: np.ndarray,  # The texts whose labels it or the student's start knew beforehand
+        cross_validates: bool,  # Whether the folds give the run's score
+    ) -> None:
         self.run = run
         self.corpus = corpus
         self.start = start
         self.tunes = tunes
         self.labels = Labels(str(corpus.label_kind), corpus.classes)
-        self.folds = {"tuned": all_of(corpus)} | {f"fold{i}": f for i, f in enumerate(folds_of(corpus, training.seed))}
+        self.learned = learned
+        self.nests = cross_validates and corpus.joins_copies  # An older run has tuned on whole folds
+        folds = folds_of(corpus, training.seed, learned)
+        self.folds = {"tuned": all_of(corpus)} | {f"fold{i}": fold for i, fold in enumerate(folds)}
         kept = (
             "seed",
             "balance",
@@ -114,8 +127,8 @@ class Faculty:
         learn = clas_learner(clas_dls(self.corpus, seed=self.training.seed), self.start)
         return _teacher(bundle_from(learn), fingerprint([learn.started_from, settings_of_start(self.start)]), self.run)
 
-    def _frozen(self, name: str) -> Teacher:
-        teacher, rows = cast(Teacher, self.untrained), self.folds[name].train
+    def _frozen(self, fold: Fold) -> Teacher:
+        teacher, rows = cast(Teacher, self.untrained), fold.train
         vectors = teacher.memo([self.corpus.train[row] for row in rows])
         targets = np.asarray(self.corpus.train.targets)[rows]
 
@@ -124,15 +137,17 @@ class Faculty:
             return [torch.from_numpy(part).float().contiguous() for part in (head.weight, head.bias)]
 
         weight, bias = on_main(self.run.group, fit)
-        bundle = replace(teacher.bundle, weights=dict(weight=weight, bias=bias))
+        own = np.append(self.corpus.train.hashes[rows], self.corpus.train.keys[rows])
+        learned = np.union1d(own, labels_learned(self.start))
+        bundle = replace(teacher.bundle, weights=dict(weight=weight, bias=bias), trained_on=learned)
         return Teacher(bundle, teacher.memo, Head(weight.numpy(), bias.numpy(), self.labels.kind))
 
-    def _tuned(self, name: str) -> Teacher:
+    def _tuned(self, name: str, fold: Fold) -> Teacher:
         stage = self.run.stage(name)
         folder = stage.folder / "bundle"
         if not (stage.has_chosen("finished") and on_main(stage.group, lambda: is_whole(folder))):
             say(f"Fine-tuning the teacher in {stage.folder}.")
-            train_classifier(self.corpus, stage, self.start, self.training, lesson_of(self.corpus, self.folds[name]))
+            train_classifier(self.corpus, stage, self.start, self.training, lesson_of(self.corpus, fold))
             stage.choose("finished", True)
         if stage.has_chosen("finished"):
             on_main(stage.group, lambda: shutil.rmtree(stage.folder / "checkpoints", ignore_errors=True))
@@ -142,34 +157,58 @@ class Faculty:
         "The teacher's outputs for the documents that its fold holds out, or else that validate; and their targets."
         split, rows = self.corpus.train, self.folds[name].held
         if not len(rows):
-            split, rows = self.corpus.valid, scored_rows(self.corpus)[:2000]
+            split, rows = self.corpus.valid, unseen_rows(self.corpus, self.learned)[:2000]
         return teacher.outputs(teacher.memo([split[row] for row in rows])), np.asarray(split.targets)[rows]
 
-    def _choose_way(self) -> str:
+    def _trial(self, name: str) -> Fold:
+        "The labels on which the two ways are tried in the fold `name`."
+        fold = self.folds[name]
+        return inner_fold(self.corpus, fold, self.training.seed) if self.nests else fold
+
+    @cached_property
+    def _merits(self) -> dict[str, np.ndarray]:
+        "For each teacher, how well the frozen and the fine-tuned way do on the labels that may decide between them."
+        merits = {"tuned": np.zeros(2)}
+        targets = np.asarray(self.corpus.train.targets)
+        for name in list(self.folds)[1:]:
+            trial = self._trial(name)
+            teachers = self._frozen(trial), self._tuned(name, trial)
+            # The last teacher is scored on no training label, so the labels that score a fold count for it too
+            for chooser, rows in (name, trial.held), ("tuned", np.union1d(trial.held, self.folds[name].held)):
+                documents = [self.corpus.train[row] for row in rows]
+                found = [_merit(teacher.outputs(teacher.memo(documents)), targets[rows]) for teacher in teachers]
+                merits[chooser] = merits.get(chooser, 0) + np.array(found)
+        return merits
+
+    def _choose_way(self, name: str) -> str:
         if isinstance(self.start, Bundle) and self.start.labels:
             return "as given"
         if self.untrained is None:
             return "fine-tuned"
-        names = ["tuned"] if len(scored_rows(self.corpus)) >= 80 else list(self.folds)[1:]
-        if not (names and self.tunes):
+        if len(self.folds) == 1 or not self.tunes:
             return "frozen"
-        frozen, tuned = (
-            sum(_merit(*self.held_out(name, make(name))) for name in names) for make in (self._frozen, self._tuned)
-        )
-        measure = "right answers" if self.labels.kind == "single" else "squared error"
-        say(f"The teacher's {measure} on held-out labels: {abs(frozen):,.4g} frozen, {abs(tuned):,.4g} fine-tuned.")
+        frozen, tuned = self._merits[name]
+        if name == "tuned":
+            measure = "right answers" if self.labels.kind == "single" else "squared error"
+            say(f"The teacher's {measure} on held-out labels: {abs(frozen):,.4g} frozen, {abs(tuned):,.4g} fine-tuned.")
         return on_main(self.run.group, lambda: "fine-tuned" if tuned > frozen else "frozen")
 
-    @cached_property
-    def way(self) -> str:
+    def way(self, name: str = "tuned") -> str:
+        "How the teacher `name` learns. The run keeps the choice."
+        name = name if self.nests else "tuned"
+        run = self.run if name == "tuned" else self.run.stage(name)
         what = f"way for {self.corpus.fingerprint}"
-        return self.run.choose(what, "" if self.run.has_chosen(what) else self._choose_way())
+        return run.choose(what, "" if run.has_chosen(what) else self._choose_way(name))
 
     def teacher(self, name: str = "tuned") -> Teacher:
         "The one that has seen all the labels, or that of a fold."
-        if self.way == "as given":
+        way, fold = self.way(name), self.folds[name]
+        if way == "as given":
             return _saved_teacher(cast(Bundle, self.start), self.run)
-        return self._frozen(name) if self.way == "frozen" else self._tuned(name)
+        if way == "frozen":
+            return self._frozen(fold)
+        was_tried = name != "tuned" and settings_of_start(self.start)  # Tuning it again would take as long again
+        return self._tuned(name, self._trial(name) if was_tried else fold)
 
 # %% ../../nbs/api/recipe/teacher.ipynb #aa5e8a09
 def check_teacher(start: object, corpus: Corpus) -> None:

@@ -21,9 +21,12 @@ from ..bundle.hub import load_bundle
 from ..bundle.store import Bundle
 from ..corpus.classes import LabelBook
 from ..corpus.folders import some_of
+from ..corpus.labels import missing_among
 from ..corpus.prepare import prepare
 from ..corpus.shards import hash_text
 from ..corpus.sources import Source
+from ..corpus.split import key_of
+from ..corpus.store import NO_TEXTS, is_among
 from ..corpus.tokenizers.kinds import repair
 from ..data.loaders import lm_dls
 from ..environment import say
@@ -40,6 +43,7 @@ from .answers import Answers, by_class, mistakes, scores
 from .evaluation_page import evaluation_parts, measure_rows
 from .html import check_report_path, shown, write_page
 from .verdict import columns_text
+from ..resume.handoff import labels_learned
 from ..resume.history import corpus_of
 from ..storage import PathLike, has_curves
 
@@ -47,21 +51,9 @@ from ..storage import PathLike, has_curves
 Evaluation = dict[str, object]
 
 
-def _trained_on(bundle: Bundle) -> np.ndarray:
-    "Hashes of the bundle's training texts. One of the first release keeps none, but its run's corpus may be there."
-    if bundle.trained_on is not None:
-        return bundle.trained_on
-    corpus = corpus_of(bundle.path.parent) if bundle.path and has_curves(bundle.path.parent) else None
-    if corpus is None:
-        return np.zeros(0, np.uint64)
-    return corpus.train.hashes[corpus.train.labelled] if bundle.head else corpus.train.hashes
-
-
-def _cautions(bundle: Bundle, hashes: np.ndarray, unseen: list[str], left_out: int) -> Evaluation:
-    trained_on = int(np.isin(hashes, _trained_on(bundle)).sum())
+def _cautions(trained_on: int, of_those: str, unseen: list[str], left_out: int) -> Evaluation:
     warnings = [
-        trained_on
-        and f"{trained_on:,} of these {len(hashes):,} documents were trained on, so the scores are too good.",
+        trained_on and f"{trained_on:,} of these documents were trained on, {of_those}.",
         unseen and f"The model has never seen the label(s) {some_of(unseen)}, which count as mistakes.",
         left_out and f"{left_out:,} row(s) have no text or no label, and are left out.",
     ]
@@ -70,6 +62,10 @@ def _cautions(bundle: Bundle, hashes: np.ndarray, unseen: list[str], left_out: i
 # %% ../../nbs/api/report/evaluation.ipynb #6ae356d9
 def _settle_labels(book: LabelBook, meaning: Meaning, name: str) -> None:
     "Read the labels in `book` as the model's."
+    if meaning.kind == "single":  # Among numbers, 'NA' is no label, unless the model has such a class
+        classes = set(meaning.classes)
+        missing = missing_among(classes | {label for label in book.labels if isinstance(label, str)}) - classes
+        book.labels = [None if isinstance(label, str) and label in missing else label for label in book.labels]
     book.settle(meaning.kind, known=meaning.classes)
     if book.kind is None or not book.labelled.any():
         raise UlmfitError(f"{name} has no labelled text to score. Check --label-col; predict labels text without.")
@@ -84,9 +80,11 @@ def _settle_labels(book: LabelBook, meaning: Meaning, name: str) -> None:
         )
 
 
-def _classifier_evaluation(bundle: Bundle, source: Source, reading: Reading, bs: int) -> tuple[Evaluation, Answers]:
+def _classifier_evaluation(
+    bundle: Bundle, source: Source, reading: Reading, bs: int
+) -> tuple[Evaluation, Answers | None]:
     classifier, book = Classifier(bundle), LabelBook()
-    numbers, outputs, hashes, openings = [], [], [], []
+    numbers, outputs, hashes, keys, openings = [], [], [], [], []
     n_rows = 0
     for group in groups_of_documents(with_progress(reader_for(bundle, reading).read(source))):
         n_rows += len(group)
@@ -95,16 +93,33 @@ def _classifier_evaluation(bundle: Bundle, source: Source, reading: Reading, bs:
         numbers += book.number((one.label for one in group), (one.where for one in group)).tolist()
         outputs.append(classifier.outputs(bundle.tokenizer.encode(texts), bs).numpy())
         hashes += [hash_text(repair(text).encode()) for text in texts]
+        keys += [key_of(repair(text)) for text in texts]
         openings += [text[:300] + "…" * (len(text) > 300) for text in texts]
     _settle_labels(book, classifier.meaning, source.name)
-    rows = np.flatnonzero(book.labelled[numbers])
-    answers = Answers(classifier.meaning, book.classes, np.concatenate(outputs)[rows], book.targets[numbers][rows])
+    is_labelled = book.labelled[numbers]
+    is_learned = is_among(np.array(hashes, np.uint64), np.array(keys, np.uint64), labels_learned(bundle))
+    rows = np.flatnonzero(is_labelled & ~is_learned)
+    n_labelled = int(is_labelled.sum())
+    result: Evaluation = {"n": n_labelled, "scored": len(rows)}
+    of_those = "and are not scored" if len(rows) else "so there is no score. Pass texts that the model has not seen"
     unseen = book.classes[len(classifier.meaning.classes) :]
-    result = {"n": len(rows), **scores(answers), "classes": by_class(answers)}
+    cautions = _cautions(n_labelled - len(rows), of_those, unseen, n_rows - n_labelled)
+    if not len(rows):
+        return result | {"intervals": {}, "classes": [], "mistakes": []} | cautions, None
+    answers = Answers(classifier.meaning, book.classes, np.concatenate(outputs)[rows], book.targets[numbers][rows])
+    result |= {**scores(answers), "classes": by_class(answers)}
     result["mistakes"] = mistakes(answers, lambda row: openings[rows[row]], 25)
-    return result | _cautions(bundle, np.array(hashes, np.uint64)[rows], unseen, n_rows - len(rows)), answers
+    return result | cautions, answers
 
 # %% ../../nbs/api/report/evaluation.ipynb #bea3c012
+def _trained_on(bundle: Bundle) -> np.ndarray:
+    "A language model's training texts. One of the first release lists none, but its run's corpus may be there."
+    if bundle.trained_on is not None:
+        return bundle.trained_on
+    corpus = corpus_of(bundle.path.parent) if bundle.path and has_curves(bundle.path.parent) else None
+    return corpus.train.keys if corpus else NO_TEXTS
+
+
 def _language_model_evaluation(bundle: Bundle, source: Source, reading: Reading) -> Evaluation:
     texts = (one.text for one in reader_for(bundle, replace(reading, label_col=False)).read(source))
     with tempfile.TemporaryDirectory() as folder:
@@ -118,8 +133,15 @@ def _language_model_evaluation(bundle: Bundle, source: Source, reading: Reading)
             loss = float(learn.validate()[0])
         unknown = 0 if bundle.tokenizer.unk_id is None else int(corpus.counts[bundle.tokenizer.unk_id])
         measures = dict(perplexity=math.exp(loss), loss=loss, unknown_share=unknown / n_tokens)
-        result = dict(n=len(corpus.train), tokens=n_tokens, **measures, intervals=dict.fromkeys(measures))
-        return result | _cautions(bundle, corpus.train.hashes, [], 0)
+        result = dict(
+            n=len(corpus.train),
+            scored=len(corpus.train),
+            tokens=n_tokens,
+            **measures,
+            intervals=dict.fromkeys(measures),
+        )
+        trained_on = int(is_among(corpus.train.hashes, corpus.train.keys, _trained_on(bundle)).sum())
+        return result | _cautions(trained_on, "so the scores are too good", [], 0)
 
 # %% ../../nbs/api/report/evaluation.ipynb #7cb610f0
 @keywords("evaluate")
@@ -131,7 +153,7 @@ def evaluate_bundle(
     reading: Reading,
     predicting: Predicting,
 ) -> Evaluation:
-    "The scores of `bundle` on all of `source`."
+    "The scores of `bundle` on `source`, but for texts whose labels it has learned."
     model, rows = load_bundle(bundle), source_of(source)
     if out is not None:
         check_out(out, [".html", ".htm"], rows)
@@ -151,7 +173,9 @@ def evaluate_bundle(
 
 def format_evaluation(result: Mapping) -> str:
     "`result` for a person to read."
-    parts = [f"{result['n']:,} documents", columns_text([["", "value", "95% interval"], *measure_rows(result)])]
+    if not result["scored"]:
+        return "No document was scored."
+    parts = [f"{result['scored']:,} documents", columns_text([["", "value", "95% interval"], *measure_rows(result)])]
     if result.get("classes"):
         rows = ([*map(shown, row.values())] for row in result["classes"])
         parts.append(columns_text([["class", "precision", "recall", "F1", "n"], *rows]))

@@ -62,7 +62,7 @@ def _cutoffs(answers: Answers) -> str:
 
 def evaluation_parts(result: Mapping, answers: Answers | None) -> Iterator[str]:
     "The page for the `result` of `evaluate_bundle`. A language model has no `answers`."
-    yield tag("p", f"{result['n']:,} documents")
+    yield tag("p", f"{result['scored']:,} documents")
     yield from (tag("p", line, " class=warning") for line in result["warnings"])
     yield table(["measure", "value", "95% interval"], measure_rows(result))
     if answers is None:

@@ -14,7 +14,7 @@ import torch
 
 from ..bundle.store import Bundle, is_whole, read_bundle
 from ..corpus.stats import corpus_stats
-from ..corpus.store import Corpus, Split, scored_rows
+from ..corpus.store import Corpus, Split, unseen_rows
 from ..data.layout import rng_of
 from ..errors import UlmfitError
 from ..models.family import TokenFamily
@@ -22,6 +22,7 @@ from ..predict.classify import Classifier
 from ..predict.generation import generate
 from .answers import Answers, by_class, confusion, mistakes
 from .verdict import advice, is_scores, score_lines
+from ..resume.handoff import labels_learned
 from ..resume.history import PLACE, corpus_of, read_metrics
 from ..storage import PathLike, has_curves, has_manifest, read_json
 
@@ -61,7 +62,8 @@ def _score(parts: list[HeldOut]) -> dict[str, Any]:
 # %% ../../nbs/api/report/review.ipynb #4a0de3cf
 def _held_out(folder: Path, bundle: Bundle, corpus: Corpus, held: list[list[int]]) -> list[HeldOut]:
     "The validation documents; or after cross-validation, those that each fold `held`, if its model is still there."
-    if len(rows := scored_rows(corpus)):
+    rows = unseen_rows(corpus, labels_learned(bundle))
+    if len(rows):
         return [HeldOut(bundle, corpus.valid, np.sort(rng_of("review").permutation(rows)[:MAX_DOCUMENTS]))]
     folds = [(folder / f"fold{i}", np.array(rows)) for i, rows in enumerate(held)]
     return [
@@ -80,7 +82,9 @@ def _stage(name: str, folder: Path) -> dict[str, Any]:
         held = []
         if verdict.get("corpus") == corpus.fingerprint:
             held = verdict.pop("held")
-            stage["verdict"] = verdict
+            # An older run may have scored texts that it knew
+            if held or verdict["documents"] == len(unseen_rows(corpus, labels_learned(bundle))):
+                stage["verdict"] = verdict
         if bundle and bundle.head and (parts := _held_out(folder, bundle, corpus, held)):
             stage["scores"] = _score(parts)
     if bundle:
@@ -143,7 +147,7 @@ def warnings_of(stage: dict[str, Any]) -> list[str]:
     if "scores" not in stage:
         return stats.get("warnings", [])
     seen = (
-        [f"{n:,} validation document(s) also occur in training, and are not scored unless all do."]
+        [f"{n:,} validation document(s) also occur in training, and are not scored."]
         if (n := stats["valid_in_train"])
         else []
     )

@@ -32,10 +32,16 @@ def score_lines(scores: Mapping[str, Any]) -> list[str]:
     return lines
 
 
+def _beats(accuracy: float, other: float) -> bool:
+    "Training measures in float32 and the baselines in float64, so equal counts need not give equal numbers."
+    return accuracy > other + 1e-6
+
+
 def advice(scores: Mapping[str, Any]) -> list[str]:
     "What to try, if the model loses to a baseline."
-    no_better = scores["accuracy"] <= scores["commonest"]
-    if scores.get("balance") and (no_better or scores["accuracy"] < scores["tfidf"]):
+    no_better = not _beats(scores["accuracy"], scores["commonest"])
+    loses = _beats(scores["tfidf"], scores["accuracy"])
+    if scores.get("balance") and (no_better or loses):
         return [
             "--balance gives up some accuracy to find the rare classes, and these baselines do not. Judge the model by "
             "the balanced accuracy and the recall of each class, which `ulmfit-dist evaluate` gives."
@@ -45,14 +51,16 @@ def advice(scores: Mapping[str, Any]) -> list[str]:
             "The model does no better than always giving the commonest class. Check that --text-col and --label-col "
             "name the right columns; then try more labels, or --balance if the rare classes are what matters."
         ]
-    if scores["accuracy"] >= scores["tfidf"]:
+    if not loses:
         return []
-    if not (teacher := scores["teacher"]):
+    teacher = scores["teacher"]
+    if not teacher:
         remedy = "Try --teacher auto, more text with --unlabelled, or --from hf:NAME."
-    elif teacher["accuracy"] > scores["tfidf"]:
-        remedy = "The teacher beats it: use its bundle, or give the student more text with --unlabelled."
-    else:
+    elif _beats(scores["tfidf"], teacher["accuracy"]):
         remedy = "So does the teacher, so single words may decide these classes. Try --teacher none, or another one."
+    else:
+        does = "beats" if _beats(teacher["accuracy"], scores["tfidf"]) else "ties with"
+        remedy = f"The teacher {does} it: use its bundle, or give the student more text with --unlabelled."
     return [f"The model loses to TF-IDF. {remedy}"]
 
 # %% ../../nbs/api/report/verdict.ipynb #924d5673
