@@ -298,15 +298,25 @@ def test_damage_is_noticed_and_mended(run, name, noticed_by):
     assert file.read_bytes() == data and cli("predict r t.csv") == run
 
 
-def test_a_large_corpus_is_sampled_on_opening_and_read_whole_by_inspect(monkeypatch):
-    monkeypatch.setattr("ulmfit_dist.storage.QUICK", 1 << 12)
-    file = prepare_corpus(weather(3000), "c", workers=1).path / "train.ids.npy"
-    data = file.read_bytes()
-    file.write_bytes(data[:5000] + bytes(1000) + data[6000:])
-    with pytest.raises(UlmfitError, match="train.ids.npy is missing or damaged"):
-        Corpus("c")
-    file.write_bytes(data[:140] + b"\5\0" + data[142:])
-    assert len(Corpus("c").train) and "damaged" in cli("inspect c", 2)
+@pytest.mark.parametrize("has_parts", [True, False], ids=["new", "of an earlier release"])
+def test_each_part_of_a_large_corpus_is_checked_when_it_is_first_read(monkeypatch, has_parts):
+    for name in "store.LARGE", "store.PART", "assemble.PART":
+        monkeypatch.setattr(f"ulmfit_dist.corpus.{name}", 1000)
+    rows = weather(1000)
+    file = prepare_corpus(rows, "c", workers=1).path / "train.ids.npy"
+    if not has_parts:
+        manifest = json.loads(Path("c/corpus.json").read_text())
+        del manifest["digests"]["train.ids.npy"]["parts"]
+        Path("c/corpus.json").write_text(json.dumps(manifest))
+    ids, data = Corpus("c").train.ids.tolist(), file.read_bytes()
+    file.write_bytes(data[:-2] + b"\5\0")
+    train = Corpus("c").train
+    assert not has_parts or train.take([0, 1500]).tolist() == [ids[0], ids[1500]]
+    for read in lambda: train[-1], lambda: train.take([len(ids) - 900, len(ids) - 2]), lambda: train.ids:
+        with pytest.raises(UlmfitError, match="train.ids.npy is missing or damaged"):
+            read()
+    assert "damaged" in cli("inspect c", 2)
+    assert prepare_corpus(rows, "c", workers=1).train.ids.tolist() == ids
 
 
 @pytest.mark.parametrize("how, file", [("save", "models/a.pth"), ("save_encoder", "models/a.pth"), ("export", "a")])

@@ -20,12 +20,12 @@ import pyarrow.compute as pc
 from .classes import LabelBook
 from .shards import Shard, load_shard
 from .split import draw, key_of, rarest_classes, stratified
-from .store import FORMAT_VERSION
+from .store import FORMAT_VERSION, PART, part_digest
 from .tokenizers.kinds import TextTokenizer, remove_tokenizer
 from .tokenizers.vocab import build_vocab, count_table
 from .workshop import Workshop
 from ..errors import MismatchError
-from ..storage import atomic, file_digest, fingerprint, quick_digest, write_manifest
+from ..storage import atomic, file_digest, fingerprint, write_manifest
 
 # %% ../../nbs/api/corpus/assemble.ipynb #18347653
 _ENTRY = np.dtype([("hash", "<u8"), ("key", "<u8"), ("label", "<i4"), ("valid", "?")])
@@ -204,7 +204,11 @@ def write_corpus(
         )
     tokenizer.save(new)
     whole |= {f"tokenizer/{file.name}": file_digest(file) for file in (new / "tokenizer").iterdir()}
-    content["digests"] = {name: {"whole": digest, "quick": quick_digest(new / name)} for name, digest in whole.items()}
+    content["digests"] = {name: {"whole": digest} for name, digest in whole.items()}
+    for name in "train.ids.npy", "valid.ids.npy":
+        ids = np.load(new / name, mmap_mode="r")
+        content["digests"][name]["parts"] = [part_digest(ids, part) for part in range(-(-len(ids) // PART))]
+        del ids  # Windows does not move a file that is mapped
     write_manifest(new, "corpus", FORMAT_VERSION, content | facts)
     for name in ["corpus.json", *(f"{s}.{k}.npy" for s in ("train", "valid") for k in ("targets", "labelled"))]:
         (shop.path / name).unlink(missing_ok=True)

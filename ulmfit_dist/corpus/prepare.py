@@ -161,6 +161,8 @@ def _finished(path: Path, recipe: str | None) -> Corpus | None:
     "The corpus at `path`, if it is whole and was made by `recipe`."
     with suppress(UlmfitError):
         if (corpus := Corpus(path)).manifest["recipe"] == recipe:
+            if corpus.train.unchecked or corpus.valid.unchecked:  # So that preparing again mends a large corpus too
+                corpus.verify(whole=True)
             return corpus
     return None
 
