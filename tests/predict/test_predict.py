@@ -11,10 +11,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from harness import cli
+from harness import cli, contents
 
 from ulmfit_dist.all import Predictor, predict_texts
+from ulmfit_dist.errors import UlmfitError
 from ulmfit_dist.predict.explain import without, words_in
+from ulmfit_dist.predict.meaning import Meaning
 
 KEPT = ["007", "=1+1", "-3.5", "@home", "", 'a "b", c']
 
@@ -44,6 +46,57 @@ def test_kept_cells_come_back_and_never_as_formulas(trained, rows):
     with open("out.csv", newline="", encoding="utf-8") as file:
         assert [row["id"] for row in csv.DictReader(file)] == ["007", "'=1+1", "-3.5", "'@home", "", 'a "b", c']
     assert "source itself" in cli(f"predict {trained()} rows.csv --out rows.csv", 2)
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.jsonl", "out.parquet", "out.npy"])
+def test_only_unchanged_results_are_replaced(trained, rows, name):
+    line = f"embed {trained()} rows.csv {name}" if name == "out.npy" else f"predict {trained()} rows.csv --out {name}"
+    cli(line)
+    cli(line)
+    edited = Path(name).read_bytes() + b"\n"
+    Path(name).write_bytes(edited)
+    assert "left alone" in cli(line, 2) and Path(name).read_bytes() == edited
+
+
+def test_no_table_that_is_read_or_is_the_users_is_replaced(trained, rows, monkeypatch):
+    Path("train.csv").write_text("text,label,probability\nsunny,sun,1\n")
+    cli(f"predict {trained()} rows.csv --keep body --out inbox/may.csv")
+    before = contents(".")
+    assert "left alone" in cli(f"predict {trained()} rows.csv --out train.csv", 2)
+    with pytest.raises(UlmfitError, match="left alone"):
+        Predictor(trained()).predict(rows, out="rows.csv")
+    assert "part of it" in cli(f"predict {trained()} inbox --out inbox/may.csv", 2)
+    with open("inbox/may.csv") as stdin:
+        monkeypatch.setattr("sys.stdin", stdin)
+        assert "source itself" in cli(f"predict {trained()} - --out inbox/may.csv", 2)
+    assert contents(".") == before
+
+
+LONG = "the day was sunny and mild"
+
+
+@pytest.mark.parametrize(
+    "lines, options, texts",
+    [
+        (["Thanks", LONG, LONG + " too"], {}, ["Thanks", LONG, LONG + " too"]),
+        (["Thanks", "ok", "ok"], {}, ["Thanks", "ok", "ok"]),
+        (["Feedback", LONG], {"header": True}, [LONG]),
+        (["body", "sunny", "body", "foggy"], {}, ["sunny", "body", "foggy"]),
+        (["a,Thanks", f"b,{LONG}"], {"text_col": 1}, ["Thanks", LONG]),
+        (["a,", f"b,{LONG}", "c,question"], {"text_col": 1}, [None, LONG, "question"]),
+        (["Key,Feedback", f"1,{LONG}"], {"text_col": 1}, [LONG]),
+        (["body,id", "sunny,1", "body,id", "Total,2"], {}, ["sunny", "Total"]),
+    ],
+)
+def test_whatever_may_be_a_text_gets_a_result(trained, lines, options, texts):
+    Path("p.csv").write_text("\n".join(lines) + "\n")
+    predictor = Predictor(trained())
+    assert predictor.predict(Path("p.csv"), **options) == predictor.predict(texts)
+
+
+def test_small_values_keep_their_digits():
+    values = np.array([2.5e-8, -1.234567e-4, 900_000.5], np.float32)
+    assert Meaning("regression", ["a", "b", "c"]).result(values)["label"] == [2.5e-8, -1.23457e-4, 900_000.5]
 
 
 def test_the_standard_input(trained):

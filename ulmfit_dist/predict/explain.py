@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
-from .meaning import Meaning, Result
+from .meaning import Meaning, Result, rounded
 
 # %% ../../nbs/api/predict/explain.ipynb #2fd1954f
 _ALONE = r"\u0e00-\u0eff\u3040-\u9fff"  # Scripts without spaces, where each character counts as a word
@@ -58,4 +58,4 @@ def explanation(text: str, meaning: Meaning, logits_of: Callable[[list[str]], np
     weights = falls(meaning, logits_of([without(text, []), *(without(text, [word]) for word in words)]))
     order = np.argsort(-weights, kind="stable")[:MOST_WORDS]
     heaviest = order[weights[order] > 0].tolist() or order[:1].tolist()
-    return [{"word": words[i], "weight": round(float(weights[i]), 6)} for i in heaviest]
+    return [{"word": words[i], "weight": rounded(float(weights[i]))} for i in heaviest]

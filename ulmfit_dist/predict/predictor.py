@@ -30,8 +30,8 @@ from .classify import Classifier
 from .explain import explanation
 from .meaning import MISSING, KnownWords, Meaning, Result
 from .rows import documents_in, groups_of_documents, reader_for, source_of, with_progress
-from .writers import WRITERS, check_out, json_line, write_results
-from ..storage import PathLike, atomic
+from .writers import WRITERS, check_out, json_line, results_file, write_results
+from ..storage import PathLike
 
 # %% ../../nbs/api/predict/predictor.ipynb #79e11a02
 OWN_FIELDS = "label", "probability", "top", "words", "no_known_word"
@@ -158,7 +158,7 @@ def embed_source(
     "The command `embed`."
     check_out(file, [".npy"], rows := source_of(source), "FILE")
     blocks = vectors_of(Predictor(bundle), rows, predicting, reading)
-    with atomic(file) as partial, ExitStack() as stack:
+    with results_file(file) as partial, ExitStack() as stack:
         array = GrowingArray(partial, next(blocks), stack)
         for vector in with_progress(chain.from_iterable(blocks)):
             array.append(vector[None])

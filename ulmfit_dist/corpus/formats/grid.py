@@ -50,8 +50,9 @@ def like_names(row: list[str]) -> bool:
     return all(len(cell.split()) <= 4 and len(cell) <= 40 and not cell.endswith((".", "!")) for cell in row)
 
 
-def find_header(rows: list[Row], known: set[str], header: bool | None) -> tuple[int, bool]:
+def find_header(rows: list[Row], reading: Reading) -> tuple[int, bool]:
     "Which of a table's first `rows` starts it, and whether that holds the names of the columns."
+    known, header = known_names(reading), reading.header
     if header is False:
         return 0, False
     head = [row for _, row in rows]
@@ -66,13 +67,20 @@ def find_header(rows: list[Row], known: set[str], header: bool | None) -> tuple[
 
     for number, row in enumerate(head[:20] if full > 1 else head[:1]):
         names = known & set(map(plain_name, row))
-        if filled[number] >= full and names and (len(names) > 1 or number == first or fresh(row)):
+        is_below_rows = reading.every_row and max(filled[:number], default=0) >= filled[number]
+        if filled[number] >= full and names and (len(names) > 1 or number == first or fresh(row) and not is_below_rows):
             return number, True
     below = list(zip(*(row for row in head[first + 1 :] if len(row) >= len(head[first]))))
-    unlike = any(all(map(_is_number, cells)) or len(set(cells)) <= len(cells) / 2 for cells in below)
+    numeric = any(all(map(_is_number, cells)) for cells in below)
+    repetitive = any(len(set(cells)) <= len(cells) / 2 for cells in below)
     wordy = any(sum(not like_names([cell]) for cell in cells) > 0.9 * len(cells) for cells in below)
-    if header or (fresh(head[first]) and (unlike or wordy)):
+    # Where columns go by name, a wrong guess ends in "no such column". Elsewhere it would lose a row unnoticed.
+    by_position = any(_is_number(str(column)) for column in columns_in(reading.text_col) or reading.trained_text)
+    may_guess = not reading.every_row or full > 1 and not by_position
+    if header or (fresh(head[first]) and (numeric and full > 1 or may_guess and (numeric or repetitive or wordy))):
         return first, True
+    if reading.every_row:
+        return 0, False
     if first and rows[first][0] > rows[first - 1][0] + 1 + "".join(head[first - 1]).count(
         "\n"
     ):  # Set off by a blank row
@@ -124,7 +132,7 @@ def grid_records(
     del ahead  # Or it would hold on to every row
     if not head:
         return
-    top, named = find_header(head, known_names(file.reading), file.reading.header)
+    top, named = find_header(head, file.reading)
     start, first = head[top]
     names: list[Key] = list(range(Counter(len(row) for _, row in head).most_common(1)[0][0]))
     if named:
@@ -138,11 +146,13 @@ def grid_records(
     if top:
         file.note(f"Left out: what is above {unit} {start} of {where}, which is taken for a title.")
     body = _with_blank_lines((row for row in rows if row[0] >= start + named), len(names))
-    for number, row in _without_total(body, file.note, f"{where}, {unit}"):
+    every_row = file.reading.every_row
+    for number, row in body if every_row else _without_total(body, file.note, f"{where}, {unit}"):
         if len(row) > len(names) and any(map(str.strip, row[len(names) :])):
             raise UlmfitError(
                 f"{where}, {unit} {number}, has {len(row)} cells, and the table has {len(names)} columns. {advice}"
             )
-        repeated = named and row == first  # Files joined end to end repeat their header
-        if not repeated and (row != [""] or len(names) == 1):
+        if named and row == first and not (every_row and len(names) == 1):  # As in files joined end to end
+            file.note(f"Left out: the rows of {where} that repeat its header.")
+        elif row != [""] or len(names) == 1:
             yield Record(dict(zip(names, row + [""] * (len(names) - len(row)))), where, number, unit)

@@ -46,7 +46,7 @@ def _merit(sheet: CalamineSheet, reading: Reading) -> tuple[int, int]:
     if not (head := list(islice(_sheet_rows(sheet), 100))):
         return 0, 0
     known = known_names(reading)
-    top, named = find_header(head, known, reading.header)
+    top, named = find_header(head, reading)
     names = known & set(map(plain_name, head[top][1])) if named else set()
     return min(2, len(names)), min(2, sum(map(bool, head[top][1])))
 
