@@ -26,6 +26,10 @@ def labelled(cells, **options):
     [
         (["1", "1.0", "1.000e+00", "0.0", "+1"], {}, "single", ["1", "1", "1", "0.0", "1"]),
         (["True", "TRUE", "false"], {}, "single", ["TRUE", "TRUE", "false"]),
+        (["pos", "Pos", "pos", "\ufeffpo\u00ads\u200b", "\u200b", "no"], {}, "single", [*["pos"] * 4, None, "no"]),
+        (["❤\ufe0f", "❤", "été", "ÉTÉ \u200e"], {}, "single", ["❤", "❤", "été", "été"]),
+        (["🏴\U000e0061", "🏴\U000e0062"], {}, "single", ["🏴\U000e0061", "🏴\U000e0062"]),
+        (["a;A;b", "a;B\u2060"], {"label_delim": ";"}, "multi", [["a", "b"], ["a", "b"]]),
         (["01", "1"], {}, "single", ["01", "1"]),
         (["-1", "1", "0"], {}, "single", ["-1", "1", "0"]),
         (["1", "NA", "2", ""], {}, "single", ["1", None, "2", None]),
@@ -52,6 +56,16 @@ def labelled(cells, **options):
 def test_labels_are_read_as_they_were_meant(cells, options, kind, labels):
     corpus = labelled(cells, **options)
     assert (corpus.label_kind, corpus.train.labels) == (kind, labels)
+
+
+def test_spellings_that_a_stored_corpus_has_as_two_classes_stay_two(monkeypatch):
+    cells = ["Pos", "pos", "neg", "pos"]
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("ulmfit_dist.corpus.labels.class_key", str)
+        stored = labelled(cells)
+    assert labelled(cells).fingerprint == stored.fingerprint and stored.train.labels == cells
+    test = prepare_corpus([("a", "pos"), ("b", "Pos"), ("c", "NEG")], "test", like=stored, valid_pct=0)
+    assert (test.classes, test.train.labels) == (stored.classes, ["pos", "Pos", "neg"])
 
 
 def test_a_row_of_zeros_and_ones_is_the_target():

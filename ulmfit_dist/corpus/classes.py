@@ -8,6 +8,7 @@ __all__ = ['MAX_CLASSES', 'MAX_TARGETS', 'without_missing', 'LabelBook']
 # %% ../../nbs/api/corpus/classes.ipynb #5b9906f0
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, repeat
 
@@ -21,10 +22,10 @@ from ulmfit_dist.corpus.labels import (
     Label,
     as_list,
     as_number,
-    class_key,
     class_spellings,
     is_number,
     lookalikes,
+    match_classes,
     missing_among,
     number_readings,
 )
@@ -161,6 +162,7 @@ class LabelBook:
         column: str = "label",
         note: Note = lambda message: None,
         known: Sequence[str] = (),  # Classes that keep their numbers, if any of them occurs
+        stored: Sequence[str] = (),  # Those of the corpus that is being prepared again, which keep their spellings
     ) -> None:
         "Decide `kind`, `classes`, and for each number its `targets` and whether it is `labelled`."
         labels = _with_lists(without_missing(self.labels, kind, note), kind)
@@ -172,7 +174,7 @@ class LabelBook:
         if self.kind == "regression":
             _settle_values(self, labels, column)
         else:
-            _settle_classes(self, labels, known)
+            _settle_classes(self, labels, known, stored)
             if self.follows:
                 note("Labels: the classes of the model or corpus that this one is like keep their numbers.")
             if self.follows and (new := self.classes[len(known) :]):
@@ -264,18 +266,21 @@ def _names_in(label: Label, place: str) -> list[str]:
     return [name for name, cell in label.items() if as_number(cell) == 1]
 
 # %% ../../nbs/api/corpus/classes.ipynb #c30124ea
-def _settle_classes(book: LabelBook, labels: list[Label], known: Sequence[str]) -> None:
+def _settle_classes(book: LabelBook, labels: list[Label], known: Sequence[str], stored: Sequence[str]) -> None:
     rows = list(map(_names_in, labels, book.places))
     columns = next((list(label) for label in labels if isinstance(label, dict)), [])
-    spellings = class_spellings({name for row in rows for name in row}.union(columns))
+    counts = Counter(dict.fromkeys(columns, 0))
+    for names, count in zip(rows, book.counts):
+        counts.update(dict.fromkeys(names, count))
+    spellings = class_spellings(counts, [*known, *stored])
     _check_class_count(len(classes := set(spellings.values())))
     positions = list(map(str, range(len(classes))))
     book.classes = positions if columns == positions else sorted(classes)
-    old = {class_key(name): name for name in known}
-    book.follows = any(class_key(name) in old for name in classes)
+    old = match_classes(classes, known)
+    book.follows = bool(old)
     if book.follows:
-        book.classes = [*known, *(name for name in book.classes if class_key(name) not in old)]
-        spellings = {name: old.get(class_key(name), spelling) for name, spelling in spellings.items()}
+        book.classes = [*known, *(name for name in book.classes if name not in old)]
+        spellings = {name: old.get(spelling, spelling) for name, spelling in spellings.items()}
     book.uses = sum(
         count * max(len(row), isinstance(label, dict) * len(columns))
         for count, row, label in zip(book.counts, rows, labels)

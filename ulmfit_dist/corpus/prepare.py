@@ -303,7 +303,7 @@ def _check_documents(text: _Text, ledger: Ledger) -> None:
         )
 
 # %% ../../nbs/api/corpus/prepare.ipynb #074d76b7
-def _settle(text: _Text, ledger: Ledger, settings: _Settings) -> str:
+def _settle(text: _Text, ledger: Ledger, settings: _Settings, stored_classes: list[str]) -> str:
     "Decide the split and the labels, now that all of `text` has been read, and return a digest of it all."
     _check_documents(text, ledger)
     book = ledger.book
@@ -312,9 +312,8 @@ def _settle(text: _Text, ledger: Ledger, settings: _Settings) -> str:
         ledger.join_copies()
     ledger.hold_out(0 if ledger.set_aside else settings.share, reader.note)
     column = reader.reading.label_col
-    book.settle(
-        settings.label_kind, column if isinstance(column, str) else "label", reader.note, settings.precedent.classes
-    )
+    name = column if isinstance(column, str) else "label"
+    book.settle(settings.label_kind, name, reader.note, settings.precedent.classes, stored_classes)
     if not settings.precedent.by_chance:
         ledger.stratify(settings.share)
     if not reader.by_folder:  # A folder for each document is a way to keep text, not a mistake
@@ -351,7 +350,7 @@ def _make(
     cutter = WordTokenizer(tokenizer.spec) if isinstance(tokenizer, WordTokenizer) else tokenizer
     workers = shards.default_workers() if tokenizing.workers is None else tokenizing.workers
     shards.run_jobs(_jobs(text, tokenizer, shop, ledger), cutter, workers, tokenizing.executor)
-    recipe = fingerprint([options, _settle(text, ledger, settings)])
+    recipe = fingerprint([options, _settle(text, ledger, settings, classes_of(shop.path))])
     with shop.lock():
         if not _finished(shop.path, recipe):
             vocab = tokenizer.vocab or count_vocab(

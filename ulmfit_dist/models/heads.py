@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from ..corpus.folders import some_of
-from ..corpus.labels import class_key
+from ..corpus.labels import match_classes
 from ..data.dataset import Labels
 from ..environment import say
 from ..errors import MismatchError
@@ -55,7 +55,7 @@ def fits_labels(start: object, labels: Labels) -> bool:
         return False
     if old.kind == "regression":
         return len(old.classes) == len(labels.classes)
-    return bool(set(map(class_key, old.classes)) & set(map(class_key, labels.classes)))
+    return bool(match_classes(labels.classes, old.classes))
 
 
 @torch.no_grad()
@@ -63,7 +63,8 @@ def copy_head(old: list[nn.Module], old_labels: Labels, new: list[nn.Module], la
     "Give the layers `new` of a head the weights of `old`, with the last one's rows matched by class."
     for source, target in zip(old[:-1], new[:-1]):
         target.load_state_dict(source.state_dict())
-    matches = match_tokens([*map(class_key, old_labels.classes)], [*map(class_key, labels.classes)])
+    known = match_classes(labels.classes, old_labels.classes)
+    matches = match_tokens(old_labels.classes, [known.get(name, name) for name in labels.classes])
     if labels.kind == "regression":
         matches = torch.arange(len(labels.classes))
     for name, parameter in new[-1].named_parameters():
@@ -89,8 +90,8 @@ def take_head(start: Description, old_model: nn.Module, family: Startable, model
     say(f"Keeping the head of {start.name}.")
     if labels.kind == "regression":
         return
-    old_keys, keys = set(map(class_key, old_labels.classes)), set(map(class_key, labels.classes))
-    if added := [name for name in labels.classes if class_key(name) not in old_keys]:
+    known = match_classes(labels.classes, old_labels.classes)
+    if added := [name for name in labels.classes if name not in known]:
         say(f"New classes: {some_of(added)}.")
-    if lost := [name for name in old_labels.classes if class_key(name) not in keys]:
+    if lost := [name for name in old_labels.classes if name not in known.values()]:
         say(f"The corpus lacks {some_of(lost)}, which the model will forget. Prepare it with --like to keep them.")
