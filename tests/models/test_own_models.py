@@ -278,22 +278,16 @@ def test_what_would_train_wrongly_is_refused(corpus):
         small_lm(corpus, drop_mul=0.1)
 
 
-def test_stock_loaders_under_an_unknown_model_join_by_a_callback(corpus):
+def test_stock_loaders_under_an_unknown_model_are_shared_without_a_callback(corpus):
     def work(opt_in):
         torch.manual_seed(0)
         dls = TextDataLoaders.from_df(
             docstrings(per_library=30), bs=12 // int(os.environ["WORLD_SIZE"]), seed=0, num_workers=0
         )
         learn = recorded(Learner(dls, Net(corpus, nn.Dropout(), 3), cbs=[AccumulateGradients()] * opt_in))
-        if opt_in:
-            return steps(learn, 5, 1e-3)
-        with pytest.warns(UserWarning, match="fastai's own loop"), learn.distrib_ctx(sync_bn=False):
-            return "warned"
+        return steps(learn, 5, 1e-3)
 
-    assert (
-        gap(on_ranks(2, work, True)[0], on_ranks(1, work, True)[0]) < 1e-5
-        and on_ranks(2, work, False) == ["warned"] * 2
-    )
+    assert gap(on_ranks(2, work, False)[0], on_ranks(1, work, True)[0]) < 1e-5
 
 
 @pytest.mark.parametrize("tok", ["spacy", "sentencepiece", "bpe"])
@@ -312,7 +306,7 @@ def test_a_bundle_and_a_call_of_the_model_are_the_learners_predictions(tok, opti
     assert gap(learn.model.eval()(dl.one_batch()[0])[0].detach().softmax(1), expected[dl.get_idxs()]) < 1e-5
 
 
-def test_a_bundle_keeps_its_threshold_and_its_twin_and_an_export_says_what_it_drops(capsys):
+def test_a_bundle_keeps_its_threshold_and_its_twin_and_an_export_drops_neither(capsys):
     corpus = prepare_corpus(
         [(text, [label, "long"][: 1 + (len(text) > 35)]) for text, label in weather()], "c", workers=1
     )
@@ -326,8 +320,13 @@ def test_a_bundle_keeps_its_threshold_and_its_twin_and_an_export_says_what_it_dr
         == list(predict_texts("b", "mild"))
         != list(predict_texts(bundle_from(learn), "mild"))
     )
-    with pytest.warns(UserWarning, match="backward one.*is left out"):
+    with pytest.raises(UlmfitError, match="backwards=False.*backwards=True"):
         export_fastai("b", "stock")
+    assert not Path("stock").exists()
+    for backwards in False, True:
+        weights = torch.load(export_fastai("b", "stock", backwards=backwards) / "model.pth")
+        expected = load_bundle("b", backwards=backwards).model().state_dict()
+        assert all(torch.equal(weights[name], expected[name]) for name in expected)
 
 
 @pytest.mark.parametrize("case", ["head", "decoder", "classifier", "activation"])

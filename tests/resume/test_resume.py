@@ -2,6 +2,7 @@ import json
 import os
 import random
 import resource
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -12,6 +13,8 @@ from fastai.text.all import Callback, CSVLogger, EarlyStoppingCallback, ReduceLR
 from harness import MICRO, SMALL, Job, flat, gap, on_ranks, rank, small_classifier, small_lm, wait_until
 
 from ulmfit_dist.all import EncoderHandoff, Resumable, UlmfitError, docstrings, prepare_corpus
+from ulmfit_dist.errors import DamagedError, DivergedError, MismatchError
+from ulmfit_dist.resume.checkpoint import Checkpoints
 from ulmfit_dist.resume.history import read_metrics
 
 
@@ -191,6 +194,40 @@ def test_a_finished_run_rewrites_nothing(corpus):
 
     expected, before = script(corpus, "run"), stamps()
     assert script(corpus, "run") == expected and stamps() == before
+
+
+def two_fits(corpus, rate, *cbs):
+    learn = small_lm(corpus, 64, cbs=Resumable("run", 2))
+    learn.fit(1, rate)
+    learn.fit(1, rate, cbs=list(cbs))
+    return flat(learn)
+
+
+def test_another_rate_is_refused_except_after_divergence(corpus):
+    def diverge(cb):
+        if cb.train_iter == 5:
+            raise DivergedError("Training diverged.")
+
+    with pytest.raises(ConnectionAbortedError):
+        two_fits(corpus, 1e-2, Crash(3))
+    with pytest.raises(MismatchError, match="in fit 0, the learning rate goes 0.01.* there and 0.001"):
+        two_fits(corpus, 1e-3)
+    with pytest.raises(DivergedError):
+        two_fits(corpus, 1e-2, Callback(before_batch=diverge))
+    assert gap(two_fits(corpus, 1e-3), two_fits(corpus, 1e-3)) == 0
+    with pytest.raises(MismatchError, match="in fit 1, the learning rate"):
+        two_fits(corpus, 1e-4)
+
+
+def test_later_weights_do_not_stand_in_for_a_fits_own(corpus):
+    two_fits(corpus, 1e-2)
+    first_end = Checkpoints("run").end_of(0)
+    (first_end / "model.safetensors").write_bytes(b"")
+    with pytest.raises(DamagedError, match="model.safetensors is missing or damaged. Restore it"):
+        two_fits(corpus, 1e-2)
+    shutil.rmtree(first_end)
+    with pytest.raises(DamagedError, match="lacks the weights that fit 0 ended with"):
+        two_fits(corpus, 1e-2)
 
 
 def test_another_run_is_refused_by_name(corpus):

@@ -255,8 +255,7 @@ def test_divergence_stops_every_rank_and_keeps_what_was_good(corpus, kind, value
 
     assert all(isinstance(error, UlmfitError) and "diverged" in str(error) for error in Job(2, work, True).outcomes())
     assert all(tensor.abs().max() < 100 for tensor in load_bundle("r").weights.values())
-    with pytest.warns(UserWarning, match="another learning rate"):
-        largest, lr = work(False)
+    largest, lr = work(False)
     assert largest < 100 and lr == 1e-3
 
 

@@ -8,7 +8,6 @@ __all__ = ['RECEIPT', 'FILES', 'export_fastai']
 # %% ../../nbs/api/bundle/exports.ipynb #dd332f79
 import json
 import pickle
-import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -89,6 +88,7 @@ def _earlier_export(folder: Path) -> dict[str, list[str]]:
 def export_fastai(
     bundle: Bundle | PathLike,  # A bundle, a run or a Hub id
     folder: PathLike,  # Where to write
+    backwards: bool | None = None,  # Which to write, of a bundle that has both directions
 ) -> Path:
     "Write `bundle` to `folder` in stock fastai's formats."
     bundle, folder = load_bundle(bundle), Path(folder)
@@ -96,13 +96,14 @@ def export_fastai(
         raise UlmfitError(
             f"{bundle.name} is not one of fastai's models. A transformer's bundle opens with from_pretrained."
         )
-    if bundle.twin:
-        warnings.warn(
-            "fastai's files hold one model, "
-            f"so the backward one of {bundle.name} is left out and predictions will differ. "
-            "Export load_bundle(..., backwards=True) to another folder, and average the two.",
-            stacklevel=2,
+    if bundle.twin and backwards is None:
+        raise UlmfitError(
+            f"{bundle.name} averages two models, and fastai's files hold one. Export it with backwards=False, "
+            "and to another folder with backwards=True, and average their predictions."
         )
+    bundle = bundle.twin if backwards and bundle.twin else bundle
+    if backwards not in (None, bundle.backwards):
+        raise UlmfitError(f"{bundle.name} has no model for backwards={backwards}. Leave that out.")
     digests = _earlier_export(folder)
     model = bundle.model()
     learn = _stock_learner(bundle, model)

@@ -6,34 +6,36 @@
 __all__ = []
 
 # %% ../../nbs/api/compat/processes.ipynb #050f2c88
-from typing import Any
-from contextvars import ContextVar
-from contextlib import ExitStack
 from collections.abc import Iterator
-from fastai.text.data import LMDataLoader
-from ..data.layout import Layout
-from fastai.learner import Learner
-from ..train.runner import Runner
-from fastai.text.data import SortedDL
-from .replacing import Stock
-from fastai.text.learner import TextLearner
-from ..errors import UlmfitError
-from contextlib import contextmanager
-from .context import distributed
-import fastai.text.learner
-from ..parallel.group import join_group
-from ..resume.snapshot import load_optimizer
-from ..tensors import load_weights
-from ..parallel.group import on_main
-from .replacing import replaces
-from ..train.runner import runner_of
-import warnings
-from ..tensors import weights_of
-from ..environment import world_size
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any
+
 import fastai.distributed  # noqa: F401  # It defines what is patched here, and would undo that if imported later
+import fastai.text.learner
+from fastai.learner import Learner
+from fastai.text.data import LMDataLoader, SortedDL
+from fastai.text.learner import TextLearner
+
+from .context import distributed
+from .replacing import Stock, replaces
+from ..data.layout import Layout
+from ..environment import world_size
+from ..errors import UlmfitError
+from ..parallel.group import join_group, on_main
+from ..resume.snapshot import load_optimizer
+from ..tensors import load_weights, weights_of
+from ..train.runner import RUNNER, Runner, runner_of
 
 # %% ../../nbs/api/compat/processes.ipynb #e2db2b87
 _taking_turns = ContextVar("taking_turns", default=False)
+
+
+def _runner_for_sharing(learn: Learner) -> Runner | None:
+    "Under fastai's own loop each process would keep its own split and vocabulary, so text loaders always get ours."
+    if world_size() > 1 and isinstance(next(iter(getattr(learn.dls, "loaders", ())), None), LMDataLoader | SortedDL):
+        vars(learn).setdefault(RUNNER, None)
+    return runner_of(learn, wanted=True)
 
 
 @replaces(Learner, "distrib_ctx")
@@ -41,26 +43,21 @@ _taking_turns = ContextVar("taking_turns", default=False)
 def _distrib_ctx(stock: Stock, learn: Learner, *args: object, **kwargs: object) -> Iterator[object]:
     loaders = getattr(learn.dls, "loaders", None)
     with ExitStack() as stack:
-        if runner := runner_of(learn, wanted=True):
+        runner = _runner_for_sharing(learn)
+        if runner:
             stack.enter_context(distributed(runner))
         elif loaders == []:
             join_group()
             stack.callback(_taking_turns.reset, _taking_turns.set(True))
         else:
-            if loaders and isinstance(loaders[0], LMDataLoader | SortedDL) and world_size() > 1:
-                warnings.warn(
-                    "No family of ulmfit_dist owns this model, so fastai's own loop trains it, "
-                    "and each process keeps its own "
-                    "split and vocabulary. Add AccumulateGradients() to its callbacks to have ours.",
-                    stacklevel=3,
-                )
             stack.enter_context(stock(learn, *args, **kwargs))
         yield learn
 
 
 @replaces(Learner, "to_distributed")
 def _to_distributed(stock: Stock, learn: Learner, *args: object, **kwargs: object) -> object:
-    if (runner := runner_of(learn, wanted=True)) is None:
+    runner = _runner_for_sharing(learn)
+    if runner is None:
         return stock(learn, *args, **kwargs)
     runner.attached.enter_context(distributed(runner, watch=False))  # Scripts often never detach, and just end
     return learn

@@ -75,6 +75,7 @@ def _fit_stages(learn: Learner, stages: list[Stage], run: Run, training: Trainin
     monitor = "valid_loss" if training.patience else None
     check_patience(training, len(learn.dls.valid))
     resumable = Resumable(folder, training.save_every)
+    resumable.by_command = bool(run.record)
     to_terminal(learn).add_cbs([resumable, EncoderHandoff(folder / "bundle", monitor)])
     if training.validate_every:
         learn.add_cb(ValidateEvery(training.validate_every))

@@ -6,31 +6,33 @@
 __all__ = ['FORMAT_VERSION', 'KEEP', 'remove_checkpoint', 'Checkpoints']
 
 # %% ../../nbs/api/resume/checkpoint.ipynb #a027eef3
-from typing import Any
-from ..errors import DamagedError
-from ..storage import PARTIAL
-from pathlib import Path
-from ..storage import PathLike
-from torch import Tensor
-from ..storage import file_digest
-from ..storage import fingerprint
-from ..storage import has_curves
-from ..storage import has_manifest
-from ..storage import is_json_with
 import itertools
-from ..tensors import load_tensors
-from ..tensors import pack
 import re
-from ..storage import read_json
-from ..storage import read_manifest
-from ..tensors import save_tensors
 import shutil
-from contextlib import suppress
-from ..storage import sync
-from ..tensors import unpack
 import warnings
-from ..storage import write_manifest
-from ..storage import writing
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ..errors import DamagedError
+from ulmfit_dist.storage import (
+    PARTIAL,
+    PathLike,
+    file_digest,
+    fingerprint,
+    has_curves,
+    has_manifest,
+    is_json_with,
+    read_json,
+    read_manifest,
+    sync,
+    write_json,
+    write_manifest,
+    writing,
+)
+from ..tensors import load_tensors, pack, save_tensors, unpack
 
 # %% ../../nbs/api/resume/checkpoint.ipynb #74778be0
 FORMAT_VERSION = 1
@@ -147,6 +149,14 @@ class Checkpoints:
             reason = next(iter(damaged.values()))
             raise DamagedError(f"{reason} No whole checkpoint is left. Delete {self.root} to start again.")
         return None
+
+    def note_divergence(self, fit: int) -> None:
+        write_json(self.root / ".diverged.json", {"fit": fit})
+
+    def diverged_fit(self) -> int:
+        "The number of the last fit that diverged, or -1."
+        file = self.root / ".diverged.json"
+        return read_json(file)["fit"] if is_json_with(file, "fit") else -1
 
     def end_of(self, fit: int) -> Path | None:
         "The checkpoint written when the fit numbered `fit` finished, if it is still there."

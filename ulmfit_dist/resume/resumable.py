@@ -6,32 +6,30 @@
 __all__ = ['Resumable']
 
 # %% ../../nbs/api/resume/resumable.ipynb #057d4392
-from ..errors import DivergedError
-from fastai.callback.tracker import EarlyStoppingCallback
-from ..train.runner import FitState
-from .history import History
 from collections.abc import Iterator
-from pathlib import Path
-from ..storage import PathLike
-from ..train.runner import Runner
-from .saver import Saver
-from ..train.callbacks import TextCallback
-from .divergence import check_loss
-from ..errors import check_positive
-from .folder import check_run_folder
 from contextlib import contextmanager
-from .signals import leave
-from ..parallel.group import on_main
-from .saver import open_saver
-from .signals import requests_on_signals
+from pathlib import Path
+
+from fastai.callback.tracker import EarlyStoppingCallback
+
 from ..environment import say
-from .folder import sole_writer
+from ..errors import DivergedError, check_positive
+from ..parallel.group import on_main
+from .divergence import check_loss
+from .folder import check_run_folder, sole_writer
+from .history import History
+from .saver import Saver, open_saver
+from .signals import leave, requests_on_signals
+from ..storage import PathLike
+from ..train.callbacks import TextCallback
+from ..train.runner import FitState, Runner
 
 # %% ../../nbs/api/resume/resumable.ipynb #eefcbd17
 class Resumable(TextCallback):
     "Save the whole state of training in the folder `path`, and continue from it."
 
     order = EarlyStoppingCallback.order + 30  # After everything that changes what it saves
+    by_command = False  # See `look_up`
     _saver: Saver | None = None
 
     def __init__(
@@ -57,7 +55,7 @@ class Resumable(TextCallback):
         "Surround one fit, and yield whether it still has to be run."
         on_main(runner.group, lambda: check_run_folder(self.folder))
         with sole_writer(self.folder, runner.group):
-            saver = open_saver(self.folder, runner, fit, self.history)
+            saver = open_saver(self.folder, runner, fit, self.history, self.by_command)
             self.history = saver.history
             if saver.found and saver.found["position"]["finished"]:
                 saver.skip(saver.found)
@@ -68,7 +66,7 @@ class Resumable(TextCallback):
                 try:
                     yield True
                 except DivergedError:
-                    saver.drop_unproven()
+                    saver.after_divergence()
                     raise
                 finally:
                     saver.writer.close()

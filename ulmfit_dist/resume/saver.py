@@ -6,38 +6,28 @@
 __all__ = ['GO_BACK', 'rates_of', 'look_up', 'Saver', 'open_saver']
 
 # %% ../../nbs/api/resume/saver.ipynb #00a4698d
-from ..train.callbacks import AccumulateGradients
-from typing import Any
-from .checkpoint import Checkpoints
-from ..errors import DamagedError
-from ..train.runner import FitState
-from .history import History
-from fastai.learner import Learner
-from ..errors import MismatchError
-from fastai.callback.schedule import ParamScheduler
-from pathlib import Path
-from fastai.callback.progress import ProgressCallback
-from ..train.runner import Runner
-from .writer import Writer
-from dataclasses import asdict
-from .divergence import check_weights
-from dataclasses import dataclass
-from ..errors import differences
-from dataclasses import field
-from .snapshot import identity_of
-from ..train.callbacks import last_of
-from fastcore.imports import noop
-import numpy as np
-from ..parallel.group import on_main
-from .checkpoint import remove_checkpoint
-from .snapshot import restore_momentum
-from .snapshot import restore_results
-from ..environment import say
-from .fit_settings import settings_of
-from .snapshot import take_momentum
-from .snapshot import take_results
 import time
-import warnings
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from fastai.callback.progress import ProgressCallback
+from fastai.callback.schedule import ParamScheduler
+from fastai.learner import Learner
+from fastcore.imports import noop
+
+from ..environment import say
+from ..errors import DamagedError, MismatchError, differences
+from ..parallel.group import on_main
+from .checkpoint import Checkpoints, remove_checkpoint
+from .divergence import check_weights
+from .fit_settings import settings_of
+from .history import History
+from .snapshot import identity_of, restore_momentum, restore_results, take_momentum, take_results
+from .writer import Writer
+from ..train.callbacks import AccumulateGradients, last_of
+from ..train.runner import FitState, Runner
 
 # %% ../../nbs/api/resume/saver.ipynb #de21cf9e
 GO_BACK = "Go back to the earlier settings to continue it, or choose another folder for a new run."
@@ -51,7 +41,11 @@ def rates_of(learn: Learner) -> list[str]:
 
 # %% ../../nbs/api/resume/saver.ipynb #151d1604
 def look_up(
-    checkpoints: Checkpoints, fit: int, identity: dict[str, Any], plan: dict[str, Any]
+    checkpoints: Checkpoints,
+    fit: int,
+    identity: dict[str, Any],
+    plan: dict[str, Any],
+    by_command: bool,  # Whether a command runs the fits: it compares the rates itself, and does nothing between fits
 ) -> dict[str, Any] | None:
     "What the fit numbered `fit` starts from: its latest checkpoint, or its end if the run has gone further."
     if (newest := checkpoints.newest()) is None:
@@ -72,13 +66,22 @@ def look_up(
         settled = {name: value for name, value in earlier.get("settings", {}).items() if name not in drifting}
         if changed := differences(settled, {name: plan["settings"].get(name) for name in settled}, "there", "here"):
             raise MismatchError(f"{run} holds another run: in fit {fit}, {changed}. {GO_BACK}")
-        if earlier["rates"] != plan["rates"]:
-            warnings.warn(f"What {run} holds of fit {fit} was trained at another learning rate.", stacklevel=2)
+        # A lower rate is the way on after divergence, and one variable of a script often sets the earlier fits' too
+        may_change = by_command or fit + earlier["finished"] <= checkpoints.diverged_fit()
+        if earlier["rates"] != plan["rates"] and not may_change:
+            there, here = (", ".join(one["rates"]) for one in (earlier, plan))
+            changed = f"in fit {fit}, the learning rate goes {there} there and {here} here"
+            raise MismatchError(f"{run} holds another run: {changed}. {GO_BACK}")
+    source = newest if by_command else folder
+    if source is None:
+        raise DamagedError(
+            f"{checkpoints.root} lacks the weights that fit {fit} ended with, which the script may use before its next "
+            "fit. Restore that checkpoint, or choose another folder for a new run."
+        )
     try:
-        model = checkpoints.read(folder or newest, "model")
+        model = checkpoints.read(source, "model")
     except DamagedError as error:
-        warnings.warn(f"{error} The run's newest weights stand in for those of fit {fit}.", stacklevel=2)
-        model = checkpoints.read(newest, "model")
+        raise DamagedError(f"{error} Restore it, or choose another folder for a new run.") from None
     position = manifest["position"] if latest else {"finished": True}
     state = checkpoints.read(newest, "state") if latest else None
     return dict(position=position, model=model, state=state, name=newest.name)
@@ -162,11 +165,14 @@ class Saver:
     def note_saved(self, after_validation: bool) -> None:
         self.unproven = not (after_validation and len(self.runner.learn.dls.valid))
 
-    def drop_unproven(self) -> None:
-        "After divergence, a checkpoint whose weights gave the bad loss is not one to go on from."
-        if self.unproven and self.runner.group.rank == 0:
+    def after_divergence(self) -> None:
+        "Allow another rate, and drop a checkpoint whose weights gave the bad loss."
+        if self.runner.group.rank == 0:
             self.writer.wait()
-            remove_checkpoint(self.checkpoints.root / str(self.writer.name))
+            if self.unproven:
+                remove_checkpoint(self.checkpoints.root / str(self.writer.name))
+            if self.checkpoints.exist():
+                self.checkpoints.note_divergence(self.plan["fit"])
 
     def tick(self, every_minutes: float | None = None) -> None:
         "Count the time since the last tick, and ask for a checkpoint if one is due."
@@ -185,13 +191,13 @@ class Saver:
             )
 
 # %% ../../nbs/api/resume/saver.ipynb #c5ff5ff4
-def open_saver(folder: Path, runner: Runner, fit: FitState, history: History) -> Saver:
+def open_saver(folder: Path, runner: Runner, fit: FitState, history: History, by_command: bool) -> Saver:
     "The saver of the fit that is about to start in `folder`, after fits with that `history`."
     learn = runner.learn
     checkpoints = Checkpoints(folder)
     identity = identity_of(learn)
     plan = dict(fit=runner.fits, epochs=learn.n_epoch, rates=rates_of(learn), settings=settings_of(learn))
-    found = on_main(runner.group, lambda: look_up(checkpoints, runner.fits, identity, plan))
+    found = on_main(runner.group, lambda: look_up(checkpoints, runner.fits, identity, plan, by_command))
     if found:
         history = History(**found["model"]["history"])
     elif runner.fits == 0:
