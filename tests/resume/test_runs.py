@@ -17,6 +17,7 @@ from harness import (
     cli,
     contents,
     flat,
+    on_ranks,
     python,
     rank,
     small_classifier,
@@ -199,6 +200,22 @@ def test_one_writer_and_a_killed_one_blocks_nobody(corpus):
     finally:
         holder.kill()
     assert json.loads(cli(line))["epoch"] == 1
+
+
+def test_machines_with_their_own_disks_end_with_one_bundle_and_a_new_one_can_join():
+    def work():
+        os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+        os.makedirs(f"disk{rank()}", exist_ok=True)
+        os.chdir(f"disk{rank()}")
+        weather(60)
+        cli(f"fit t.csv r {FIT} --bidirectional")
+        return contents("r/bundle")
+
+    first, second = on_ranks(2, work)
+    assert first == second and b"temperature" in second[Path("r/bundle/bundle.json")]
+    assert Path("r/bundle/backward/bundle.json") in second
+    shutil.rmtree("disk1")
+    assert on_ranks(2, work) == [first, first]
 
 
 def test_a_copy_holds_no_path_to_itself_and_keeps_its_scores(run, finished):

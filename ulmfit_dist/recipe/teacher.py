@@ -33,6 +33,7 @@ from .folds import MOST_FOLDS, Fold, all_of, folds_of, inner_fold, lesson_of
 from .heads import Head, fit_head, squared_error
 from .memo import Memo
 from .stages import train_classifier
+from ..resume.folder import copy_bundle_to_machines
 from ..resume.handoff import labels_learned
 from ..resume.record import Run
 from ..storage import fingerprint, read_json
@@ -151,6 +152,7 @@ class Faculty:
             stage.choose("finished", True)
         if stage.has_chosen("finished"):
             on_main(stage.group, lambda: shutil.rmtree(stage.folder / "checkpoints", ignore_errors=True))
+        copy_bundle_to_machines(folder, stage.group)
         return _saved_teacher(load_bundle(folder), self.run)
 
     def held_out(self, name: str, teacher: Teacher) -> tuple[np.ndarray, np.ndarray]:

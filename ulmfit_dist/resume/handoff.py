@@ -14,10 +14,10 @@ from fastai.callback.tracker import SaveModelCallback, TrackerCallback
 from ..bundle.store import MOST_HASHES, Bundle, bundle_from, is_whole, read_hashes
 from ..bundle.writing import check_bundle_folder
 from ..corpus.store import NO_TEXTS, UNRECORDED
-from ..environment import local_rank, on_one_machine
 from ..errors import DamagedError, UlmfitError, check_choice
 from ..parallel.group import on_main
 from .divergence import check_loss, check_weights
+from .folder import copy_bundle_to_machines
 from .history import corpus_of
 from ..storage import PathLike, fingerprint, has_curves, is_json_with, read_json
 from ..train.callbacks import TextCallback
@@ -75,8 +75,7 @@ class EncoderHandoff(TextCallback, TrackerCallback):
             return self._mark()
 
         self.written = on_main(group, write)
-        if not on_one_machine() and group.shared and local_rank() == 0 and self._mark() != self.written:
-            write()
+        copy_bundle_to_machines(self.folder, group)
 
     def after_epoch(self) -> None:
         if not self.runner.real_fit:
@@ -98,7 +97,7 @@ class EncoderHandoff(TextCallback, TrackerCallback):
     def after_skipped_fit(self) -> None:
         "A finished run that is run again writes its bundle only if that is missing, damaged or another's."
         if on_main(self.runner.group, self._is_intact):
-            return
+            return copy_bundle_to_machines(self.folder, self.runner.group)
         if self.keeps_best and not vars(self).get("new_best"):
             raise DamagedError(
                 f"{self.folder} is missing or damaged, and no checkpoint holds the best epoch, which it had. "

@@ -23,7 +23,7 @@ from ..errors import DamagedError, DivergedError, MismatchError, UlmfitError
 from ..options.fields import Options, flag_of
 from ..parallel.group import join_group, on_main
 from .checkpoint import Checkpoints
-from .folder import check_run_folder, sole_writer
+from .folder import check_run_folder, copy_bundle_to_machines, sole_writer
 from .saver import GO_BACK
 from ulmfit_dist.storage import (
     PathLike,
@@ -193,3 +193,4 @@ def open_run(
             run.update(diverged=True)
             raise
         run.update(diverged=False)
+        copy_bundle_to_machines(folder / "bundle", group)
