@@ -4,14 +4,15 @@
 
 # %% auto #0
 __all__ = ['FAILURES', 'UlmfitError', 'MismatchError', 'DamagedError', 'DivergedError', 'note_failure', 'nearest', 'check_choice',
-           'check_positive', 'differences', 'hub_trouble', 'require']
+           'check_positive', 'differences', 'hub_trouble', 'require', 'model_file']
 
 # %% ../nbs/api/errors.ipynb #a72bf3f1
-from collections.abc import Iterable
-from collections.abc import Mapping
-from types import ModuleType
 import difflib
 import importlib
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
 
 # %% ../nbs/api/errors.ipynb #b95cb272
 class UlmfitError(ValueError):
@@ -106,3 +107,32 @@ def require(module: str, extra: str) -> ModuleType:
         raise UlmfitError(
             f"This needs {error.name}, from ulmfit_dist's optional extra [{extra}]. Run: pip install {error.name}"
         ) from None
+
+# %% ../nbs/api/errors.ipynb #e96df70a
+def model_file(name: str, file: str, flag: str = "--from") -> Path | None:
+    "The `file` of a model in a folder or on the Hub; None only if the model is known to lack it."
+    import huggingface_hub as hub
+
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder / file if (folder / file).is_file() else None
+    try:
+        if not isinstance(hub.try_to_load_from_cache(name, file), str | None):  # The cache notes what is missing
+            return None
+        return Path(hub.hf_hub_download(name, file))
+    except hub.errors.EntryNotFoundError as error:
+        config = hub.try_to_load_from_cache(name, "config.json")
+        response = getattr(error, "response", None)
+        response = getattr(error.__cause__, "response", None) if response is None else response
+        is_missing = getattr(response, "status_code", None) == 404
+        if is_missing and isinstance(config, str):  # Behind a mirror, huggingface_hub makes no such note itself
+            snapshot = Path(config).parent
+            with suppress(OSError):
+                note = snapshot.parents[1] / ".no_exist" / snapshot.name / file
+                note.parent.mkdir(parents=True, exist_ok=True)
+                note.touch()
+        if is_missing or hub.constants.HF_HUB_OFFLINE and config:
+            return None
+        trouble = hub_trouble(error) + ", or set HF_HUB_OFFLINE=1 if the cache has the whole model" * bool(config)
+        raise UlmfitError(f"Could not load {file} of {name!r}: {trouble}. Check {flag}.") from error
+    except Exception as error:  # The HTTP library's errors have no class in common with the Hub's
+        raise UlmfitError(f"Could not load {file} of {name!r}: {hub_trouble(error)}. Check {flag}.") from error

@@ -1,14 +1,17 @@
 "Classifiers from encoders, sentence encoders and causal models, all of them small and built here."
 
 import json
+import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from fastai.text.all import Callback
 from harness import Job, cli, flat, gap, on_ranks, recorded, steps, weather
 
 from ulmfit_dist.all import (
+    Predictor,
     Resumable,
     UlmfitError,
     bundle_from,
@@ -25,6 +28,7 @@ from ulmfit_dist.all import (
 from ulmfit_dist.train.runner import runner_of
 
 FRAME = docstrings(per_library=40)
+NO_DROPOUT = dict(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
 TEXTS = ["Close it.", "Write the record to the stream, and flush it. " * 9]
 
 
@@ -56,12 +60,18 @@ def test_with_dropout_any_layout_and_a_resumed_run_agree(models, name, capsys):
     assert torch.equal(work(None, Resumable("run"))[1], weights)
 
 
+def windows_of(tokenizer, text, room, prompt=""):
+    "The input ids of each window of `text`."
+    ids = np.array(tokenizer(text, add_special_tokens=False)["input_ids"])
+    parts = np.array_split(ids, -(-len(ids) // room))
+    return [tokenizer(prompt + tokenizer.decode(part), return_tensors="pt")["input_ids"] for part in parts]
+
+
 @pytest.mark.parametrize("name, room", [("bert", 40), ("roberta", 38), ("gpt2", 128)])
-def test_the_bundle_is_transformers_own_classifier(models, name, room, capsys):
+def test_the_bundle_is_transformers_own_classifier(models, name, room):
     from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
     learn = classifier(models[name])
-    assert f"documents are longer than {room} tokens" in capsys.readouterr().err
     assert torch.equal(
         *(
             model.get_input_embeddings().weight
@@ -75,8 +85,8 @@ def test_the_bundle_is_transformers_own_classifier(models, name, room, capsys):
         AutoTokenizer.from_pretrained("b"),
     )
     for text, found, ours in zip(TEXTS, predict_texts("b", TEXTS), learn.get_preds(dl=learn.dls.test_dl(TEXTS))[0]):
-        ids = tokenizer(text, truncation=True, max_length=learn.model.max_len, return_tensors="pt")["input_ids"]
-        expected = model(ids).logits.softmax(-1)[0].detach()
+        logits = torch.cat([model(ids).logits for ids in windows_of(tokenizer, text, room)])
+        expected = logits.mean(0).softmax(-1).detach()
         assert gap(ours, expected) < 1e-5 and found["probability"] == pytest.approx(float(expected.max()), abs=1e-5)
         assert found["label"] == model.config.id2label[int(expected.argmax())]
 
@@ -88,9 +98,107 @@ def test_a_sentence_encoder_keeps_its_pooling_and_prompt(models):
     head = load_bundle(bundle_from(learn).save("b")).weights
     model, tokenizer = AutoModel.from_pretrained("b").eval(), AutoTokenizer.from_pretrained("b")
     for text, found in zip(TEXTS, predict_texts(load_bundle("b").save("copy"), TEXTS)):
-        states = model(tokenizer(f"query: {text}", truncation=True, max_length=30, return_tensors="pt")["input_ids"])[0]
-        expected = (states[0].mean(0) @ head["weight"].T + head["bias"]).softmax(0).detach()
+        vectors = torch.stack([model(ids)[0][0].mean(0) for ids in windows_of(tokenizer, text, 26, "query: ")])
+        expected = (vectors.mean(0) @ head["weight"].T + head["bias"]).softmax(0).detach()
         assert found["probability"] == pytest.approx(float(expected.max()), abs=1e-5)
+
+
+def test_windows_train_as_autograd_would_a_few_at_a_time(models):
+    rows = [(" ".join([text] * (1 + n % 20)), label) for n, (text, label) in enumerate(weather(30))]
+    learn, sizes = classifier(models["sentence"], rows, micro_bs=3, config=NO_DROPOUT), []
+
+    def compare(cb):
+        assert max(sizes) == 3 * 30 and cb.xb[0].shape[1] > 60
+        loss = cb.loss_func(cb.model(cb.xb[0]), *cb.yb)
+        weight = cb.model.hf.get_input_embeddings().weight
+        assert gap(weight.grad, torch.autograd.grad(loss, weight)[0]) < 1e-5 < weight.grad.abs().max()
+        sizes.append(None)
+
+    learn.model.hf.get_input_embeddings().register_forward_pre_hook(lambda _, ids: sizes.append(ids[0].numel()))
+    steps(learn.add_cb(Callback(before_step=compare)), 1)
+    assert sizes[-1] is None
+
+
+def test_the_end_of_a_long_document_counts_but_not_in_a_run_and_a_bundle_without_windows(models):
+    def trained(run, windows, *cbs):
+        learn = classifier(models["bert"], cbs=[Resumable(run, 2), *cbs])
+        learn.model.windows = windows
+        steps(learn, 5)
+        return learn
+
+    unbroken = trained("unbroken", False)
+    with pytest.raises(ZeroDivisionError):
+        trained("run", False, Callback(before_batch=lambda cb: 1 / (cb.train_iter - 3)))
+    assert torch.equal(flat(resumed := trained("run", True)), flat(unbroken))
+    texts = ["the day was " * 300 + end * 9 for end in ("sunny ", "foggy ")]
+    for learn, differs in (resumed, False), (trained("new", True), True):
+        first, second = Predictor(bundle_from(learn).save(f"b{differs}")).embed(texts)
+        assert (gap(first, second) > 1e-4) == differs
+        assert (len({found["probability"] for found in predict_texts(f"b{differs}", texts)}) == 2) == differs
+
+
+def encoder_with(models, files):
+    "A copy of the sentence encoder, with other JSON `files`; None leaves one out."
+    shutil.copytree(models["sentence"][3:], "m")
+    for name, content in files.items():
+        Path("m", name).unlink() if content is None else Path("m", name).write_text(json.dumps(content))
+    return "hf:m"
+
+
+@pytest.mark.parametrize(
+    "modes, pooled",
+    [
+        ({"pooling_mode_weightedmean_tokens": True}, lambda x: np.average(x, 0, np.arange(1, len(x) + 1))),
+        ({"pooling_mode": "mean_sqrt_len_tokens"}, lambda x: x.sum(0) / len(x) ** 0.5),
+        ({"pooling_mode_max_tokens": True, "pooling_mode_cls_token": True}, lambda x: [*x[0], *x.max(0)]),
+        ({"pooling_mode": ["lasttoken", "mean"], "include_prompt": False}, lambda x: [*x[-1], *x[3:].mean(0)]),
+    ],
+)
+def test_each_pooling_is_followed(models, modes, pooled):
+    from transformers import AutoModel, AutoTokenizer
+
+    bundle = bundle_from(classifier(encoder_with(models, {"1_Pooling/config.json": modes}))).save("b")
+    states = AutoModel.from_pretrained("m")(
+        **AutoTokenizer.from_pretrained("m")("query: mild day", return_tensors="pt")
+    )
+    found = Predictor(bundle).embed(["mild day", "the day was clear and mild"])[0]
+    assert gap(found, np.array(pooled(states[0][0].detach().numpy()))) < 1e-5
+
+
+def test_a_length_limit_in_the_tokenizers_settings_is_followed(models):
+    limited = json.loads(Path(models["sentence"][3:], "tokenizer_config.json").read_text()) | {"model_max_length": 9}
+    start = encoder_with(models, {"sentence_bert_config.json": None, "tokenizer_config.json": limited})
+    assert classifier(start).model.max_len == 9
+
+
+@pytest.mark.parametrize(
+    "files, message",
+    [
+        ({"tokenizer.json": None, "tokenizer_config.json": None}, "tokenizer"),
+        ({"tokenizer.json": None}, "tokenizer"),
+        ({"1_Pooling/config.json": None}, "1_Pooling/config.json is missing"),
+        ({"1_Pooling/config.json": {"pooling_mode": "attention"}}, "not supported"),
+        ({"modules.json": [{"path": "1_Pooling", "type": "Pooling"}, {"path": "2", "type": "Dense"}]}, "Dense layer"),
+        ({"sentence_bert_config.json": {"do_lower_case": True}}, "do_lower_case"),
+    ],
+)
+def test_a_model_that_cannot_be_followed_is_refused(models, files, message):
+    weather(20)
+    start = encoder_with(models, files)
+    for flag in "--from", "--teacher":
+        assert message in cli(f"fit t.csv run {flag} {start} --workers 0", 2) and not Path("run/corpora").exists()
+
+
+def test_a_lora_bundle_of_a_bf16_model_keeps_its_small_update(models):
+    from transformers import AutoModelForCausalLM
+
+    shutil.copytree(models["gpt2"][3:], "m")
+    AutoModelForCausalLM.from_pretrained(models["gpt2"][3:]).bfloat16().save_pretrained("m")
+    dls = lm_dls(prepare_corpus(FRAME, "c", tok="hf:m", workers=1), 4, 16)
+    steps(learn := recorded(lm_learner(dls, start_from="hf:m", lora=4)), 4, 1e-2)
+    ids = torch.arange(9)[None]
+    with torch.no_grad():
+        assert gap(load_bundle(bundle_from(learn).save("b")).model().eval()(ids), learn.model.eval()(ids)) < 1e-6
 
 
 def test_the_masked_loss_is_that_of_transformers(models):

@@ -195,6 +195,9 @@ class Family(Generic[M]):
         "The facts of its shape that a mismatch should be told in."
         return {}
 
+    def go_on_as(self, model: M, earlier: dict[str, Any]) -> None:
+        "Make a new `model` compute as in a run whose `identity` was `earlier`, where a default has changed since."
+
     def fixed(self, model: M) -> set[str]:
         "The names of the weights that stay as they came, and that checkpoints therefore leave out."
         return set()

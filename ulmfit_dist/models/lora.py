@@ -6,22 +6,17 @@
 __all__ = ['ONLY_TRANSFORMERS', 'FILE_BYTES', 'is_fixed', 'without_fixed', 'add_adapters', 'merged', 'save_merged']
 
 # %% ../../nbs/api/models/lora.ipynb #a79d3a9b
-from typing import Any
-from collections.abc import Collection
-from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING
-from torch import Tensor
-from ..errors import UlmfitError
-from ..tensors import bitsandbytes
-from typing import cast
 import copy
 import importlib.util
-from torch import nn
-from ..errors import require
-from ..tensors import save_tensors
-from ..tensors import weights_of
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+from torch import Tensor, nn
+
+from ..errors import UlmfitError, require
 from ..storage import write_json
+from ..tensors import bitsandbytes, save_tensors, weights_of
 
 # %% ../../nbs/api/models/lora.ipynb #19c006ff
 if TYPE_CHECKING:
@@ -90,4 +85,5 @@ def save_merged(hf: "PreTrainedModel", folder: Path) -> None:
         write("model.safetensors")
     config = copy.deepcopy(hf.config)
     config.architectures = [type(hf).__name__]
+    config.update({"torch_dtype": hf.dtype})  # Loaded in the 16 bits that it came in, a weight would lose its update
     config.save_pretrained(folder)

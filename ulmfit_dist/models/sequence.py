@@ -7,19 +7,20 @@ __all__ = ['LSTM_ONLY', 'Framing', 'pool', 'SequenceClassifier', 'sequence_group
 
 # %% ../../nbs/api/models/sequence.ipynb #3a20785e
 import copy
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-import numpy as np
 import torch
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from ..corpus.tokenizers.kinds import TextTokenizer
 from ..data.dataset import Labels
-from ..environment import say
 from ..errors import UlmfitError
 from .family import Description, DocumentBody, ModelRequest, Startable, Traits
 from .general import ModuleClassifier
@@ -27,6 +28,7 @@ from .lora import add_adapters, merged, without_fixed
 from .lstm_schedule import Stage, epochs_for
 from .masked import MaskedTransformer, special_ids
 from ulmfit_dist.models.pretrained import (
+    MAX_LEN,
     SavedByTransformers,
     blocks_of,
     check_request,
@@ -57,14 +59,25 @@ class Framing:
     end_id: int  # What the corpus ends each document with
     pad_id: int
 
+    def lengths(self, ids: Tensor) -> Tensor:
+        "How many tokens each row has before its end and its padding."
+        is_text = (ids != self.pad_id) & (ids != self.end_id)
+        return (is_text * torch.arange(1, ids.shape[1] + 1, device=ids.device)).amax(1)
+
+    def windows(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        "The documents `ids` in windows that fit, and the matrix that averages the windows of each."
+        ids = ids.as_subclass(Tensor)
+        texts = [row[:length] for row, length in zip(ids, self.lengths(ids).tolist())]
+        parts = [text.tensor_split(max(1, math.ceil(len(text) / self.room))) for text in texts]
+        windows = pad_sequence([window for part in parts for window in part], True, self.pad_id)
+        means = torch.block_diag(*(torch.full((1, len(part)), 1 / len(part), dtype=torch.float64) for part in parts))
+        return windows if windows.shape[1] else ids[:, :1], means.to(ids.device)
+
     def __call__(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         "The input ids for a batch that is padded on the right, and its attention mask."
         ids = ids.as_subclass(Tensor)[:, : self.room]
         width = len(self.opening) + ids.shape[1] + len(self.closing)
-        is_text = (ids != self.pad_id) & (ids != self.end_id)
-        ends = (is_text * torch.arange(1, ids.shape[1] + 1, device=ids.device)).amax(1, keepdim=True) + len(
-            self.opening
-        )
+        ends = self.lengths(ids)[:, None] + len(self.opening)
         opening = ids.new_tensor(self.opening).expand(ids.shape[0], -1)  # A trace would freeze len(ids)
         framed = nn.functional.pad(torch.cat([opening, ids], 1), (0, len(self.closing)))
         past = torch.arange(width, device=ids.device) - ends
@@ -76,41 +89,103 @@ def pool(states: Tensor, mask: Tensor, way: str) -> Tensor:
     "A vector for each row of `states`, in one of sentence-transformers' ways."
     if way == "cls":
         return states[:, 0]
+    places = torch.arange(mask.shape[1], device=mask.device)
     if way == "lasttoken":
-        return states[torch.arange(states.shape[0], device=states.device), mask.sum(1) - 1]
+        return states[torch.arange(states.shape[0], device=states.device), (mask * places).amax(1)]
     if way == "max":
         return states.masked_fill(mask[..., None] == 0, -torch.inf).amax(1)
-    return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+    weights = mask * (places + 1) if way == "weightedmean" else mask
+    total = weights.sum(1, keepdim=True).float().clamp(min=1)
+    return (states * weights[..., None]).sum(1) / (total.sqrt() if way == "mean_sqrt_len_tokens" else total)
 
 # %% ../../nbs/api/models/sequence.ipynb #46a7c6dc
 class SequenceClassifier(nn.Module):
     "Wraps `hf`: a model for sequence classification, or with `sentence` settings a bare one, which gets a head."
 
+    windows = False  # For models that were pickled when only a document's opening was read
+
     def __init__(
-        self, hf: "PreTrainedModel", tokenizer: TextTokenizer, n_out: int, max_len: int, sentence: dict[str, Any]
+        self,
+        hf: "PreTrainedModel",
+        tokenizer: TextTokenizer,
+        n_out: int,
+        max_len: int,
+        sentence: dict[str, Any],
+        windows: bool = True,  # Whether a long document is read in windows, or cut
     ) -> None:
         super().__init__()
         self.hf: Any = hf
         self.max_len = max_len
         self.sentence = sentence
-        self.head = nn.Linear(hf.config.hidden_size, n_out) if sentence else None
+        self.windows = windows
+        self.head = nn.Linear(hf.config.hidden_size * len(self.poolings), n_out) if sentence else None
         opening, closing = special_ids(tokenizer)
         opening += tokenizer.engine().encode((sentence.get("prompt") or "").rstrip(), add_special_tokens=False).ids
         if (room := max_len - len(opening) - len(closing)) < 1:
             raise UlmfitError(f"max_len is {max_len}, which leaves no room beside the model's own tokens.")
         self.framing = Framing(opening, closing, room, cast(int, tokenizer.eos_id), tokenizer.padding_id)
 
-    def embed(self, ids: Tensor) -> Tensor:
-        "A sentence encoder's vector for each row; for any other model, the mean of its last states."
+    @property
+    def poolings(self) -> list[str]:
+        "The ways whose vectors are joined. A model without windows was trained when any but three meant the mean."
+        way = self.sentence.get("pooling", "mean")
+        if self.windows and isinstance(way, str):
+            return way.split("+")
+        return [way if way in ("cls", "max", "lasttoken") else "mean"]
+
+    def needs_windows(self, ids: Tensor) -> bool:
+        return self.windows and ids.shape[1] > self.framing.room
+
+    def _over_windows(self, read: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
+        "The mean of `read` over each row's windows, which it gets as many at a time as there are rows."
+        if not self.needs_windows(ids):
+            return read(ids)
+        windows, means = self.framing.windows(ids)
+        return _mixed(means, torch.cat([read(part) for part in windows.split(len(ids))]))
+
+    def _vectors(self, ids: Tensor) -> Tensor:
         ids, mask = self.framing(ids)
         states = self.hf.base_model(input_ids=ids, attention_mask=mask)[0]
-        return pool(states, mask, self.sentence.get("pooling", "mean"))
+        if self.windows and not self.sentence.get("include_prompt", True):
+            mask = mask * (torch.arange(mask.shape[1], device=mask.device) >= len(self.framing.opening))
+        return torch.cat([pool(states, mask, way) for way in self.poolings], 1)
 
-    def forward(self, ids: Tensor) -> Tensor:
+    def _logits(self, ids: Tensor) -> Tensor:
         if self.head:
-            return self.head(self.embed(ids))
+            return self.head(self._vectors(ids))
         ids, mask = self.framing(ids)
         return self.hf(input_ids=ids, attention_mask=mask).logits
+
+    def embed(self, ids: Tensor) -> Tensor:
+        "A sentence encoder's vector for each row; for any other model, the mean of its last states."
+        return self._over_windows(self._vectors, ids)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self._over_windows(self._logits, ids)
+
+
+def _mixed(matrix: Tensor, rows: Tensor) -> Tensor:
+    "`matrix @ rows`, in float64, which mixed precision leaves alone."
+    return (matrix @ rows.double()).to(rows.dtype)
+
+
+class _WindowedDocuments:
+    "A batch of documents whose `body` has their windows for rows."
+
+    def __init__(self, body: DocumentBody, means: Tensor) -> None:
+        self.body = body
+        self.means = means
+        self.trains = body.trains
+        self.n_tokens = body.n_tokens
+
+    def forward(self, micro_bs: int, graph_tokens: int) -> Tensor:
+        return _mixed(self.means, self.body.forward(micro_bs, graph_tokens))
+
+    def backward(self, grad: Tensor, scale: Tensor | float) -> None:
+        self.body.backward(_mixed(self.means.T, grad), scale)
+
+    def head(self, features: Tensor) -> object:
+        return self.body.head(features)
 
 
 def sequence_groups(model: SequenceClassifier) -> list[list[nn.Parameter]]:
@@ -163,7 +238,14 @@ class TransformerClassifier(SavedByTransformers, Startable[SequenceClassifier], 
         return isinstance(model, SequenceClassifier)
 
     def identity(self, model: Any) -> dict[str, object]:
-        return {"max_len": model.max_len}
+        return {"max_len": model.max_len} | ({"windows": True} if model.windows else {})
+
+    def go_on_as(self, model: SequenceClassifier, earlier: dict[str, Any]) -> None:
+        model.windows = earlier.get("windows", False)
+        if not model.windows and model.max_len == model.sentence.get("max_len"):  # Its limit may have gone unread
+            more = earlier.get("max_len", model.max_len) - model.max_len
+            model.max_len += more
+            model.framing = replace(model.framing, room=model.framing.room + more)
 
     def tokens_at_once(self, model: Any, ids: Tensor) -> int:
         return min(ids.shape[1], model.max_len)
@@ -172,14 +254,13 @@ class TransformerClassifier(SavedByTransformers, Startable[SequenceClassifier], 
         return super().examine(model, ids[:, :16], context)
 
     def body(self, model: Any, context: StepContext, ids: Tensor) -> DocumentBody:
-        return super().body(model, context, ids[:, : model.max_len])
+        if not model.needs_windows(ids):
+            return super().body(model, context, ids[:, : model.max_len])
+        windows, means = model.framing.windows(ids)
+        return _WindowedDocuments(super().body(model, context, windows), means)
 
     def describe(self, model: Any) -> dict[str, Any]:
-        return (
-            super().describe(model)
-            | {"max_len": model.max_len}
-            | ({"sentence": model.sentence} if model.sentence else {})
-        )
+        return super().describe(model) | self.identity(model) | ({"sentence": model.sentence} if model.sentence else {})
 
     def capture(self, model: Any, description: Description) -> None:
         super().capture(model, description)
@@ -205,6 +286,7 @@ class TransformerClassifier(SavedByTransformers, Startable[SequenceClassifier], 
                 n_out,
                 description.config["max_len"],
                 settings_of_start(description),
+                description.config.get("windows", False),
             )
         if model.head:
             load_weights(model.head, description.weights)
@@ -232,16 +314,10 @@ class TransformerClassifier(SavedByTransformers, Startable[SequenceClassifier], 
         tokenizer, labels = dls.train_ds.tokenizer, dls.train_ds.labels
         sentence = settings_of_start(request.start)
         hf = _with_new_head(request, tokenizer, labels, sentence)
-        max_len = arguments.pop("max_len", None) or sentence.get("max_len") or 1440
+        max_len = arguments.pop("max_len", None) or sentence.get("max_len") or MAX_LEN
         model = SequenceClassifier(
             hf, tokenizer, len(labels.classes), min(max_len, positions_of(hf) or max_len), sentence
         )
-        lengths = np.concatenate([dl.texts.lengths for dl in dls.loaders]) - 1
-        if n_cut := int((lengths > model.framing.room).sum()):
-            say(
-                f"{n_cut:,} of {len(lengths):,} documents are longer than {model.framing.room:,} tokens, "
-                "and are cut there."
-            )
         arguments = {name: value for name, value in arguments.items() if name not in LSTM_ONLY}
         mark = weights_mark(hf)
         if request.lora:

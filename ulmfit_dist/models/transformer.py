@@ -6,52 +6,42 @@
 __all__ = ['CausalLM', 'causal_groups', 'fit_to_corpus', 'transformer_learner', 'starting_transformer', 'CausalTransformer']
 
 # %% ../../nbs/api/models/transformer.ipynb #c481f872
-from typing import Any
-from ..data.streams import Blocks
-from .pretrained import CAUSAL
-from collections.abc import Callable
-from fastai.data.core import DataLoaders
-from .family import Description
-from fastai.text.learner import LMLearner
-from fastai.learner import Learner
-from ..errors import MismatchError
-from .family import ModelRequest
-from fastai.callback.rnn import ModelResetter
-from fastai.callback.rnn import RNNCallback
-from .pretrained import SavedByTransformers
-from .lstm_schedule import Stage
-from .family import Startable
-from .family import State
-from ..parallel.context import StepContext
-from ..data.streams import Stream
-from typing import TYPE_CHECKING
-from torch import Tensor
-from ..corpus.tokenizers.kinds import TextTokenizer
-from .family import TokenBody
-from .family import TokenFamily
-from .family import TokenOutput
-from ..errors import UlmfitError
-from .lora import add_adapters
-from .pretrained import blocks_of
-from typing import cast
-from .pretrained import check_own_tokenizer
-from .pretrained import check_request
-from .transfer import check_same_text
-from .lstm_schedule import epochs_for
-from .pretrained import grow_embedding
 import inspect
-from .pretrained import is_transformer
-from .pretrained import load_transformer
-from .pretrained import new_transformer
-from torch import nn
+from collections.abc import Callable
 from contextlib import nullcontext
-from .pretrained import positions_of
 from dataclasses import replace
-from ..data.layout import seed_of
-from ..tensors import seeded
+from typing import TYPE_CHECKING, Any, cast
+
 import torch
+from fastai.callback.rnn import ModelResetter, RNNCallback
+from fastai.data.core import DataLoaders
+from fastai.learner import Learner
+from fastai.text.learner import LMLearner
+from torch import Tensor, nn
+
+from ..corpus.tokenizers.kinds import TextTokenizer
+from ..data.layout import seed_of
 from ..data.loaders import with_stream
-from .lora import without_fixed
+from ..data.streams import Blocks, Stream
+from ..errors import MismatchError, UlmfitError
+from .family import Description, ModelRequest, Startable, State, TokenBody, TokenFamily, TokenOutput
+from .lora import add_adapters, without_fixed
+from .lstm_schedule import Stage, epochs_for
+from ulmfit_dist.models.pretrained import (
+    CAUSAL,
+    SavedByTransformers,
+    blocks_of,
+    check_own_tokenizer,
+    check_request,
+    grow_embedding,
+    is_transformer,
+    load_transformer,
+    new_transformer,
+    positions_of,
+)
+from .transfer import check_same_text
+from ..parallel.context import StepContext
+from ..tensors import seeded
 
 # %% ../../nbs/api/models/transformer.ipynb #32a7ae6d
 if TYPE_CHECKING:
@@ -169,7 +159,7 @@ def starting_transformer(
         name, not request.from_scratch, (fresh if request.from_scratch else {}) | (request.config or {}), auto
     )
     if not request.from_scratch:
-        check_own_tokenizer(name, tokenizer)
+        check_own_tokenizer(name, hf, tokenizer)
     return hf, name
 
 # %% ../../nbs/api/models/transformer.ipynb #f37c8626

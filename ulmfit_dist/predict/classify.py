@@ -97,13 +97,5 @@ class Classifier:
         "Probabilities, or regression values."
         return torch.from_numpy(self.meaning.outputs(self.logits(documents, bs, n_tokens)))
 
-    def inputs_of(self, layer: nn.Module, documents: list[np.ndarray], bs: int = 64, n_tokens: int = TOKENS) -> Tensor:
-        "What one of the model's layers is given for each of `documents`."
-        seen: list[Tensor] = []
-        with layer.register_forward_pre_hook(lambda layer, inputs: seen.append(inputs[0].cpu())):
-            self.logits(documents, bs, n_tokens)
-        order = sorted(range(len(documents)), key=lambda i: len(documents[i]))
-        return torch.cat(seen)[-len(documents) :][torch.tensor(order).argsort()]
-
     def result(self, output: Tensor) -> Result:
         return self.meaning.result(output.numpy())

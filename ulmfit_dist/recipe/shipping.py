@@ -19,6 +19,7 @@ from ..corpus.store import unseen_rows
 from ..data.layout import rng_of
 from ..environment import say
 from ..models.awd_lstm import LSTMClassifier
+from ..models.sequence import SequenceClassifier
 from ..predict.classify import Classifier
 from ..resume.handoff import labels_learned
 from ..resume.history import corpus_of
@@ -35,8 +36,9 @@ def _write_model(bundle: Bundle, file: Path) -> dict[str, object]:
         write_lstm(model, pad_id, file)
         return facts | {name: (bundle.head or {})[name] for name in ("seq_len", "max_len")}
     example = bundle.tokenizer.encode(["This is a longer text than the others are.", "A text", "Some more text"])
-    write_traced(model, pad_sequence([*map(torch.from_numpy, example)], True, pad_id), file)
-    return facts | {"max_len": bundle.config.get("max_len")}
+    window = model.framing.room if isinstance(model, SequenceClassifier) and model.windows else None
+    write_traced(model, pad_sequence([*map(torch.from_numpy, example)], True, pad_id)[:, :window], file)
+    return facts | {"max_len": bundle.config.get("max_len"), "window": window, "end_id": bundle.tokenizer.eos_id}
 
 
 def _write_export(classifier: Classifier, folder: Path) -> None:

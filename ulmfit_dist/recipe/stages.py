@@ -273,6 +273,8 @@ def train_classifier(
         chosen["loss_func"] = loss
     learn = clas_learner(dls, start_from, seq_len=training.seq_len, **_step_options(training), **chosen)
     learn.start_trained_on = inherited
+    if run.is_early:
+        family_of(learn).go_on_as(learn.model, {})
     if corpus.label_kind == "regression" and run.record:  # The first release took targets as they were
         _standardise(learn, corpus)
     if head_from:

@@ -26,6 +26,7 @@ from ..errors import MismatchError
 from ..learner import clas_learner
 from ..models.family import Startable
 from ..models.pretrained import settings_of_start
+from ..models.registry import family_of
 from ..options.groups import Training
 from ..parallel.group import on_main
 from ..predict.classify import Classifier
@@ -69,9 +70,8 @@ def _teacher(bundle: Bundle, mark: str, run: Run) -> Teacher:
             bundle, memo(partial(classifier.outputs, bs=512, n_tokens=n_tokens), len(classifier.labels.classes)), None
         )
     head = Head(layer.weight.numpy(force=True), layer.bias.numpy(force=True), classifier.labels.kind)
-    return Teacher(
-        bundle, memo(partial(classifier.inputs_of, layer, bs=512, n_tokens=n_tokens), layer.in_features), head
-    )
+    vectors = partial(classifier.vectors, bs=512, n_tokens=n_tokens)
+    return Teacher(bundle, memo(lambda documents: torch.from_numpy(vectors(documents)), layer.in_features), head)
 
 
 def _saved_teacher(bundle: Bundle, run: Run) -> Teacher:
@@ -126,6 +126,8 @@ class Faculty:
         if not settings_of_start(self.start):
             return None
         learn = clas_learner(clas_dls(self.corpus, seed=self.training.seed), self.start)
+        if self.run.is_early:
+            family_of(learn).go_on_as(learn.model, {})
         return _teacher(bundle_from(learn), fingerprint([learn.started_from, settings_of_start(self.start)]), self.run)
 
     def _frozen(self, fold: Fold) -> Teacher:

@@ -6,6 +6,7 @@
 __all__ = ['SHORT', 'LONG', 'MULTILINGUAL', 'MEGABYTES', 'auto_teacher', 'fetch', 'at_revision']
 
 # %% ../../nbs/api/recipe/teachers.ipynb #9ad63e99
+from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import try_to_load_from_cache
@@ -32,14 +33,27 @@ def _snapshot(name: str, revision: str | None = None) -> Path | None:
     return Path(file).parent if isinstance(file, str) else None
 
 
+def _load(name: str) -> None:
+    "The weights come last, so a download that has them has all the rest."
+    sentence_settings(name)
+    from_hf(name, flag="--from")
+    load_transformer(name, auto="AutoModel")
+
+
+def _is_whole(snapshot: Path | None) -> bool:
+    with suppress(UlmfitError):
+        if snapshot:
+            _load(str(snapshot))
+            return True
+    return False
+
+
 def fetch(name: str) -> str | None:
     "Get all the files of the model `name`, and give their revision; a folder has none."
     if not Path(name).is_dir():
         size = f" ({MEGABYTES[name]} MB)" if name in MEGABYTES else ""
         say(f"The teacher is {name}{size}, which is downloaded from the Hugging Face Hub unless it is in the cache.")
-    load_transformer(name, auto="AutoModel")
-    from_hf(name, flag="--from")
-    sentence_settings(name)
+    _load(name)
     return None if Path(name).is_dir() else getattr(_snapshot(name), "name", None)
 
 
@@ -47,7 +61,7 @@ def at_revision(name: str, revision: str | None) -> str:
     "'hf:' and the folder that holds that revision of the model `name`."
     if revision is None:
         return f"hf:{name}"
-    if not _snapshot(name, revision) and fetch(name) != revision:
+    if not _is_whole(_snapshot(name, revision)) and fetch(name) != revision:
         raise UlmfitError(
             f"This run began with revision {revision} of {name}, and the Hub now has another. "
             f"Get that one with `hf download {name} --revision {revision}`, or choose another folder."

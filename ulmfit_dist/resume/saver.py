@@ -19,6 +19,7 @@ from fastcore.imports import noop
 
 from ..environment import say
 from ..errors import DamagedError, MismatchError, differences
+from ..models.registry import family_of
 from ..parallel.group import on_main
 from .checkpoint import Checkpoints, remove_checkpoint
 from .divergence import check_weights
@@ -195,6 +196,14 @@ def open_saver(folder: Path, runner: Runner, fit: FitState, history: History, by
     "The saver of the fit that is about to start in `folder`, after fits with that `history`."
     learn = runner.learn
     checkpoints = Checkpoints(folder)
+
+    def earlier_identity() -> dict[str, Any] | None:
+        newest = checkpoints.newest()
+        return checkpoints.manifest(newest)["identity"] if newest else None
+
+    earlier = on_main(runner.group, earlier_identity)
+    if earlier:
+        family_of(learn).go_on_as(learn.model, earlier)
     identity = identity_of(learn)
     plan = dict(fit=runner.fits, epochs=learn.n_epoch, rates=rates_of(learn), settings=settings_of(learn))
     found = on_main(runner.group, lambda: look_up(checkpoints, runner.fits, identity, plan, by_command))

@@ -24,7 +24,7 @@ from ..custom import find_code, name_code, pack_code, unpack_code
 from .rules import RULES, apply_rules
 from .stock import fastai_text
 from .words import Tokens, WordCutter, number_tokens, stock_spacy
-from ...errors import DamagedError, UlmfitError, hub_trouble, require
+from ...errors import DamagedError, UlmfitError, hub_trouble, model_file, require
 from ...storage import PathLike, atomic, read_json, write_json
 
 # %% ../../../nbs/api/corpus/tokenizers/kinds.ipynb #d0f11ce1
@@ -235,10 +235,18 @@ def from_hf(tokenizer: Any, kind: str = "hf", flag: str = "--tok") -> TextTokeni
     "A `TextTokenizer` from a `transformers` or `tokenizers` tokenizer, or from the name or folder of one."
     if isinstance(name := tokenizer, str):
         auto = require("transformers", "transformers").AutoTokenizer
+        for file in "config.json", "tokenizer_config.json", "tokenizer.json":
+            model_file(name, file, flag)
         try:
             tokenizer = auto.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, TypeError, ImportError) as error:
             raise UlmfitError(f"Could not load the tokenizer {name!r}: {hub_trouble(error)}. Check {flag}.") from error
+        # Without the files, transformers makes one that has only special tokens
+        if not any(re.match(r"(?![<\[]).*\w", token) for token in tokenizer.get_vocab()):
+            raise UlmfitError(
+                f"{name} has no tokenizer: its files are missing, or hold no word. Save the model's own tokenizer "
+                f"there with tokenizer.save_pretrained, or check {flag}."
+            )
     backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
     if not hasattr(backend, "to_str"):
         raise UlmfitError(f"{type(tokenizer).__name__} has no tokenizer.json form. Pass a fast tokenizer.")

@@ -10,6 +10,7 @@ import argparse
 import gc
 import io
 import json
+import math
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -58,11 +59,20 @@ class Direction:
                 ids = ids[:, piece:]
         return self.session.run(["logits"], {"ids": ids, **carried})[0]
 
+    def _windows(self, ids: np.ndarray) -> list[np.ndarray]:
+        "A transformer's graph reads one window, so a long document is given to it in parts of even length."
+        if not self.facts.get("window"):
+            return [self._as_read(ids)]
+        length = 1 + np.flatnonzero((ids != self.pad_id) & (ids != self.facts["end_id"])).max(initial=0)
+        return np.array_split(ids[:length], math.ceil(length / self.facts["window"]))
+
     def logits(self, documents: list[np.ndarray]) -> np.ndarray:
-        documents = [self._as_read(ids) for ids in documents]
-        batches = batches_by_length([*map(len, documents)], BATCH_ROWS, BATCH_TOKENS)
-        logits = np.concatenate([self._batch([documents[i] for i in rows]) for rows in batches])
-        return logits[np.concatenate(batches).argsort()]
+        parts = [self._windows(ids) for ids in documents]
+        windows = [window for part in parts for window in part]
+        batches = batches_by_length([*map(len, windows)], BATCH_ROWS, BATCH_TOKENS)
+        logits = np.concatenate([self._batch([windows[i] for i in rows]) for rows in batches])
+        ends = np.cumsum([*map(len, parts)])
+        return np.stack([own.mean(0) for own in np.split(logits[np.concatenate(batches).argsort()], ends[:-1])])
 
 # %% ../../../nbs/api/predict/export/runtime.ipynb #78c2538d
 class ExportedModel:
