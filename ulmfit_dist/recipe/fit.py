@@ -225,7 +225,9 @@ def _fit(run: Run, course: Course, starts: list[Start], training: Training) -> R
     _announce(course, material, training, rounds, len(folds))
     say_unscored(labelled, course.learned)
     if course.plan.cross_validates and not folds and not lacks_record(course.learned):
-        say("There will be no score: too few of the labelled texts are distinct, and new to the start and the teacher.")
+        few = "too few of the labelled texts are distinct, and new to the start and the teacher"
+        older = "this run began with folds that hold out texts which the model knows. A new run has better ones"
+        say(f"There will be no score: {few if course.plan.joins_copies else older}.")
     wait_for_all(run.group)
     with watching():
         teacher = faculty.teacher() if faculty else None
