@@ -17,6 +17,7 @@ from typing import Literal
 import psutil
 from filelock import LeaseCompromise, SoftFileLease, Timeout
 
+from .environment import say
 from .errors import UlmfitError
 
 # %% ../nbs/api/locks.ipynb #0684670c
@@ -57,6 +58,8 @@ def _acquire(lease: SoftFileLease, if_held: str) -> None:
         with suppress(Timeout):
             lease.acquire(timeout=0 if if_held == "skip" else HEARTBEAT)
             return
+        if not os.path.lexists(file):  # A try may remove a dead holder's file and leave the taking to the next
+            continue
         now, owner = _stat(file), lease.owner
         is_renewed = now and before and now.st_mtime_ns != before.st_mtime_ns
         before, n_quiet = now, 0 if is_renewed else n_quiet + 1
@@ -69,6 +72,8 @@ def _acquire(lease: SoftFileLease, if_held: str) -> None:
             raise InUseError(
                 f"{file.parent} is in use by {holder}. Wait for that to end, or stop it, or choose another folder."
             )
+        elif n_quiet == 4:
+            say(f"The holder of {file} seems to be dead. Waiting up to {LEASE:.0f} seconds to be sure.")
 
 # %% ../nbs/api/locks.ipynb #4cc44d22
 @contextmanager
