@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -22,6 +23,11 @@ QUICK = dict(epochs=2, workers=0)
 def auto(models, monkeypatch):
     "`--teacher auto` finds a small model of our own."
     monkeypatch.setattr("ulmfit_dist.recipe.teachers.SHORT", models["sentence"][3:])
+
+
+def common_words_of(start):
+    vocab = json.loads(Path(start[3:], "tokenizer.json").read_text())["model"]["vocab"]
+    return [word for word in vocab if re.fullmatch("[a-z]{6,}", word)]
 
 
 def notes(run, mark):
@@ -58,14 +64,14 @@ def test_a_taught_run_is_the_same_after_kills_and_close_on_two_processes(models)
     assert "--teacher" in cli(TAUGHT.format("run", "none"), 2)
 
 
-def test_with_no_flags_all_labels_train_and_folds_give_the_score(auto, capsys):
-    rows = [(f"{text} mark{'x' * (n // 26)}{chr(97 + n % 26)}", label) for n, (text, label) in enumerate(weather(30))]
+def test_with_no_flags_all_labels_train_and_folds_give_the_score(auto, models, capsys):
+    marks = common_words_of(models["sentence"])[:30]  # The teacher's, so that one use puts each in a vocabulary
+    rows = [(f"{text} {mark}", label) for mark, (text, label) in zip(marks, weather(30))]
     result = fit_ulmfit(rows, "run", **QUICK)
     said = capsys.readouterr().err
     assert said.index("The plan:") < said.index("Epoch") and "on 30 labels" in said and "(size tiny)" in said
     assert (result["scored_by"], result["documents"], result["commonest"]) == ("cross-validation", 30, 0.5)
     assert result["interval"][0] < result["accuracy"] <= result["interval"][1] and result["tfidf"] > 0.8
-    marks = [text.split()[-1] for text, _ in rows]
     assert set(marks) <= set(load_bundle("run").vocab)
     for i, held in enumerate(json.loads(Path("run/scores.json").read_text())["held"]):
         assert set(marks) - set(load_bundle(f"run/fold{i}").vocab) == {marks[row] for row in held}

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from .privacy import SEVERAL, Screen, scrubbed
 
 from .classes import LabelBook
 from .shards import Shard, load_shard
@@ -136,13 +137,46 @@ class GrowingArray:
         self.rows += len(rows)
 
 # %% ../../nbs/api/corpus/assemble.ipynb #93065a4a
-def count_vocab(shop: Workshop, ledger: Ledger, max_vocab: int, min_freq: int, first: Sequence[str] = ()) -> list[str]:
+def _words_of_several(shop: Workshop, ledger: Ledger, n_real: int | None, most: int) -> list[str]:
+    "The tokens that several different documents have, among the first `n_real` of the training split."
+    keys = np.concatenate([entries["key"] for _, entries, _ in ledger])
+    is_original = np.zeros(len(keys), bool)
+    is_original[np.unique(keys[:n_real], return_index=True)[1]] = True
+
+    def tables() -> Iterator[pa.Table]:
+        start = 0
+        for name, entries, valid in ledger:
+            shard = load_shard(shop.shards / name)
+            n_tokens = len(shard["tokens"])
+            documents = np.repeat(np.arange(len(entries)), shard["lengths"])
+            counted = (is_original[start : start + len(entries)] & ~valid)[documents]
+            pairs = np.unique(documents[counted] * n_tokens + shard["ids"][counted])
+            yield count_table(shard["tokens"], shard["hashes"], np.bincount(pairs % n_tokens, minlength=n_tokens))
+            start += len(entries)
+
+    return build_vocab(tables(), shop.scratch, most, SEVERAL)
+
+
+def count_vocab(
+    shop: Workshop,
+    ledger: Ledger,
+    max_vocab: int,
+    min_freq: int,
+    first: Sequence[str] = (),
+    screen: Screen | None = None,
+) -> list[str]:
     "The vocabulary of the training split, after the tokens `first`."
+    if screen:
+        several = _words_of_several(shop, ledger, screen.n_real, 4 * max_vocab)
+        allowed = pa.array([*several, *screen.public], pa.large_string())
+        first = [token for token, left in zip(first, scrubbed(first)) if token == left]
 
     def tables() -> Iterator[pa.Table]:
         for name, _, valid in ledger:
             shard = load_shard(shop.shards / name)
             counts = np.bincount(shard["ids"][np.repeat(~valid, shard["lengths"])], minlength=len(shard["tokens"]))
+            if screen:
+                counts *= pc.is_in(shard["tokens"], allowed).to_numpy(zero_copy_only=False)
             yield count_table(shard["tokens"], shard["hashes"], counts)
 
     vocab = build_vocab(tables(), shop.scratch, max_vocab, min_freq)

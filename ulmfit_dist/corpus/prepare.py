@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
+from .privacy import Screen, scrubbed
 
 from . import shards
 from .archives import WORKSHOP
@@ -31,7 +32,7 @@ from .custom import name_code
 from .formats.registry import known_formats
 from .readers import Reader
 from .sources import Source, is_path
-from .split import draw
+from .split import draw, key_of
 from .store import FORMAT_VERSION, Corpus
 from .summary import Summary, describe_corpus
 from ulmfit_dist.corpus.tokenizers.kinds import (
@@ -44,7 +45,13 @@ from ulmfit_dist.corpus.tokenizers.kinds import (
     load_tokenizer,
     rules_spec,
 )
-from .tokenizers.subwords import sample_passages, train_bpe, train_pieces
+from ulmfit_dist.corpus.tokenizers.subwords import (
+    sample_passages,
+    sampled_parts,
+    train_bpe,
+    train_pieces,
+    without_rare_pieces,
+)
 from .workshop import Workshop, open_workshop
 from ..environment import is_main, say
 from ..errors import MismatchError, UlmfitError, check_choice
@@ -224,32 +231,38 @@ class _Settings(NamedTuple):
     seed: int
     share: float  # Of the documents to validate on, unless the source sets some aside
     precedent: Precedent
+    screen: Screen | None  # If private words are to stay out of the vocabulary
 
 # %% ../../nbs/api/corpus/prepare.ipynb #21c2cb23
-def _sample(text: _Text, scratch: Path, share: float, seed: int) -> list[str]:
-    "What a subword model learns from: none of it is drawn to validate, unless there is nothing else."
+def _sample(text: _Text, scratch: Path, settings: _Settings) -> tuple[list[str], list[str]]:
+    "What a subword model learns from, which does not validate unless nothing else is left; and that by document."
+    seed, screen = settings.seed, settings.screen
 
     def texts(documents: Iterable[Document], share: float) -> Iterator[str]:
-        for shard in shards.group(documents):
+        for shard in shards.group(islice(documents, screen.n_real if screen else None)):
             chosen = ~np.array(shard.valid) & (draw(shard.hashes, seed) >= share)
-            yield from (data.decode() for data, keep in zip(shard.texts, chosen) if keep)
+            kept = [data.decode() for data, keep in zip(shard.texts, chosen) if keep]
+            yield from scrubbed(kept) if screen else kept
 
-    sample = sample_passages(texts(text.first_reading(scratch), share), seed) or sample_passages(texts(text, 0), seed)
+    sample = sample_passages(texts(text.first_reading(scratch), settings.share), seed)
+    sample = sample or sample_passages(texts(text, 0), seed)
     if not sample:
         raise _empty(text.source)
-    return sample
+    documents = sampled_parts(texts(text, 0), sample) if screen else []
+    return sample, list({key_of(document): document for document in documents}.values())
 
 
-def _train(shop: Workshop, spec: dict[str, Any], sample: list[str], settings: _Settings) -> Path:
-    "The folder of a subword tokenizer for `sample`, which only one run trains."
+def _train(shop: Workshop, spec: dict[str, Any], sample: list[str], documents: list[str], settings: _Settings) -> Path:
+    "The folder of a subword tokenizer for `sample`, which only one run trains. Any `documents` screen its pieces."
     bpe = spec["kind"] == "bpe"
     max_vocab = settings.max_vocab
     min_freq = settings.min_freq
-    folder = shop.shards / fingerprint([spec, sample, max_vocab, bpe and min_freq])
+    folder = shop.shards / fingerprint([spec, sample, max_vocab, bpe and min_freq, *documents])
     with shop.lock():
         if not folder.exists():
             say(f"Training {spec['kind']} on {sum(map(len, sample)):,} characters.")
             trained = train_bpe(sample, max_vocab, min_freq) if bpe else train_pieces(sample, spec, max_vocab)
+            trained = without_rare_pieces(trained, documents) if documents else trained
             trained.save(shop.scratch / folder.name)
             os.replace(shop.scratch / folder.name, folder)
     return folder
@@ -268,17 +281,21 @@ class _Bar(tqdm):
     monitor_interval, _lock = 0, threading.RLock()
 
 # %% ../../nbs/api/corpus/prepare.ipynb #ec0848ed
-def _jobs(text: _Text, tokenizer: TextTokenizer, shop: Workshop, ledger: Ledger) -> Iterator[shards.Job]:
+def _jobs(text: _Text, tokenizer: TextTokenizer, shop: Workshop, ledger: Ledger, scrubs: bool) -> Iterator[shards.Job]:
     "Read `text` into `ledger`, yielding the shards that are not yet tokenized."
     vocab = None if isinstance(tokenizer, WordTokenizer) else tokenizer.vocab
     recipe = fingerprint([tokenizer.spec, vocab, _versions(tokenizer.spec["kind"])])
     watched = is_main() and (sys.stderr.isatty() or "ipykernel" in sys.modules)
     with _Bar(desc="Tokenizing", unit="B", unit_scale=True, disable=not watched, leave=False, delay=1) as bar:
         for shard in shards.group(text):
-            path, first = shop.shards / f"{shard.name(recipe)}.npz", ledger.documents + 1
+            tokenized = shard
+            if scrubs:
+                texts = scrubbed(shard.texts, " xxunk " if tokenizer.uses_rules else " ")
+                tokenized = shard._replace(texts=[*map(str.encode, texts)])
+            path, first = shop.shards / f"{tokenized.name(recipe)}.npz", ledger.documents + 1
             ledger.add(path.name, shard)
             if not path.exists():
-                yield shards.Job(path, shard.texts, first)
+                yield shards.Job(path, tokenized.texts, first)
             bar.update(sum(map(len, shard.texts)))
 
 # %% ../../nbs/api/corpus/prepare.ipynb #f375a148
@@ -344,23 +361,24 @@ def _make(
     before = set(os.listdir(shop.shards))
     keep = set()
     if type(tokenizer) is TextTokenizer:
-        trained = _train(shop, tokenizer.spec, _sample(text, shop.scratch, settings.share, settings.seed), settings)
+        trained = _train(shop, tokenizer.spec, *_sample(text, shop.scratch, settings), settings)
         tokenizer = load_tokenizer(trained)
         keep.add(trained.name)
     cutter = WordTokenizer(tokenizer.spec) if isinstance(tokenizer, WordTokenizer) else tokenizer
     workers = shards.default_workers() if tokenizing.workers is None else tokenizing.workers
-    shards.run_jobs(_jobs(text, tokenizer, shop, ledger), cutter, workers, tokenizing.executor)
+    shards.run_jobs(_jobs(text, tokenizer, shop, ledger, bool(settings.screen)), cutter, workers, tokenizing.executor)
     recipe = fingerprint([options, _settle(text, ledger, settings, classes_of(shop.path))])
     with shop.lock():
         if not _finished(shop.path, recipe):
             vocab = tokenizer.vocab or count_vocab(
-                shop, ledger, settings.max_vocab, settings.min_freq, settings.precedent.words
+                shop, ledger, settings.max_vocab, settings.min_freq, settings.precedent.words, settings.screen
             )
             tokenizer = type(tokenizer)(tokenizer.spec, vocab, tokenizer.model)
             try:
                 facts = {"recipe": recipe, "skipped": text.skipped, "class_names": text.reader.class_names}
                 facts |= {} if settings.precedent.by_chance else {"by_class": ledger.by_class}
                 facts |= {"joins_copies": settings.precedent.joins_copies, "set_aside": ledger.set_aside}
+                facts |= {"screened": True} if settings.screen else {}
                 facts["columns"] = _columns(text.reader)
                 write_corpus(shop, ledger, tokenizer, facts, trained_on)
             except MismatchError:
@@ -383,6 +401,7 @@ def prepare(
     mark_fields: bool | None = None,  # How several text columns are joined, if not as the tokenizer would
     quiet: bool = False,  # Leave out the closing lines on what was understood
     precedent: Precedent | None = None,
+    screen: Screen | None = None,  # For a vocabulary that is learned here
 ) -> Corpus:
     "`prepare_corpus`, once its arguments are resolved."
     if reading.valid_pct and valid:
@@ -399,7 +418,13 @@ def prepare(
     if precedent.joins_copies is None:
         precedent = precedent._replace(joins_copies=_joined_copies(path))
     settings = _Settings(
-        int(tokenizing.max_vocab), int(tokenizing.min_freq), reading.label_kind, int(seed), share, precedent
+        int(tokenizing.max_vocab),
+        int(tokenizing.min_freq),
+        reading.label_kind,
+        int(seed),
+        share,
+        precedent,
+        None if tokenizer.vocab else screen,
     )
     options = fingerprint([tokenizer.spec, tokenizer.vocab, settings, _versions(tokenizer.spec["kind"])])
     stamps = [one.stamp() for one in text.sources]

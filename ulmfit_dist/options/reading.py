@@ -98,7 +98,12 @@ class Tokenizing(Options):
         whole(10)._replace(wanted="a whole number that leaves room beside the 9 special tokens"),
         "N",
     )
-    min_freq: int = option(3, "how often a word must occur to be in it; fit takes 2 for its own text", whole(), "N")
+    min_freq: int = option(
+        3,
+        "how often a word must occur to be in it; fit takes 2 for its own text, and leaves out private words",
+        whole(),
+        "N",
+    )
     rules: Sequence[Callable[[str], str]] | None = option(None, "in place of fastai's `text_proc_rules`", only=())
     workers: int | None = option(
         None,

@@ -6,9 +6,11 @@
 __all__ = ['TRAINED_IN', 'TEACHERS_CORPUS', 'Inputs', 'Corpora', 'prepare_corpora', 'prepare_for_teacher', 'hash_of']
 
 # %% ../../nbs/api/recipe/corpora.ipynb #7febe4f3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
+
+from ..corpus.privacy import SEVERAL, Screen
 
 from ..bundle.store import Bundle
 from ..corpus.columns import Document
@@ -21,6 +23,7 @@ from ..corpus.tokenizers.kinds import TextTokenizer, repair
 from ..errors import UlmfitError
 from ..options.reading import Column, Reading, Tokenizing
 from ..resume.record import Run
+from ..storage import is_json_with
 
 # %% ../../nbs/api/recipe/corpora.ipynb #fedf7e78
 def _text_reader(reading: Reading, mark_fields: bool) -> Reader:
@@ -87,6 +90,12 @@ TRAINED_IN = {
 }  # Those that train on each corpus
 
 
+def _screens(run: Run) -> bool:
+    "Whether private words stay out. A run that has lost its record is known by its corpora."
+    manifests = (run.top / "corpora" / name / "corpus.json" for name in TRAINED_IN)
+    return not run.is_early or any(is_json_with(file, "screened") for file in manifests)
+
+
 def prepare_corpora(
     run: Run,
     inputs: Inputs,
@@ -97,7 +106,10 @@ def prepare_corpora(
     taught: list[str] | None = None,  # All that a student will read, where there is no language model to prepare for
     start: Bundle | None = None,  # A classifier that is being trained further
     joins_copies: bool = True,
+    public: Sequence[str] = (),  # The teacher's words
+    n_real: int | None = None,  # How many of `taught` come before the variations
 ) -> Corpora:
+    screen = Screen(public, n_real) if _screens(run) else None
     trained_on = {name: run.trained_on(stages) for name, stages in TRAINED_IN.items()}
 
     def make(
@@ -119,6 +131,7 @@ def prepare_corpora(
             trained_on[name],
             quiet=name == "text" or run.folder != run.top,
             precedent=Precedent(classes_of(start), start.vocab if start else (), not run.record, joins_copies),
+            screen=screen,
         )
 
     general = None
@@ -126,9 +139,14 @@ def prepare_corpora(
         general = make(
             "general", inputs.pretrain, None, tokenizer, Reading(label_col=False, valid_pct=0.01), tokenizing
         )
+        if screen and len(general.train) < SEVERAL and not tokenizer.vocab:
+            raise UlmfitError(
+                f"--pretrain has {len(general.train)} document(s) to train on, and a word enters the vocabulary only "
+                f"if {SEVERAL} have it. Cut the text into more, such as a line for each paragraph."
+            )
         tokenizer = plan_tokenizer(replace(tokenizing, tok=general.tokenizer))
     texts = Source([iter(taught or inputs.target_texts(reading, tokenizer.uses_rules))], inputs.source.name)
-    # A teacher has a vector for a word that occurs once. 20,000 words keep a `tiny` bundle near 6 MB.
+    # One use is enough for a word of the teacher's. 20,000 words keep a `tiny` bundle near 6 MB.
     counts = dict(min_freq=1, max_vocab=20_000) if taught else dict(min_freq=2)
     counting = replace(tokenizing, **{name: n for name, n in counts.items() if name not in tokenizing.given})  # type: ignore[arg-type]
     share = 0 if taught else 0.02 if inputs.unlabelled else 0.05

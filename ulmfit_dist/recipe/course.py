@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 import numpy as np
+from .cues import corrected
 
 from ..bundle.hub import resolve_start
 from ..bundle.store import Bundle
@@ -26,7 +27,7 @@ from ..models.registry import starter
 from ..models.transfer import check_same_text
 from ..options.groups import Recipe, Training
 from ..options.reading import Reading, Tokenizing
-from .augment import Pool, common_words, pool_of, syllabus
+from .augment import Pool, common_words, pool_of, public_words, syllabus
 from .corpora import Corpora, Inputs, prepare_corpora
 from .distil import taught_lesson
 from .folds import Fold, all_of, lesson_of
@@ -93,7 +94,7 @@ class Course:
     @cached_property
     def pool(self) -> Pool:
         texts = self.inputs.target_texts(self.reading, self.tokenizer.uses_rules)
-        return pool_of(texts, cast(Faculty, self.faculty).corpus, self.seed)
+        return pool_of(texts, cast(Faculty, self.faculty).corpus, self.seed, cast(Faculty, self.faculty).run.is_early)
 
     def material(self, run: Run, fold: Fold | None = None, shared: Corpora | None = None) -> Material:
         "A student that starts from a teacher's words gets a vocabulary for its fold; any other has the `shared` one."
@@ -113,8 +114,9 @@ class Course:
         theirs = self.faculty.corpus
         fold = fold or all_of(theirs)
         borrowed = common_words(theirs.tokenizer) if self.plan.borrows_words else []
-        labelled, asked = syllabus(self.pool, theirs, fold, self.seed, borrowed)
-        corpora = prepare(labelled + asked) if self.plan.from_words else shared or prepare()
+        labelled, asked, n_real = syllabus(self.pool, theirs, fold, self.seed, borrowed)
+        prepare = partial(prepare, public=public_words(theirs.tokenizer))
+        corpora = prepare(labelled + asked, n_real=n_real) if self.plan.from_words else shared or prepare()
         if not np.array_equal(corpora.labelled.train.hashes, theirs.train.hashes):
             raise UlmfitError("The text changed while it was being read. Run the same command again.")
         return Material(corpora, fold, asked)
@@ -153,6 +155,9 @@ class Course:
                 start = word_start(run, corpus, teacher, documents, training)
                 start = replace(start, trained_on=NO_TEXTS)  # It is untrained
             outputs, learned = teacher.outputs(rows), labels_learned(teacher.bundle)
+            if self.faculty and material.fold and not run.is_early:
+                known = self.faculty.labelled_texts(material.fold, self.pool.labelled)
+                outputs = corrected(outputs, material.asked, known, self.faculty.labels, teacher.bundle.tokenizer)
             lesson = taught_lesson(lesson, corpus.tokenizer, material.asked, outputs, teacher.memo.mark, learned)
         first, *others = [*(run.stage(f"round{i}") for i in range(rounds)), run]
         say(f"Training the classifier in {first.folder}.")

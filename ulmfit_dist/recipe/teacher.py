@@ -15,6 +15,7 @@ from typing import cast
 import numpy as np
 import torch
 from torch import Tensor
+from .cues import LabelledTexts
 
 from ..bundle.hub import load_bundle
 from ..bundle.store import Bundle, bundle_from, is_whole
@@ -34,6 +35,7 @@ from .folds import MOST_FOLDS, Fold, all_of, folds_of, inner_fold, lesson_of
 from .heads import Head, fit_head, squared_error
 from .memo import Memo
 from .stages import train_classifier
+from .survey import FEW_LABELS
 from ..resume.folder import copy_bundle_to_machines
 from ..resume.handoff import labels_learned
 from ..resume.record import Run
@@ -156,6 +158,17 @@ class Faculty:
             on_main(stage.group, lambda: shutil.rmtree(stage.folder / "checkpoints", ignore_errors=True))
         copy_bundle_to_machines(folder, stage.group)
         return _saved_teacher(load_bundle(folder), self.run)
+
+    def labelled_texts(self, fold: Fold, texts: dict[int, str]) -> LabelledTexts:
+        "What `fold` trains on, or 5,000 of those, for finding cues. `texts` has them by their hashes."
+        split = self.corpus.train
+        rows = np.array(
+            [row for row in fold.train[split.keys[fold.train].argsort()] if int(split.hashes[row]) in texts], int
+        )
+        rows = rows[:FEW_LABELS]
+        vectors = self.untrained.memo([split[row] for row in rows]) if self.untrained else None
+        own = [texts[key] for key in split.hashes[rows].tolist()]
+        return LabelledTexts(own, np.asarray(split.targets)[rows], split.keys[rows], vectors)
 
     def held_out(self, name: str, teacher: Teacher) -> tuple[np.ndarray, np.ndarray]:
         "The teacher's outputs for the documents that its fold holds out, or else that validate; and their targets."

@@ -12,6 +12,7 @@ from typing import cast
 import numpy as np
 import torch
 from torch import Tensor, nn
+from .cues import unreadable
 
 from ..bundle.store import Bundle, bundle_from
 from ..corpus.store import Corpus
@@ -48,6 +49,12 @@ def word_start(run: Run, corpus: Corpus, teacher: Teacher, documents: np.ndarray
     words = {
         i: word for i in range(len(corpus.vocab)) if i != tokenizer.unk_id and (word := tokenizer.decode([i]).strip())
     }
+    if not run.is_early:  # The teacher has one vector for all that it cannot read, which the student must tell apart
+        unread = np.array(list(words), int)[unreadable(teacher.bundle.tokenizer, list(words.values()))].tolist()
+        weight[unread] *= SPREAD / weight.std()
+        words = {i: words[i] for i in sorted(words.keys() - unread)}
+    if not words:
+        return bundle_from(learn)
     vectors = teacher.rows(list(words.values()))
     file = run.folder / "words.safetensors"
     name = fingerprint([teacher.memo.mark, corpus.fingerprint, weight.shape[1]])
