@@ -15,7 +15,6 @@ from typing import cast
 import numpy as np
 import torch
 from torch import Tensor
-from .cues import LabelledTexts
 
 from ..bundle.hub import load_bundle
 from ..bundle.store import Bundle, bundle_from, is_whole
@@ -31,6 +30,7 @@ from ..models.registry import family_of
 from ..options.groups import Training
 from ..parallel.group import on_main
 from ..predict.classify import Classifier
+from .cues import LabelledTexts
 from .folds import MOST_FOLDS, Fold, all_of, folds_of, inner_fold, lesson_of
 from .heads import Head, fit_head, squared_error
 from .memo import Memo
@@ -130,7 +130,11 @@ class Faculty:
         learn = clas_learner(clas_dls(self.corpus, seed=self.training.seed), self.start)
         if self.run.is_early:
             family_of(learn).go_on_as(learn.model, {})
-        return _teacher(bundle_from(learn), fingerprint([learn.started_from, settings_of_start(self.start)]), self.run)
+        mark = fingerprint([learn.started_from, settings_of_start(self.start)])
+        teacher = _teacher(bundle_from(learn), mark, self.run)
+        # All at once: a vector's last bits depend on its batch, and the folds must not change the model
+        teacher.memo([self.corpus.train[row] for row in self.folds["tuned"].train])
+        return teacher
 
     def _frozen(self, fold: Fold) -> Teacher:
         teacher, rows = cast(Teacher, self.untrained), fold.train
