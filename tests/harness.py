@@ -101,6 +101,23 @@ def on_ranks(n, work, *args):
     return outcomes
 
 
+def on_the_device(work, n=1):
+    "What `work()` returns in a process with an emulated GPU; or in each of `n`, which talk through gloo."
+
+    def emulating():
+        import emulated
+        import transformers.models.gpt2.modeling_gpt2  # noqa: F401  # Importing asks the real CUDA
+
+        if n > 1:
+            torch.distributed.init_process_group("gloo")
+            os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+        emulated.emulate()
+        return work()
+
+    found = on_ranks(n, emulating)
+    return found if n > 1 else found[0]
+
+
 def rank():
     return int(os.environ.get("RANK", 0))
 

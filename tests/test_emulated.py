@@ -1,6 +1,5 @@
 "The CUDA paths, on a device that is emulated."
 
-import itertools
 import json
 import warnings
 
@@ -8,19 +7,9 @@ import emulated
 import pytest
 import torch
 from fastai.text.all import Callback, GradientClip, top_k_accuracy
-from harness import SMALL, cli, flat, gap, on_ranks, recorded, small_lm, steps, weather
+from harness import SMALL, cli, flat, gap, on_the_device, recorded, small_lm, steps, weather
 
 from ulmfit_dist.all import EncoderHandoff, Muon, Resumable, SampledSoftmax, generate, lm_dls, lm_learner, predict_texts
-
-
-def on_the_device(work):
-    def emulating():
-        import transformers.models.gpt2.modeling_gpt2  # noqa: F401  # Importing asks the real CUDA
-
-        emulated.emulate()
-        return work()
-
-    return on_ranks(1, emulating)[0]
 
 
 def test_it_refuses_what_cuda_would_and_counts_waits():
@@ -48,7 +37,8 @@ def test_training_and_resuming_give_the_cpus_losses(corpus, bpe_corpus, tiny_gpt
     def make(*cbs):
         options = dict(micro_bs=5, max_memory="4GB", cbs=[*cbs, GradientClip()])
         if kind == "transformer":
-            return recorded(lm_learner(lm_dls(bpe_corpus, 7, 32), start_from=f"hf:{tiny_gpt2}", **options))
+            config = {"attn_pdrop": 0}  # A GPU's fused attention draws its own masks
+            return recorded(lm_learner(lm_dls(bpe_corpus, 7, 32), None, config, f"hf:{tiny_gpt2}", **options))
         if kind == "fast":
             return small_lm(corpus, metrics=top_k_accuracy, **options).add_cbs([SampledSoftmax(50), Muon()])
         return SMALL[kind](corpus, **options)
@@ -75,21 +65,6 @@ def test_training_and_resuming_give_the_cpus_losses(corpus, bpe_corpus, tiny_gpt
         if kind == "classifier"
         else generate("run", "Close", 5, 0)
     )
-
-
-def test_a_step_waits_for_the_device_once(corpus):
-    def work():
-        counts = {}
-        for kind, micro_bs in itertools.product(["lm", "fast", "classifier"], [None, 5]):
-            seen = []
-            cbs = [Callback(before_batch=lambda cb, seen=seen: seen.append(emulated.syncs.copy()))]
-            cbs += [Resumable(f"{kind}{micro_bs}")] + [SampledSoftmax(50)] * (kind == "fast")
-            steps(SMALL.get(kind, small_lm)(corpus, micro_bs=micro_bs, cbs=cbs), 3)
-            counts[kind, micro_bs] = dict(seen[-1] - seen[-2])
-        return counts
-
-    counts = on_the_device(work)
-    assert all(waits == {"tolist": 1} for waits in counts.values()), counts
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

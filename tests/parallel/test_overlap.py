@@ -67,15 +67,16 @@ def test_each_kind_of_model_adds_up_as_on_one_process(corpus, bpe_corpus, models
 @pytest.mark.parametrize("fast", [False, True])
 def test_running_out_of_memory_after_the_first_buckets_have_gone(corpus, fast):
     def work(fails):
-        calls, stock, sent = spied(), lstm_layers._pass_on, []
+        calls, stock, sent = spied(), lstm_layers._Weight.pass_on, []
 
-        def fragile(parameter, masks, keep, reducer, leaf):
+        def fragile(weight, value):
+            reducer = weight.reducer
             if fails and rank() == 1 and not sent and reducer.in_last_pass and len(reducer.exchange.sent) >= 3 - fast:
                 sent.append(len(calls))
                 raise MemoryError
-            stock(parameter, masks, keep, reducer, leaf)
+            stock(weight, value)
 
-        lstm_layers._pass_on = fragile
+        lstm_layers._Weight.pass_on = fragile
         return in_float64(small_lm(corpus, cbs=[SampledSoftmax(50)] * fast)), [call[:2] for call in calls], sent
 
     (expected, order, _), _ = on_ranks(2, work, False)

@@ -104,7 +104,8 @@ def test_auto_takes_the_most_rows_that_fit(corpus, monkeypatch):
         lstm_layers._Layer, "__call__", lambda self, x, state: (sizes.add(len(x)), lstm(self, x, state))[1]
     )
     monkeypatch.setattr(
-        "ulmfit_dist.train.steps.room_on", lambda *args: needs_of(learn.model, family_of(learn), 20).total(5 * 20 - 1)
+        "ulmfit_dist.train.workspace.room_on",
+        lambda *args: needs_of(learn.model, family_of(learn), 20).total(5 * 20 - 1),
     )
     assert gap(steps(learn, 3), [*steps(SMALL["lm"](corpus, bs=12, micro_bs=4), 3)]) == 0 and sizes == {4}
 

@@ -6,51 +6,34 @@
 __all__ = ['keyed_loaders', 'synchronise', 'distributed', 'run_fit', 'Rollback']
 
 # %% ../../nbs/api/compat/context.ipynb #b1662b0d
-from ..train.callbacks import AccumulateGradients
-from collections.abc import Callable
-from fastai.callback.core import CancelEpochException
-from contextlib import ExitStack
-from ..train.runner import FitState
-from fastai.callback.training import GradientAccumulation
-from collections.abc import Iterator
-from ..data.loaders import KeyedLoader
-from fastai.callback.schedule import LRFinder
-from fastai.learner import Learner
-from pathlib import Path
-from ..resume.resumable import Resumable
-from ..train.runner import Runner
-from ..models.family import TokenFamily
-from ..errors import UlmfitError
-from ..train.callbacks import ValidateEvery
-from .adoption import adopt
-from ..train.memory import capped
-from ..parallel.group import check_agreement
-from ..devices import checked
-from contextlib import contextmanager
-from ..parallel.group import copy_from_main
-from ..models.registry import family_of
-from ..parallel.watchdog import follow_launcher
-from ..resume.snapshot import identity_of
-from ..parallel.group import join_group
-from ..train.callbacks import last_of
-from ..resume.snapshot import load_optimizer
-from ..tensors import load_tensors
-from ..tensors import load_weights
-from ..devices import local_device
-from ..train.steps import new_workspace
-from contextlib import nullcontext
-from ..tensors import pack
-from ..resume.divergence import remembering_divergence
-from ..tensors import save_tensors
-from ..train.steps import settle_optimizer
 import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
+
 import torch
-from ..tensors import unpack
-from ..parallel.group import wait_for_all
-from ..parallel.watchdog import watching
-from ..tensors import weights_of
+from fastai.callback.core import CancelEpochException
+from fastai.callback.schedule import LRFinder
+from fastai.callback.training import GradientAccumulation
+from fastai.learner import Learner
+from ..train.workspace import new_workspace, settle_optimizer
+
+from .adoption import adopt
+from ..data.loaders import KeyedLoader, with_stream
+from ..devices import checked, local_device
+from ..errors import UlmfitError
+from ..models.family import TokenFamily
+from ..models.registry import family_of
+from ..parallel.group import check_agreement, copy_from_main, join_group, wait_for_all
+from ..parallel.watchdog import follow_launcher, watching
+from ..resume.divergence import remembering_divergence
+from ..resume.resumable import Resumable
+from ..resume.snapshot import identity_of, load_optimizer
+from ..tensors import load_tensors, load_weights, pack, save_tensors, unpack, weights_of
+from ..train.callbacks import AccumulateGradients, ValidateEvery, last_of
+from ..train.memory import capped
 from ..train.optimizer import whole_state
-from ..data.loaders import with_stream
+from ..train.runner import FitState, Runner
 
 # %% ../../nbs/api/compat/context.ipynb #e89f066b
 @contextmanager
@@ -153,6 +136,7 @@ def run_fit(runner: Runner, with_events: Callable[[Callable[[], None]], None]) -
         if resumable is None or stack.enter_context(resumable.guarding(runner, fit)):
             with_events(epochs)
             if fit.workspace.shares and not searching:
+                fit.workspace.steps.clear()
                 fit.workspace.reducer.release()
                 learn.opt.load_state_dict(whole_state(learn.opt, fit.workspace.shares))
     runner.fits += not searching
@@ -187,6 +171,7 @@ class Rollback:
         learn.model.zero_grad(set_to_none=True)
         learn.opt.clear_state()
         if runner.fit:
+            runner.fit.workspace.steps.clear()
             runner.fit.workspace.reducer.release()
         weights, opt = unpack(self.tree, load_tensors(Path(self.folder.name) / "state"))
         load_weights(learn.model, weights)

@@ -6,43 +6,36 @@
 __all__ = []
 
 # %% ../../nbs/api/compat/loop.ipynb #3a49c550
-from fastai.callback.fp16 import AMPMode
-from fastai.text.models.awdlstm import AWD_LSTM
-from fastai.callback.progress import CSVLogger
-from collections.abc import Callable
-from fastai.callback.core import Callback
-from contextvars import ContextVar
-from fastai.callback.training import GradientAccumulation
-from fastcore.foundation import L
-from fastai.callback.schedule import LRFinder
-from ..data.streams import Lanes
-from fastai.learner import Learner
-from fastai.callback.fp16 import MixedPrecision
-from fastai.callback.schedule import ParamScheduler
-from fastai.callback.progress import ProgressCallback
-from fastai.callback.rnn import RNNCallback
-from fastai.callback.rnn import RNNRegularizer
-from fastai.learner import Recorder
-from .context import Rollback
-from ..train.runner import Runner
-from fastai.text.models.core import SentenceEncoder
-from fastai.callback.progress import ShowGraphCallback
-from .replacing import Stock
-from torch import Tensor
-from fastai.callback.tracker import TrackerCallback
-from ..errors import UlmfitError
-import fastai.torch_core
 import io
-from contextlib import nullcontext
 import re
-from ..models.pooling import read_alone
-from contextlib import redirect_stdout
-from .replacing import replaces
-from .context import run_fit
-from ..train.runner import runner_of
-from .context import synchronise
-import torch
 import warnings
+from collections.abc import Callable
+from contextlib import nullcontext, redirect_stdout
+from contextvars import ContextVar
+
+import fastai.torch_core
+import torch
+from fastai.callback.core import Callback
+from fastai.callback.fp16 import AMPMode, MixedPrecision
+from fastai.callback.progress import CSVLogger, ProgressCallback, ShowGraphCallback
+from fastai.callback.rnn import RNNCallback, RNNRegularizer
+from fastai.callback.schedule import LRFinder, ParamScheduler
+from fastai.callback.tracker import TrackerCallback
+from fastai.callback.training import GradientAccumulation, GradientClip
+from fastai.learner import Learner, Recorder
+from fastai.text.models.awdlstm import AWD_LSTM
+from fastai.text.models.core import SentenceEncoder
+from fastcore.foundation import L
+from torch import Tensor
+
+from .context import Rollback, run_fit, synchronise
+from .replacing import Stock, replaces
+from ..data.streams import Lanes
+from ..errors import UlmfitError
+from ..models.pooling import read_alone
+from ..train.callbacks import TextCallback
+from ..train.optimizer import can_fuse, unscale
+from ..train.runner import Runner, runner_of
 
 # %% ../../nbs/api/compat/loop.ipynb #01b70dc3
 @replaces(Learner, "_do_one_batch", text_only=True)
@@ -98,20 +91,35 @@ def _maybe_gather(stock: Stock, x: Tensor, axis: int = 0) -> Tensor:
     return x if _whole_batch.get() else stock(x, axis)
 
 
+def _listeners(runner: Runner, event: str) -> list[Callback]:
+    "The callbacks that `event` is for, in their order."
+    cbs = runner.learn.cbs
+    key = event, *cbs
+    if key in runner.listeners:
+        return runner.listeners[key]
+    skipped = (*_REPLACED, *(_WRITERS if runner.group.rank > 0 else ()))
+    skipped += (MixedPrecision,) if event in ("after_pred", "before_backward") else ()
+
+    def listens(cb: Callback) -> bool:
+        is_defined = hasattr(type(cb), event) or event in vars(cb) or type(cb).__call__ is not Callback.__call__
+        return (is_defined or event == "after_fit") and not isinstance(cb, skipped)
+
+    found = sorted(filter(listens, cbs), key=lambda cb: cb.order)
+    if runner.loop:  # Which forgets them when it ends
+        runner.listeners[key] = found
+    return found
+
+
 @replaces(Learner, "_call_one", text_only=True)
 def _call_one(stock: Stock, runner: Runner, event: str) -> None:
-    quiet, token = runner.group.rank > 0, _whole_batch.set(True)
-    skipped = (*_REPLACED, *(_WRITERS if quiet else ()), *([MixedPrecision] if event == "after_pred" else ()))
+    token = _whole_batch.set(True)
     try:
-        for cb in sorted(runner.learn.cbs, key=lambda cb: cb.order):
-            listens = hasattr(type(cb), event) or event in vars(cb) or type(cb).__call__ is not Callback.__call__
-            if (listens or event == "after_fit") and not isinstance(cb, skipped):
-                with (
-                    redirect_stdout(io.StringIO())
-                    if quiet and isinstance(cb, Recorder | TrackerCallback)
-                    else nullcontext()
-                ):
-                    cb(event)
+        for cb in _listeners(runner, event):
+            if event == "after_batch" and isinstance(cb, Recorder) and runner.fit and runner.fit.reads_late:
+                continue
+            is_quiet = runner.group.rank > 0 and isinstance(cb, Recorder | TrackerCallback)
+            with redirect_stdout(io.StringIO()) if is_quiet else nullcontext():
+                cb(event)
     except UlmfitError as error:
         error.args = (re.sub(r"^(Exception occured in .*\n\t)+", "", error.args[0]),)
         raise
@@ -137,6 +145,19 @@ def _start_mixed_precision(stock: Stock, cb: Callback) -> None:
     else:
         cb.learn.scaler = torch.amp.GradScaler(device, **cb.kwargs | {"enabled": cb.amp_mode == AMPMode.FP16})
     cb.autocast, cb.scales = nullcontext(), L()
+
+
+@replaces(MixedPrecision, "before_step")
+def _check_overflow(stock: Stock, cb: Callback) -> None:
+    runner = runner_of(cb.learn)
+    fit = runner and runner.fit
+    if runner and fit and fit.workspace.planner.on_gpu and cb.learn.scaler.is_enabled():
+        # Any other optimizer or callback must not see a step that overflowed, so the host has to wait and ask
+        later = [other for other in _listeners(runner, "before_step") if other.order > cb.order]
+        known = all(isinstance(other, GradientClip | TextCallback) for other in later)
+        if known and can_fuse(cb.learn.opt) and fit.workspace.optimizer_bits == 32:
+            return unscale(cb.learn.opt, cb.learn.scaler)
+    return stock(cb)
 
 
 @replaces(LRFinder, "before_fit")

@@ -95,7 +95,7 @@ class _LSTM(Startable):
     "What the two families share."
 
     format_version = 1
-    is_fastai = True
+    is_fastai = captures = True
 
     def starts_from(self, start: object) -> bool:
         return (
@@ -116,19 +116,31 @@ class _LSTM(Startable):
         return Footprint(int(1.5 * sum(sizes) + 3 * max(sizes)), 17 * sum(widths) + 10 * max(widths))
 
 # %% ../../nbs/api/models/awd_lstm.ipynb #1c3a06b6
-class _LSTMTokens:
-    def __init__(self, model: SequentialRNN, context: StepContext, state: State | None, own_head: bool) -> None:
-        self.model = model
+class _LSTMTokens(TokenBody):
+    model: SequentialRNN
+
+    def __init__(self, model: SequentialRNN, context: StepContext, own_head: bool) -> None:
+        super().__init__(model, context)
         self.own_head = own_head
-        self.context = context
         self.encoder = Encoder(model[0], context)
-        self.old = state if state and state[0].shape[1] == context.bs else zero_state(model[0], context.bs)
-        self.state: State | None = zero_state(model[0], context.bs)
+
+    def load(self, state: State | None) -> None:
+        shapes = [(1, self.context.bs, rnn.module.hidden_size) for rnn in self.model[0].rnns for _ in "hc"]
+        dtype = self.model[0].encoder.weight.dtype
+        self.old = [self.context.kept(("old state", i), shape, dtype) for i, shape in enumerate(shapes)]
+        self.state = [self.context.kept(("new state", i), shape, dtype) for i, shape in enumerate(shapes)]
+        if state and state[0].shape == shapes[0]:
+            torch._foreach_copy_(self.old, state)
+        else:
+            torch._foreach_zero_(self.old)
+
+    def begin(self) -> None:
+        self.encoder.begin()
 
     def __call__(self, ids: Tensor, rows: slice) -> TokenOutput:
         raw, state = self.encoder(ids, rows, [t[:, rows] for t in self.old])
-        for whole, part in zip(self.state or [], state):
-            whole[:, rows] = part
+        # A foreach copy between types is wrong in some versions of torch
+        torch._foreach_copy_([t[:, rows] for t in self.state or []], [t.to(self.old[0].dtype) for t in state])
         head = self.model[1]
         if not self.own_head:
             dropped = self.context.drop(raw, head.output_dp, rows, "output")
@@ -172,12 +184,13 @@ class LSTMLanguageModel(_LSTM, TokenFamily):
         traits = try_out(model[1], lambda x: logits_in(model[1](x), context).features, states, context)
         return traits._replace(width=traits.width or model[0].encoder.num_embeddings)
 
-    def body(self, model: SequentialRNN, context: StepContext, state: State | None) -> TokenBody:
-        return _LSTMTokens(model, context, state, own_head=self.decoder(model) is None)
+    def body(self, model: SequentialRNN, context: StepContext) -> TokenBody:
+        return _LSTMTokens(model, context, own_head=self.decoder(model) is None)
 
     def reader(self, model: SequentialRNN) -> Callable[[list[int]], Tensor]:
         context = StepContext((0,), 1, next(model.parameters()).device, rnn_outputs=True)
         encoder = Encoder(model[0], context)
+        encoder.begin()
         state = zero_state(model[0], 1)
 
         def read(ids: list[int]) -> Tensor:
@@ -233,9 +246,9 @@ class LSTMClassifier(_LSTM, DocumentFamily):
         if pad_id is not None:
             model[0].pad_idx = pad_id
 
-    def body(self, model: SequentialRNN, context: StepContext, ids: Tensor) -> DocumentBody:
+    def body(self, model: SequentialRNN, context: StepContext) -> DocumentBody:
         pools = _is(model[1], PoolingLinearClassifier) and not any(map(has_hooks, [model, *model]))
-        return (Pooler if pools else Windows)(model, context, ids)
+        return (Pooler if pools else Windows)(model, context)
 
     def chunk_length(self, model: SequentialRNN) -> int:
         return model[0].bptt

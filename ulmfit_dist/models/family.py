@@ -4,17 +4,19 @@
 
 # %% auto #0
 __all__ = ['State', 'M', 'Task', 'Description', 'ModelRequest', 'Footprint', 'Traits', 'TokenOutput', 'TokenBody', 'DocumentBody',
-           'activation_penalty', 'Family', 'Startable', 'TokenFamily', 'DocumentFamily']
+           'penalty_weights', 'penalty_gradients', 'backward_through', 'Family', 'Startable', 'TokenFamily',
+           'DocumentFamily']
 
 # %% ../../nbs/api/models/family.ipynb #83cfd3e3
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
+import numpy as np
 import torch
 from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders
@@ -26,7 +28,7 @@ from ..data.dataset import Labels
 from ..data.streams import Lanes, Stream
 from ..errors import UlmfitError
 from .lstm_schedule import Stage
-from ..parallel.context import Cut, StepContext
+from ..parallel.context import Cut, MaskKeys, StepContext
 from ..tensors import load_tensors, load_weights, save_tensors, seeded, weights_of
 
 # %% ../../nbs/api/models/family.ipynb #00201c64
@@ -101,6 +103,8 @@ class Traits(NamedTuple):
     cut: Cut = Cut.ANY
     reason: str = ""  # Why it cannot be cut freely
     width: int = 0  # Of its output
+    own_masks: bool = False  # Whether it is quickest with masks that kernels draw, as fused attention's are
+    keyable: bool = True  # Whether its masks can be keyed by row at all
 
 # %% ../../nbs/api/models/family.ipynb #1d837836
 State = list[Tensor]  # What rows carry from step to step, each tensor as (anything, rows, width)
@@ -112,12 +116,23 @@ class TokenOutput(NamedTuple):
     dropped: Tensor | None = None  # For AR
 
 
-class TokenBody(Protocol):
+class TokenBody:
     "Features for each token."
 
-    state: State | None  # After the step; zero in the rows of other ranks
+    state: State | None = None  # After the step; zero in the rows of other ranks
 
-    def __call__(self, ids: Tensor, rows: slice) -> TokenOutput: ...
+    def __init__(self, model: nn.Module, context: StepContext) -> None:
+        self.model = model
+        self.context = context
+
+    def load(self, state: State | None) -> None:
+        "Take the state that the batch's rows start from."
+
+    def begin(self) -> None:
+        "Before the first micro-batch."
+
+    def __call__(self, ids: Tensor, rows: slice) -> TokenOutput:
+        raise NotImplementedError
 
     def finish(self) -> None:
         "Complete the gradients, after the last micro-batch."
@@ -129,31 +144,49 @@ class DocumentBody(Protocol):
     trains: bool
     n_tokens: int
 
-    def forward(self, micro_bs: int, graph_tokens: int) -> Tensor:
-        "The batch's features, with zeros in the rows of other ranks. Graphs are kept for `graph_tokens` tokens."
+    def load(self, ids: Tensor, micro_bs: int, kept_tokens: int, static: bool = False) -> Hashable:
+        "Take a batch, of which `kept_tokens` tokens may keep their activations. If it is made static, give its shape."
 
-    def backward(self, grad: Tensor, scale: Tensor | float) -> None:
+    def forward(self) -> Tensor:
+        "The batch's features, with zeros in the rows of other ranks."
+
+    def backward(self, grad: Tensor, scale: Tensor | None) -> None:
         "Take back the gradient of the features, and add that of any penalty, times `scale`."
 
     def head(self, features: Tensor) -> object: ...
 
 # %% ../../nbs/api/models/family.ipynb #1da97e12
-def activation_penalty(
+def penalty_weights(
     context: StepContext,
-    dropped: Tensor,  # Outputs after dropout, for AR
-    raw: Tensor,  # Outputs before it, for TAR
-    real: Tensor,  # Which positions of `raw` are not padding
+    real: np.ndarray,  # Which positions of some rows are not padding
     counts: tuple[int, int],  # Real positions in the whole batch, and pairs of neighbouring ones
-) -> Tensor:
-    "This part's share of the two penalties."
-    dtype = torch.promote_types(raw.dtype, torch.float32)
-    total, width = raw.new_zeros((), dtype=dtype), raw.shape[-1]
-    if context.alpha:
-        total = total + context.alpha * (dropped.to(dtype).square().sum(-1) * real).sum() / (counts[0] * width)
-    if context.beta and context.bs > 1 and counts[1]:
-        jumps = (raw[:, 1:] - raw[:, :-1]).to(dtype).square().sum(-1) * (real[:, 1:] & real[:, :-1])
-        total = total + context.beta * jumps.sum() / (counts[1] * width)
-    return total
+) -> np.ndarray:
+    "For each position, the weight of its square in AR, and in TAR that of its jump from the position before."
+    weights = np.zeros((2, *real.shape, 1))
+    weights[0, ..., 0] = real * (context.alpha / max(1, counts[0]))
+    if context.bs > 1:
+        weights[1, :, 1:, 0] = (real[:, 1:] & real[:, :-1]) * (context.beta / max(1, counts[1]))
+    return weights
+
+
+def penalty_gradients(dropped: Tensor, raw: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    "The gradient of AR for the outputs after dropout, and that of TAR for those before it."
+    ar, tar = weights * (2 / raw.shape[-1])  # Both are means of squares over the width
+    jumps = raw.detach().diff(dim=1) * tar[:, 1:]
+    d_raw = nn.functional.pad(jumps, (0, 0, 1, 0))
+    d_raw[:, :-1].sub_(jumps)
+    return dropped.detach() * ar, d_raw
+
+
+def backward_through(top: Tensor, grad: Tensor | None, output: TokenOutput, weights: Tensor | None) -> None:
+    "One backward pass: `grad` into `top`, and with `weights` the penalties into the states of `output`."
+    pairs = [(top, grad)]
+    if weights is not None and output.raw is not None and output.dropped is not None:
+        pairs += zip((output.dropped, output.raw), penalty_gradients(output.dropped, output.raw, weights))
+    pairs = [(tensor, grad) for tensor, grad in pairs if tensor.requires_grad]
+    if pairs:
+        tensors, grads = zip(*pairs)
+        torch.autograd.backward(tensors, grads)
 
 # %% ../../nbs/api/models/family.ipynb #e3dd4bcd
 def _structure(model: nn.Module) -> list[object]:
@@ -177,6 +210,9 @@ class Family(Generic[M]):
     format_version = 2  # Of its bundles; the first release knew only its own three kinds
     is_fastai = False  # Whether stock fastai has the same model
     overlaps = False  # Whether one backward pass adds to each gradient once, so that it can be sent on arrival
+    captures = False  # Whether its body can be recorded in a CUDA graph
+    fuses_attention = False  # Whether on a GPU it keeps fused attention, whose dropout follows the micro-batch
+    first_mask_keys = MaskKeys.ROW_GENERATOR  # In runs whose checkpoints do not say
     is_opaque = False  # Whether all that is known of the model is what calling it shows
 
     def owns(self, model: nn.Module) -> bool:
@@ -293,7 +329,7 @@ class TokenFamily(Family[M]):
         "How the text is laid out in rows."
         return Lanes
 
-    def body(self, model: M, context: StepContext, state: State | None) -> TokenBody:
+    def body(self, model: M, context: StepContext) -> TokenBody:
         raise NotImplementedError
 
     def decoder(self, model: M) -> nn.Linear | None:
@@ -318,12 +354,14 @@ class DocumentFamily(Family[M]):
 
     task = Task.DOCUMENT
 
-    def body(self, model: M, context: StepContext, ids: Tensor) -> DocumentBody:
+    def body(self, model: M, context: StepContext) -> DocumentBody:
         raise NotImplementedError
 
     def vectors(self, model: M, context: StepContext, ids: Tensor) -> Tensor:
         "A vector for each document: by default, what its head is given."
-        return self.body(model, context, ids).forward(len(ids), 0).flatten(1)
+        body = self.body(model, context)
+        body.load(ids, len(ids), 0)
+        return body.forward().flatten(1)
 
     def chunk_length(self, model: M) -> int | None:
         "How many tokens of a document it reads at a time, if not all."

@@ -6,29 +6,32 @@
 __all__ = ['rnn_parts', 'logits_in', 'whole_penalty', 'rough_footprint', 'ModuleLanguageModel', 'ModuleClassifier']
 
 # %% ../../nbs/api/models/general.ipynb #39450365
-from typing import Any
 from collections.abc import Callable
-from .family import DocumentBody
-from .family import DocumentFamily
-from .family import Footprint
-from .family import State
-from ..parallel.context import StepContext
-from torch import Tensor
-from .family import TokenBody
-from .family import TokenFamily
-from .family import TokenOutput
-from .family import Traits
-from ..errors import UlmfitError
-from .family import activation_penalty
-from .keyed import keyed
-from ..data.layout import micro_batches
-from torch import nn
-from fastcore.imports import noop
 from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
 import torch
-from torch.utils._pytree import tree_flatten
-from torch.utils._pytree import tree_unflatten
-from .keyed import try_out
+from fastcore.imports import noop
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from ..data.layout import micro_batches
+from ..errors import UlmfitError
+from ulmfit_dist.models.family import (
+    DocumentBody,
+    DocumentFamily,
+    Footprint,
+    TokenBody,
+    TokenFamily,
+    TokenOutput,
+    Traits,
+    backward_through,
+    penalty_weights,
+)
+from .keyed import keyed, try_out
+from ..parallel.context import StepContext
+from ..tensors import as_array
 
 # %% ../../nbs/api/models/general.ipynb #a00ed353
 def rnn_parts(output: Any, context: StepContext) -> TokenOutput:
@@ -48,13 +51,14 @@ def logits_in(output: object, context: StepContext) -> TokenOutput:
     return parts
 
 
-def whole_penalty(context: StepContext, output: TokenOutput) -> Tensor | float:
-    "These rows' share of AR and TAR, over every position as in fastai."
-    _, raw, dropped = output
-    if raw is None or dropped is None:
-        return 0.0
+def whole_penalty(context: StepContext, output: TokenOutput, scale: Tensor | None) -> Tensor | None:
+    "The `penalty_weights` of these rows, over every position as in fastai."
+    raw = output.raw
+    if raw is None or not (context.alpha or context.beta):
+        return None
     counts = (context.bs * raw.shape[1], context.bs * (raw.shape[1] - 1))
-    return activation_penalty(context, dropped, raw, torch.ones_like(raw[..., 0], dtype=torch.bool), counts)
+    weights = context.put("penalty", as_array(penalty_weights(context, np.ones(raw.shape[:2], bool), counts), raw))
+    return weights if scale is None else weights * scale
 
 
 def rough_footprint(model: nn.Module) -> Footprint:
@@ -69,19 +73,10 @@ def rough_footprint(model: nn.Module) -> Footprint:
     return Footprint(2 * max(p.numel() for p in model.parameters()), 4 * sum(len(p) for p in matrices) + 64)
 
 # %% ../../nbs/api/models/general.ipynb #09ae906b
-class _ModuleTokens:
-    state: State | None = None
-
-    def __init__(self, model: nn.Module, context: StepContext) -> None:
-        self.model = model
-        self.context = context
-
+class _ModuleTokens(TokenBody):
     def __call__(self, ids: Tensor, rows: slice) -> TokenOutput:
         with keyed(self.context, range(rows.start, rows.stop)):
             return logits_in(self.model(ids), self.context)
-
-    def finish(self) -> None:
-        pass
 
 
 class ModuleLanguageModel(TokenFamily):
@@ -96,7 +91,7 @@ class ModuleLanguageModel(TokenFamily):
     def footprint(self, model: nn.Module, seq_len: int) -> Footprint:
         return rough_footprint(model)
 
-    def body(self, model: nn.Module, context: StepContext, state: State | None) -> TokenBody:
+    def body(self, model: nn.Module, context: StepContext) -> TokenBody:
         return _ModuleTokens(model, context)
 
     def reader(self, model: nn.Module) -> Callable[[list[int]], Tensor]:
@@ -112,13 +107,18 @@ class ModuleLanguageModel(TokenFamily):
 
 # %% ../../nbs/api/models/general.ipynb #dc424544
 class _ModuleDocuments:
-    def __init__(self, family: "ModuleClassifier", model: nn.Module, context: StepContext, ids: Tensor) -> None:
+    def __init__(self, family: "ModuleClassifier", model: nn.Module, context: StepContext) -> None:
         self.family = family
         self.model = model
         self.context = context
-        self.ids = ids
         self.trains = context.training
-        self.n_tokens = ids.numel()
+        self.n_tokens = 0
+
+    def load(self, ids: Tensor, micro_bs: int, kept_tokens: int, static: bool = False) -> None:
+        self.ids = self.family.to_read(self.model, ids)
+        self.n_tokens = self.ids.numel()
+        self.micro_bs = micro_bs
+        self.kept_tokens = kept_tokens
 
     def encode(self, ids: Tensor) -> TokenOutput:
         "With the features as one vector a row."
@@ -134,13 +134,15 @@ class _ModuleDocuments:
         with keyed(self.context, rows):
             return self.encode(self.ids[rows.start : rows.stop])
 
-    def forward(self, micro_bs: int, graph_tokens: int) -> Tensor:
+    def forward(self) -> Tensor:
         self.runs: list[tuple[range, TokenOutput | None]] = []
         parts = []
         mine = self.context.layout.rows(len(self.ids))
-        for rows in micro_batches(mine, micro_bs):
-            graph_tokens -= len(rows) * self.ids.shape[1]
-            with torch.set_grad_enabled(keep := self.trains and graph_tokens >= 0):
+        room = self.kept_tokens
+        for rows in micro_batches(mine, self.micro_bs):
+            room -= len(rows) * self.ids.shape[1]
+            keep = self.trains and room >= 0
+            with torch.set_grad_enabled(keep):
                 output = self._run(rows)
             self.runs.append((rows, output if keep else None))
             parts.append(output.features.detach())
@@ -149,14 +151,13 @@ class _ModuleDocuments:
                 parts.append(self._run(range(1)).features[:0])
         return nn.functional.pad(torch.cat(parts), (0, 0, mine.start, len(self.ids) - mine.stop))
 
-    def backward(self, grad: Tensor, scale: Tensor | float) -> None:
+    def backward(self, grad: Tensor, scale: Tensor | None) -> None:
         while self.runs:
             rows, kept = self.runs.pop(0)
             output = kept or self._run(rows)
-            total = (output.features * grad[rows.start : rows.stop]).sum() + scale * whole_penalty(self.context, output)
-            if total.requires_grad:
-                with nullcontext() if self.runs else self.context.reducer.last_pass():
-                    total.backward()
+            penalty = whole_penalty(self.context, output, scale)
+            with nullcontext() if self.runs else self.context.reducer.last_pass():
+                backward_through(output.features, grad[rows.start : rows.stop], output, penalty)
 
     def head(self, features: Tensor) -> object:
         parts = features.split([shape.numel() for shape in self.shapes], 1)
@@ -179,11 +180,15 @@ class ModuleClassifier(DocumentFamily):
         return features
 
     def examine(self, model: nn.Module, ids: Tensor, context: StepContext) -> Traits:
-        body = _ModuleDocuments(self, model, context, ids)
+        body = _ModuleDocuments(self, model, context)
         return try_out(model, lambda x: body.encode(x).features, ids, context)
 
     def footprint(self, model: nn.Module, seq_len: int) -> Footprint:
         return rough_footprint(model)
 
-    def body(self, model: nn.Module, context: StepContext, ids: Tensor) -> DocumentBody:
-        return _ModuleDocuments(self, model, context, ids)
+    def body(self, model: nn.Module, context: StepContext) -> DocumentBody:
+        return _ModuleDocuments(self, model, context)
+
+    def to_read(self, model: nn.Module, ids: Tensor) -> Tensor:
+        "The columns of a batch that the model reads."
+        return ids

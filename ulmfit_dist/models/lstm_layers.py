@@ -6,33 +6,37 @@
 __all__ = ['lstm_dtype', 'zero_state', 'Encoder']
 
 # %% ../../nbs/api/models/lstm_layers.ipynb #0e4a1f0d
-from fastai.text.models.awdlstm import AWD_LSTM
-from ..parallel.reducer import Reducer
-from .family import State
-from ..parallel.context import StepContext
-from torch import Tensor
-from fastai.text.models.awdlstm import WeightDropout
-from typing import cast
-from ..devices import has_bf16_lstm
-from torch import nn
+from dataclasses import dataclass
 from functools import partial
-from .keyed import through
+from types import SimpleNamespace
+from typing import cast
+
 import torch
+from fastai.text.models.awdlstm import AWD_LSTM, WeightDropout
+from torch import Tensor, nn
+
+from ..devices import has_bf16_lstm
+from .family import State
+from .keyed import through
+from ..parallel.context import StepContext, dropout_mask
+from ..parallel.reducer import Reducer
 
 # %% ../../nbs/api/models/lstm_layers.ipynb #03af66fd
-def _look_up(embedding: nn.Embedding, reducer: Reducer, ids: Tensor) -> Tensor:
-    rows = nn.functional.embedding(ids, embedding.weight.detach())
+class _LookUp(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        saved: SimpleNamespace, weight: Tensor, embedding: nn.Embedding, reducer: Reducer, ids: Tensor
+    ) -> Tensor:
+        saved.inputs = embedding, reducer, ids
+        return nn.functional.embedding(ids, weight)
 
-    def pass_on(leaf: Tensor) -> None:
-        grad = cast(Tensor, leaf.grad)
-        leaf.grad = None
+    @staticmethod
+    def backward(saved: SimpleNamespace, grad: Tensor) -> tuple[None, ...]:  # type: ignore[override]
+        embedding, reducer, ids = saved.inputs
         if embedding.padding_idx is not None:
             grad = grad * (ids != embedding.padding_idx)[..., None]
         reducer.add_rows(embedding.weight, ids.flatten(), grad.flatten(0, 1))
-
-    if embedding.weight.requires_grad and torch.is_grad_enabled():
-        rows.requires_grad_().register_post_accumulate_grad_hook(pass_on)
-    return rows
+        return None, None, None, None
 
 # %% ../../nbs/api/models/lstm_layers.ipynb #4dbe8fb7
 def lstm_dtype(context: StepContext, weight: Tensor) -> torch.dtype:
@@ -43,70 +47,100 @@ def lstm_dtype(context: StepContext, weight: Tensor) -> torch.dtype:
     return dtype
 
 # %% ../../nbs/api/models/lstm_layers.ipynb #e7f1a7b5
-def _apply_mask(parameter: Tensor, masks: dict[Tensor, Tensor], keep: float) -> None:
-    if (mask := masks.pop(parameter, None)) is not None and parameter.requires_grad:
-        cast(Tensor, parameter.grad).masked_fill_(mask, 0).div_(keep)
+@dataclass
+class _Weight:
+    "One parameter of a layer."
 
+    parameter: Tensor
+    reducer: Reducer
+    has_dropout: bool
+    dropped: Tensor | None = None  # The step's mask, until it has been applied to the gradient too
+    keep: float = 1.0
 
-def _pass_on(parameter: Tensor, masks: dict[Tensor, Tensor], keep: float, reducer: Reducer, leaf: Tensor) -> None:
-    cast(Tensor, parameter.grad).add_(cast(Tensor, leaf.grad))
-    leaf.grad = None
-    if reducer.in_last_pass:
-        _apply_mask(parameter, masks, keep)
-        reducer.mark_final(parameter)
+    def pass_on(self, value: Tensor) -> None:
+        cast(Tensor, self.parameter.grad).add_(cast(Tensor, value.grad))
+        value.grad = None
+        if self.reducer.in_last_pass:
+            self.mask_gradient()
+            self.reducer.mark_final(self.parameter)
+
+    def mask_gradient(self) -> None:
+        if self.dropped is not None and self.parameter.requires_grad:
+            cast(Tensor, self.parameter.grad).masked_fill_(self.dropped, 0).div_(self.keep)
+        self.dropped = None
 
 # %% ../../nbs/api/models/lstm_layers.ipynb #22615b07
 class _Layer:
-    "One `WeightDropout`-wrapped LSTM, for one step."
+    "One `WeightDropout`-wrapped LSTM."
 
     def __init__(self, wrapper: WeightDropout, context: StepContext, index: int) -> None:
+        self.wrapper = wrapper
         self.lstm = wrapper.module
         self.context = context
-        self.keep = 1 - wrapper.weight_p
-        names = self.lstm._flat_weights_names
-        raw = {name: getattr(wrapper, f"{name}_raw") for name in wrapper.layer_names}
-        parameters = [raw[name] if name in raw else getattr(self.lstm, name) for name in names]
-        values = [parameter.detach() for parameter in parameters]
-        self.dropped: dict[Tensor, Tensor] = {}  # The masks that have yet to be applied to a gradient
-        for i, name in enumerate(names):
-            if name in raw and wrapper.training and wrapper.weight_p:
-                self.dropped[raw[name]] = context.uniform(values[i].shape, name, index) < wrapper.weight_p
-                values[i] = (values[i] / self.keep).masked_fill_(self.dropped[raw[name]], 0)
+        self.index = index
+        self.weights: dict[str, _Weight] = {}
+        for name in self.lstm._flat_weights_names:
+            is_wrapped = name in wrapper.layer_names
+            parameter = getattr(wrapper, f"{name}_raw") if is_wrapped else getattr(self.lstm, name)
+            self.weights[name] = _Weight(parameter, context.reducer, is_wrapped and wrapper.training)
+        parameters = [weight.parameter.detach() for weight in self.weights.values()]
         if context.on_gpu:
-            flat = torch.cat([value.flatten() for value in values]).to(lstm_dtype(context, values[0]))
-            values = [part.view_as(v).detach() for part, v in zip(flat.split([v.numel() for v in values]), values)]
-        for value, parameter in zip(values, parameters):
-            if context.training and parameter.requires_grad:
-                value.requires_grad_().register_post_accumulate_grad_hook(
-                    partial(_pass_on, parameter, self.dropped, self.keep, context.reducer)
-                )
-        self.weights = values
+            sizes = [p.numel() for p in parameters]
+            flat = parameters[0].new_empty(sum(sizes), dtype=lstm_dtype(context, parameters[0]))
+            self.values = [part.view_as(p).detach() for part, p in zip(flat.split(sizes), parameters)]
+        else:
+            self.values = [
+                torch.empty_like(p) if w.has_dropout else p for p, w in zip(parameters, self.weights.values())
+            ]
+        for value, weight in zip(self.values, self.weights.values()):
+            if context.training and weight.parameter.requires_grad:
+                value.requires_grad_().register_post_accumulate_grad_hook(weight.pass_on)
+
+    @torch.no_grad()
+    def begin(self) -> None:
+        "Fill the layer's tensors for this step."
+        p = self.wrapper.weight_p
+        for value, (name, weight) in zip(self.values, self.weights.items()):
+            # After running out of memory, a parameter whose gradient has been sent sits the new attempt out
+            value.requires_grad_(self.context.training and weight.parameter.requires_grad).grad = None
+            if weight.has_dropout and p:
+                weight.dropped = self.context.uniform(value.shape, name, self.index) < p
+                weight.keep = 1 - p
+                torch.div(weight.parameter, weight.keep, out=value).masked_fill_(weight.dropped, 0)
+            elif weight.has_dropout or self.context.on_gpu:
+                value.copy_(weight.parameter)
 
     def __call__(self, x: Tensor, state: State) -> tuple[Tensor, Tensor, Tensor]:
-        dtype = self.weights[0].dtype
-        graph = torch.is_grad_enabled() and any(t.requires_grad for t in (x, *self.weights))
+        dtype = self.values[0].dtype
+        graph = torch.is_grad_enabled() and any(t.requires_grad for t in (x, *self.values))
         state = [t.to(dtype).contiguous() for t in state]
         with torch.set_grad_enabled(graph):  # cuDNN keeps what backward needs only in train mode
-            out, h, c = torch.lstm(x.to(dtype), state, self.weights, True, 1, 0.0, graph, self.lstm.bidirectional, True)
+            out, h, c = torch.lstm(x.to(dtype), state, self.values, True, 1, 0.0, graph, self.lstm.bidirectional, True)
         return out.to(self.context.half or dtype), h.detach(), c.detach()
 
     def finish(self) -> None:
-        for parameter in list(self.dropped):
-            _apply_mask(parameter, self.dropped, self.keep)
+        for weight in self.weights.values():
+            weight.mask_gradient()
 
 # %% ../../nbs/api/models/lstm_layers.ipynb #275a2b03
 def zero_state(encoder: AWD_LSTM, rows: int) -> State:
     "The state of `rows` rows that have read nothing: h and c of each layer in turn."
-    weight = encoder.encoder.weight
-    return [weight.new_zeros(encoder.n_dir, rows, rnn.module.hidden_size) for rnn in encoder.rnns for _ in "hc"]
+    shapes = [torch.Size([encoder.n_dir, rows, rnn.module.hidden_size]) for rnn in encoder.rnns for _ in "hc"]
+    sizes = [shape.numel() for shape in shapes]
+    return [part.view(shape) for part, shape in zip(encoder.encoder.weight.new_zeros(sum(sizes)).split(sizes), shapes)]
 
 
 class Encoder:
-    "An `AWD_LSTM` for one step. In training, its parameters' gradients must exist and start at zero."
+    "An `AWD_LSTM` for a step. In training, its parameters' gradients must exist and start at zero."
 
     def __init__(self, encoder: AWD_LSTM, context: StepContext) -> None:
         self.encoder, self.context = encoder, context
         self.layers = [_Layer(wrapper, context, i) for i, wrapper in enumerate(encoder.rnns)]
+
+    def begin(self) -> None:
+        "Take the weights as they are now, with this step's dropout."
+        for layer in self.layers:
+            layer.begin()
 
     def __call__(
         self,
@@ -135,10 +169,11 @@ class Encoder:
 
     def _embed(self, ids: Tensor, chunk: int) -> Tensor:
         embedding = self.encoder.encoder
-        x = through(embedding, partial(_look_up, embedding, self.context.reducer), ids)
-        if self.encoder.encoder_dp.training and (p := self.encoder.encoder_dp.embed_p):
-            kept = self.context.uniform([embedding.num_embeddings], "embedding", chunk)[ids] >= p
-            x = x * (kept.to(x.dtype) / (1 - p))[..., None]
+        x = through(embedding, partial(_LookUp.apply, embedding.weight, embedding, self.context.reducer), ids)
+        p = self.encoder.encoder_dp.embed_p
+        if self.encoder.encoder_dp.training and p:
+            draws = self.context.uniform([embedding.num_embeddings], "embedding", chunk)
+            x = x * dropout_mask(draws[ids], p, x.dtype)[..., None]
         return x
 
     def finish(self) -> None:

@@ -6,43 +6,32 @@
 __all__ = ['MASKED', 'special_ids', 'MaskedLM', 'MaskedTransformer']
 
 # %% ../../nbs/api/models/masked.ipynb #b4315a04
-from typing import Any
 from collections.abc import Callable
-from fastai.data.core import DataLoaders
-from .family import Description
-from fastai.learner import Learner
-from ..data.streams import Masking
-from .family import ModelRequest
-from .pretrained import SavedByTransformers
-from .lstm_schedule import Stage
-from .family import Startable
-from .family import State
-from ..parallel.context import StepContext
-from ..data.streams import Stream
-from typing import TYPE_CHECKING
-from torch import Tensor
-from ..corpus.tokenizers.kinds import TextTokenizer
-from .family import TokenBody
-from .family import TokenFamily
-from .family import TokenOutput
-from .family import Traits
-from ..errors import UlmfitError
-from typing import cast
-from .pretrained import check_request
-from .lstm_schedule import epochs_for
-from .transformer import fit_to_corpus
-from .pretrained import is_encoder
-from .pretrained import is_transformer
-from .keyed import keyed
-from .pretrained import load_transformer
-from torch import nn
-from .pretrained import settings_of_start
-from .transformer import starting_transformer
+from typing import TYPE_CHECKING, Any, cast
+
 import torch
-from .transformer import transformer_learner
-from .keyed import try_out
-from .pretrained import weights_mark
+from fastai.data.core import DataLoaders
+from fastai.learner import Learner
+from torch import Tensor, nn
+
+from ..corpus.tokenizers.kinds import TextTokenizer
 from ..data.loaders import with_stream
+from ..data.streams import Masking, Stream
+from ..errors import UlmfitError
+from .family import Description, ModelRequest, Startable, TokenBody, TokenFamily, TokenOutput, Traits
+from .keyed import keyed, try_out
+from .lstm_schedule import Stage, epochs_for
+from ulmfit_dist.models.pretrained import (
+    SavedByTransformers,
+    check_request,
+    is_encoder,
+    is_transformer,
+    load_transformer,
+    settings_of_start,
+    weights_mark,
+)
+from .transformer import fit_to_corpus, starting_transformer, transformer_learner
+from ..parallel.context import StepContext
 
 # %% ../../nbs/api/models/masked.ipynb #9412547a
 if TYPE_CHECKING:
@@ -94,21 +83,14 @@ class MaskedLM(nn.Module):
         return self.hf(input_ids=ids, attention_mask=(ids != self.pad_id).long()).logits[:, len(self.opening) :]
 
 # %% ../../nbs/api/models/masked.ipynb #02ffde6a
-class _MaskedTokens:
-    state: State | None = None
-
-    def __init__(self, model: MaskedLM, context: StepContext) -> None:
-        self.model = model
-        self.context = context
+class _MaskedTokens(TokenBody):
+    model: MaskedLM
 
     def __call__(self, ids: Tensor, rows: slice) -> TokenOutput:
         with keyed(self.context, range(rows.start, rows.stop)):
             return TokenOutput(self.model.features(ids))
 
-    def finish(self) -> None:
-        pass
 
-# %% ../../nbs/api/models/masked.ipynb #583b6052
 class MaskedTransformer(SavedByTransformers, Startable[MaskedLM], TokenFamily[MaskedLM]):
     name = "masked"
     writes = False
@@ -122,7 +104,7 @@ class MaskedTransformer(SavedByTransformers, Startable[MaskedLM], TokenFamily[Ma
     def examine(self, model: MaskedLM, ids: Tensor, context: StepContext) -> Traits:
         return try_out(model, model.features, ids[:, :16], context)
 
-    def body(self, model: MaskedLM, context: StepContext, state: State | None) -> TokenBody:
+    def body(self, model: MaskedLM, context: StepContext) -> TokenBody:
         return _MaskedTokens(model, context)
 
     def decoder(self, model: MaskedLM) -> nn.Linear:

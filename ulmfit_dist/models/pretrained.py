@@ -203,7 +203,7 @@ def weights_mark(hf: "PreTrainedModel") -> str:
 class SavedByTransformers:
     "For a family whose model keeps a `transformers` model as `hf`, and whose bundles `from_pretrained` opens."
 
-    overlaps = True
+    overlaps = fuses_attention = True
 
     def open(self, description: Description) -> "PreTrainedModel":
         raise NotImplementedError

@@ -22,7 +22,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ..corpus.tokenizers.kinds import TextTokenizer
 from ..data.dataset import Labels
 from ..errors import UlmfitError
-from .family import Description, DocumentBody, ModelRequest, Startable, Traits
+from .family import Description, ModelRequest, Startable, Traits
 from .general import ModuleClassifier
 from .lora import add_adapters, merged, without_fixed
 from .lstm_schedule import Stage, epochs_for

@@ -8,7 +8,6 @@ __all__ = ['CausalLM', 'causal_groups', 'fit_to_corpus', 'transformer_learner', 
 # %% ../../nbs/api/models/transformer.ipynb #c481f872
 import inspect
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
@@ -20,11 +19,11 @@ from fastai.text.learner import LMLearner
 from torch import Tensor, nn
 
 from ..corpus.tokenizers.kinds import TextTokenizer
-from ..data.layout import seed_of
 from ..data.loaders import with_stream
 from ..data.streams import Blocks, Stream
 from ..errors import MismatchError, UlmfitError
-from .family import Description, ModelRequest, Startable, State, TokenBody, TokenFamily, TokenOutput
+from .family import Description, ModelRequest, Startable, TokenBody, TokenFamily, TokenOutput, Traits
+from .keyed import checkpoint_contexts, keyed, try_out
 from .lora import add_adapters, without_fixed
 from .lstm_schedule import Stage, epochs_for
 from ulmfit_dist.models.pretrained import (
@@ -40,8 +39,7 @@ from ulmfit_dist.models.pretrained import (
     positions_of,
 )
 from .transfer import check_same_text
-from ..parallel.context import StepContext
-from ..tensors import seeded
+from ..parallel.context import Cut, MaskKeys, StepContext
 
 # %% ../../nbs/api/models/transformer.ipynb #32a7ae6d
 if TYPE_CHECKING:
@@ -91,23 +89,14 @@ def fit_to_corpus(hf: "PreTrainedModel", vocab_size: int, seq_len: int, reserved
     grow_embedding(hf, vocab_size)
 
 # %% ../../nbs/api/models/transformer.ipynb #31d89635
-class _TransformerTokens:
-    state: State | None = None
-
-    def __init__(self, model: CausalLM, context: StepContext) -> None:
-        self.model = model
-        self.context = context
+class _TransformerTokens(TokenBody):
+    model: CausalLM
 
     def __call__(self, ids: Tensor, rows: slice) -> TokenOutput:
-        context = self.context
-        with seeded(seed_of(*context.key, "transformer", rows.start), context.device):
-            with context.autocast() if context.on_gpu else nullcontext():
-                features = self.model.features(ids)
-        features = features.to(context.half or features.dtype)
+        with keyed(self.context, range(rows.start, rows.stop), "transformer"):
+            features = self.model.features(ids)
+        features = features.to(self.context.half or features.dtype)
         return TokenOutput(features, features, features)
-
-    def finish(self) -> None:
-        pass
 
 
 class _CachedReader:
@@ -136,7 +125,7 @@ def transformer_learner(dls: DataLoaders, model: Any, request: ModelRequest, arg
     if request.lora:
         add_adapters(model.hf, blocks_of(model.hf), request.lora)
     if request.gradient_checkpointing:
-        model.hf.gradient_checkpointing_enable({"use_reentrant": False})
+        model.hf.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": checkpoint_contexts})
     learn = LMLearner(dls, model, alpha=0.0, beta=0.0, **{"splitter": causal_groups, "moms": (0.9,) * 3} | arguments)
     if request.freeze:
         learn.freeze()
@@ -166,6 +155,7 @@ def starting_transformer(
 class CausalTransformer(SavedByTransformers, Startable[CausalLM], TokenFamily[CausalLM]):
     name = "causal"
     format_version = 1
+    first_mask_keys = MaskKeys.MICRO_BATCH
 
     def owns(self, model: nn.Module) -> bool:
         return isinstance(model, CausalLM)
@@ -173,7 +163,13 @@ class CausalTransformer(SavedByTransformers, Startable[CausalLM], TokenFamily[Ca
     def stream(self, model: CausalLM) -> Stream:
         return Blocks
 
-    def body(self, model: CausalLM, context: StepContext, state: State | None) -> TokenBody:
+    def examine(self, model: CausalLM, ids: Tensor, context: StepContext) -> Traits:
+        if not model.training:
+            return Traits()
+        found = try_out(model, model.features, ids[:, :16], context)
+        return Traits(own_masks=found.own_masks, keyable=found.cut is Cut.ANY)
+
+    def body(self, model: CausalLM, context: StepContext) -> TokenBody:
         return _TransformerTokens(model, context)
 
     def decoder(self, model: CausalLM) -> nn.Linear:

@@ -4,27 +4,23 @@
 
 # %% auto #0
 __all__ = ['SILENCE', 'LONG_SILENCE', 'GRACE', 'TICK', 'follow_launcher', 'connect', 'Deadline', 'Watch', 'this_watch',
-           'watching', 'deadline']
+           'watching', 'deadline', 'no_deadline']
 
 # %% ../../nbs/api/parallel/watchdog.ipynb #231ad3df
-from collections.abc import Iterator
-from functools import cache
-from contextlib import contextmanager
-from dataclasses import dataclass
-import torch.distributed as dist
-from ..environment import global_rank
-from ..environment import master_address
 import os
-from ..environment import own_launcher
-import psutil
-from ..environment import restart_count
-from contextlib import suppress
 import sys
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from datetime import timedelta
-from ..environment import under_torchrun
-from ..environment import world_size
+from functools import cache
+
+import psutil
+import torch.distributed as dist
+
+from ..environment import global_rank, master_address, own_launcher, restart_count, under_torchrun, world_size
 
 # %% ../../nbs/api/parallel/watchdog.ipynb #f7119038
 SILENCE = 40.0  # Seconds without a heartbeat after which a training rank counts as gone
@@ -154,6 +150,17 @@ def deadline(seconds: float, reason: str) -> Iterator[None]:
     watch = this_watch()
     outer = watch.deadline
     watch.deadline = outer or Deadline(seconds, reason)
+    try:
+        yield
+    finally:
+        watch.deadline = outer
+
+
+@contextmanager
+def no_deadline() -> Iterator[None]:
+    "Suspend the deadline around this block, in which no collective is left waiting."
+    watch = this_watch()
+    outer, watch.deadline = watch.deadline, None
     try:
         yield
     finally:

@@ -53,8 +53,9 @@ class Classifier:
         self.models = [bundle.model().to(self.device) for bundle in self.bundles]
 
     def _logits(self, model: nn.Module, context: StepContext, ids: Tensor) -> Tensor:
-        body = self.family.body(model, context, ids)
-        found = body.head(body.forward(len(ids), 0))
+        body = self.family.body(model, context)
+        body.load(ids, len(ids), 0)
+        found = body.head(body.forward())
         return cast(Tensor, found[0] if isinstance(found, tuple) else found).reshape(len(ids), -1)
 
     @torch.no_grad()

@@ -96,9 +96,9 @@ class Resumable(TextCallback):
             return
         learn = self.learn
         agreed = saver.fit.workspace.reducer.agreed
-        saver.unproven = False
-        if learn.training:
-            self.history.add_step(getattr(learn, "smooth_loss", learn.loss), learn.opt.hypers[-1]["lr"])
+        saver.note_steps()
+        if not learn.training:
+            saver.unproven = False
         due = learn.training and self.every_steps and learn.train_iter % self.every_steps == 0
         if due or agreed.stop or agreed.save and learn.training:
             saver.save(learn.epoch, learn.iter + 1 if learn.training else saver.fit.step or len(learn.dls.train))

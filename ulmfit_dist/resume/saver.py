@@ -21,6 +21,7 @@ from ..environment import say
 from ..errors import DamagedError, MismatchError, differences
 from ..models.registry import family_of
 from ..parallel.group import on_main
+from ..parallel.watchdog import no_deadline
 from .checkpoint import Checkpoints, remove_checkpoint
 from .divergence import check_weights
 from .fit_settings import settings_of
@@ -103,6 +104,7 @@ class Saver:
     saved_at: float = field(default_factory=time.monotonic)
     ticked_at: float = field(default_factory=time.monotonic)
     unproven: bool = False  # Whether no loss has been seen yet from the newest checkpoint's weights
+    n_noted: int = 0  # How many of the recorder's losses the history has
     writer: Writer = field(default_factory=Writer)
 
     def skip(self, found: dict[str, Any]) -> None:
@@ -125,6 +127,7 @@ class Saver:
         del found["state"]["opt"]
         if position["rates"] != self.plan["rates"]:
             learn.opt.set_hyper("lr", rates)
+        self.n_noted = len(learn.recorder.losses)
         self.fit.epoch = position["epoch"]
         self.fit.step = position["step"]
         self.fit.validated = position.get("validated", False)
@@ -136,7 +139,9 @@ class Saver:
         say(f"Resuming fit {self.runner.fits} at epoch {position['epoch']}, step {position['step']}.")
 
     def save(self, epoch: int, step: int, finished: bool = False, validated: bool = False) -> None:
-        self.fit.workspace.reducer.asked.save = False
+        self.runner.catch_up()
+        self.note_steps()
+        self.fit.workspace.reducer.asked.save = self.fit.workspace.reducer.agreed.save = False
         now = settings_of(self.runner.learn)
         drifted = {name for name, value in self.plan["settings"].items() if now[name] != value}
         self.history.drifting = sorted(drifted.union(self.history.drifting))
@@ -155,13 +160,23 @@ class Saver:
             model = take_results(self.runner.learn) | {"history": asdict(self.history)}
             self.writer.write(write, dict(model=model, state=state))
 
-        on_main(self.runner.group, begin)
+        with no_deadline():  # A disk may be slow
+            on_main(self.runner.group, begin)
         self.note_saved(step == 0 or validated)
         self.saved_at = time.monotonic()
 
     def wait(self) -> None:
         "Until the newest checkpoint is on disk."
-        on_main(self.runner.group, self.writer.wait)
+        with no_deadline():
+            on_main(self.runner.group, self.writer.wait)
+
+    def note_steps(self) -> None:
+        "Add to the history the steps whose loss has arrived. On a GPU it comes a step late."
+        recorder = self.runner.learn.recorder
+        for loss, lr in zip(recorder.losses[self.n_noted :], recorder.lrs[self.n_noted :]):
+            self.history.add_step(loss, lr)
+            self.unproven = False
+        self.n_noted = len(recorder.losses)
 
     def note_saved(self, after_validation: bool) -> None:
         self.unproven = not (after_validation and len(self.runner.learn.dls.valid))
@@ -184,6 +199,7 @@ class Saver:
             self.fit.workspace.reducer.asked.save = True
 
     def record_epoch(self) -> None:
+        self.note_steps()
         recorder, fit = self.runner.learn.recorder, self.plan["fit"]
         if len(recorder.values) > sum(row["fit"] == fit for row in self.history.epochs):
             self.tick()

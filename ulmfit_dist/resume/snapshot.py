@@ -6,31 +6,27 @@
 __all__ = ['identity_of', 'take_results', 'restore_results', 'take_momentum', 'load_optimizer', 'restore_momentum']
 
 # %% ../../nbs/api/resume/snapshot.ipynb #689aa0cf
-from typing import Any
-from fastai.callback.progress import CSVLogger
 from collections import Counter
-from ..models.family import DocumentFamily
-from ..train.runner import FitState
 from collections.abc import Iterator
-from fastai.learner import Learner
-from ..train.optimizer import MOMENTS
-from fastai.learner import Metric
-from fastai.callback.fp16 import MixedPrecision
-from fastai.callback.schedule import ParamScheduler
-from ..train.runner import Runner
-from ..devices import T
-from torch import Tensor
-from fastai.callback.tracker import TrackerCallback
-from ..models.registry import family_of
-from ..storage import fingerprint
-from ..train.callbacks import last_of
-from ..tensors import load_weights
-from ..tensors import pack
-from ..parallel.group import sum_over
+from typing import Any
+
 import torch
-from ..tensors import unpack
-from ..tensors import weights_of
-from ..train.optimizer import whole_state
+from fastai.callback.fp16 import MixedPrecision
+from fastai.callback.progress import CSVLogger
+from fastai.callback.schedule import ParamScheduler
+from fastai.callback.tracker import TrackerCallback
+from fastai.learner import Learner, Metric
+from torch import Tensor
+
+from ..devices import T
+from ..models.family import DocumentFamily
+from ..models.registry import family_of
+from ..parallel.group import from_each, sum_over
+from ..storage import fingerprint
+from ..tensors import load_weights, pack, unpack, weights_of
+from ..train.callbacks import AccumulateGradients, last_of
+from ..train.optimizer import MOMENTS, whole_state
+from ..train.runner import FitState, Runner
 
 # %% ../../nbs/api/resume/snapshot.ipynb #e3d3a861
 def identity_of(learn: Learner) -> dict[str, Any]:
@@ -94,9 +90,16 @@ def _logs(runner: Runner) -> list[Any]:
     return [cb for cb in runner.learn.cbs if isinstance(cb, CSVLogger) and runner.group.rank == 0]
 
 
+def _planned_for(runner: Runner) -> list[object]:
+    "The settings under which a recorded plan still holds."
+    settings = last_of(runner.learn, AccumulateGradients)
+    device = next(runner.learn.model.parameters()).device.type
+    return [runner.group.world_size, device, getattr(settings, "micro_bs", None), getattr(settings, "max_memory", None)]
+
+
 def take_momentum(runner: Runner, mid_epoch: bool) -> dict[str, Any]:
     learn = runner.learn
-    state = runner.loop.carried.state if runner.loop and mid_epoch and learn.training else None
+    state = runner.loop.state if runner.loop and mid_epoch and learn.training else None
     rows = [sum_over(runner.group, t.clone()) for t in state or []]
     if (fit := runner.fit) and fit.paused_at is not None and mid_epoch:
         rows = fit.rows or []
@@ -109,6 +112,9 @@ def take_momentum(runner: Runner, mid_epoch: bool) -> dict[str, Any]:
         frozen_idx=getattr(learn.opt, "frozen_idx", 0),
         scaler=scaler and scaler.state_dict(),
         rows=rows,
+        first_masks=runner.first_masks,
+        plans=from_each(runner.group, fit.workspace.planner.record() if fit else None),
+        planned_for=_planned_for(runner),
         pct_train=learn.pct_train,
         train_iter=learn.train_iter,
         metrics=[_running(metric) for metric in learn.metrics] if learn.recorder.train_metrics else [],
@@ -139,8 +145,11 @@ def restore_momentum(runner: Runner, saved: dict[str, Any], fit: FitState | None
     learn = runner.learn
     load_optimizer(learn, saved["opt"], shared_out=bool(runner.fit and runner.fit.workspace.shares))
     learn.opt.frozen_idx = saved["frozen_idx"]
+    runner.first_masks = saved.get("first_masks", True)
     if fit is None:
         return
+    if saved.get("planned_for") == _planned_for(runner):
+        fit.workspace.planner.resume(saved["plans"][runner.group.rank])
     fit.rows = _placed(saved["rows"], learn)
     learn.train_iter = saved["train_iter"]
     if saved["scaler"] and last_of(learn, MixedPrecision) and learn.scaler.is_enabled():

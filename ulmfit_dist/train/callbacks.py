@@ -87,7 +87,7 @@ class ChunkedLoss(TextCallback):
 
     def __init__(
         self,
-        chunk_size: int | None = None,  # Tokens in a chunk; by default what keeps its logits within 64 MB
+        chunk_size: int | None = None,  # Tokens in a chunk; by default 64 MB of logits, or more on a GPU with room
     ) -> None:
         if chunk_size is not None:
             check_positive(chunk_size=chunk_size)

@@ -6,17 +6,18 @@
 __all__ = ['MOMENTUM', 'SIZE', 'orthogonalised', 'Muon']
 
 # %% ../../nbs/api/train/muon.ipynb #c98cf2b6
-from fastai.callback.training import GradientClip
-from .optimizer import NO_ROOM
-from torch import Tensor
-from .callbacks import TextCallback
-from ..models.family import TokenFamily
-from ..errors import UlmfitError
-from ..models.registry import family_of
-from ..devices import give_up
 from functools import partial
-from ..devices import retried
+
 import torch
+from fastai.callback.training import GradientClip
+from torch import Tensor
+
+from ..devices import give_up, retried
+from ..errors import UlmfitError
+from ..models.family import TokenFamily
+from ..models.registry import family_of
+from .callbacks import TextCallback
+from .optimizer import NO_ROOM
 
 # %% ../../nbs/api/train/muon.ipynb #09823383
 def orthogonalised(matrix: Tensor) -> Tensor:
@@ -59,6 +60,13 @@ class Muon(TextCallback):
         for group, hyper in zip(opt.param_lists, opt.hypers):
             for p in (p for p in group if p in matrices and p.grad is not None):
                 state, lr = opt.state[p], float(hyper["lr"])
-                state["muon"], update = retried(partial(_direction, p.grad, state.get("muon", 0.0)), give_up(NO_ROOM))
-                p.mul_(1 - lr * hyper.get("wd", 0.0)).sub_(update, alpha=lr * SIZE * max(p.shape) ** 0.5)
+                momentum, update = retried(partial(_direction, p.grad, state.get("muon", 0.0)), give_up(NO_ROOM))
+                decay = 1 - lr * hyper.get("wd", 0.0)
+                if "found_inf" in vars(opt):  # Only the device knows yet whether this fp16 step is to be skipped
+                    skips = opt.found_inf > 0
+                    momentum = torch.where(skips, state.get("muon", 0.0), momentum)
+                    update = update.masked_fill_(skips, 0)
+                    decay = torch.where(skips, 1.0, decay)
+                state["muon"] = momentum
+                p.mul_(decay).sub_(update, alpha=lr * SIZE * max(p.shape) ** 0.5)
                 p.grad = None  # So that the optimizer passes it over
