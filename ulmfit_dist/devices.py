@@ -7,22 +7,20 @@ __all__ = ['T', 'local_device', 'supported', 'remedy', 'has_bf16_lstm', 'precisi
            'is_out_of_memory', 'retried', 'give_up']
 
 # %% ../nbs/api/devices.ipynb #9d7c4165
-from collections.abc import Callable
-from pathlib import Path
-from collections.abc import Sequence
-from typing import TypeVar
-from .errors import UlmfitError
-from functools import cache
-from fastcore.basics import defaults
 import gc
-from .environment import local_rank
-from .environment import local_world_size
-from .environment import may_have_own_gpus
-import psutil
 import re
-from .environment import say
 import sys
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
+
+import psutil
 import torch
+from fastcore.basics import defaults
+
+from .environment import local_rank, local_world_size, may_have_own_gpus, say
+from .errors import UlmfitError
 
 # %% ../nbs/api/devices.ipynb #c470d0dd
 @cache
@@ -73,9 +71,10 @@ def has_bf16_lstm(capability: tuple[int, int]) -> bool:
     return capability >= (8, 0) and (torch.backends.cudnn.version() or 0) >= 91300
 
 
-def precision_for(capability: tuple[int, int]) -> str:
-    "The fastest precision that such a card has for an LSTM."
-    return "bf16" if has_bf16_lstm(capability) else "fp16" if capability >= (7, 0) else "fp32"
+def precision_for(capability: tuple[int, int], is_lstm: bool = True) -> str:
+    "The fastest precision that such a card has for an LSTM, or for a transformer."
+    has_bf16 = has_bf16_lstm(capability) if is_lstm else capability >= (8, 0)
+    return "bf16" if has_bf16 else "fp16" if capability >= (7, 0) else "fp32"
 
 # %% ../nbs/api/devices.ipynb #fb1a85a2
 def trouble_with(device: torch.device) -> str | None:

@@ -212,7 +212,7 @@ class Family(Generic[M]):
     overlaps = False  # Whether one backward pass adds to each gradient once, so that it can be sent on arrival
     captures = False  # Whether its body can be recorded in a CUDA graph
     fuses_attention = False  # Whether on a GPU it keeps fused attention, whose dropout follows the micro-batch
-    first_mask_keys = MaskKeys.ROW_GENERATOR  # In runs whose checkpoints do not say
+    first_mask_keys = MaskKeys.ROW_GENERATOR  # In a run that began in checkpoint format 1
     is_opaque = False  # Whether all that is known of the model is what calling it shows
 
     def owns(self, model: nn.Module) -> bool:
@@ -220,6 +220,9 @@ class Family(Generic[M]):
 
     def attach(self, model: M, pad_id: int | None) -> None:
         "Ready `model` for this package's steps, on loaders that pad with `pad_id`; or refuse it."
+
+    def as_first_run(self, model: M) -> None:
+        "Give `model` the defaults with which a run in checkpoint format 1 began."
 
     def examine(self, model: M, ids: Tensor, context: StepContext) -> Traits:
         return Traits()

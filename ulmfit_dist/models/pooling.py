@@ -41,13 +41,13 @@ def window_start(length: int, seq_len: int, max_len: int | None) -> int:
     return min(skipped, (length - 1) // seq_len) * seq_len
 
 # %% ../../nbs/api/models/pooling.ipynb #9c86f589
-CALL = 128  # About the tokens that a CPU could read in the time that one more call of the LSTM costs
+CALL = 160  # About the tokens that a CPU could read in the time that one more call of the LSTM costs
 MAX_CHUNKS = 32  # Of the documents of a static step
 
 
 def parted_by_length(lengths: np.ndarray, seq_len: int) -> list[slice]:
     "The rows with the falling `lengths` as one run, or as two if that saves enough padding."
-    cuts = [at for at in range(16, len(lengths), 16) if lengths[at] < seq_len]  # Few shapes: each costs a kernel
+    cuts = [at for at in range(8, len(lengths), 8) if lengths[at] < seq_len]  # Few shapes: each costs a kernel
     saved = {at: (len(lengths) - at) * (min(lengths[0], seq_len) - lengths[at]) for at in cuts}
     at = max(saved, key=saved.__getitem__, default=0)
     return [slice(0, at), slice(at, None)] if saved.get(at, 0) > CALL else [slice(None)]

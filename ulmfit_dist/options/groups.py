@@ -74,7 +74,11 @@ class Training(Options):
     balance: bool = option(
         False, "weight the loss so that every class counts the same", SWITCH, only=("classify", "fit")
     )
-    precision: str = option("fp32", "fp32, fp16 or bf16", one_of("fp32", "fp16", "bf16"))
+    precision: str = option(
+        "auto",
+        "fp32, fp16 or bf16; auto is the quickest that the card has, and fp32 on a CPU",
+        one_of("auto", "fp32", "fp16", "bf16"),
+    )
     fast: bool | None = option(
         None, "train the language model on a sampled softmax; fit does by default", SWITCH, only=("lm", "fit")
     )

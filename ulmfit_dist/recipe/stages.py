@@ -27,6 +27,7 @@ from ..corpus.store import NO_TEXTS, Corpus, lacks_record, unseen_rows
 from ..data.dataset import Labels
 from ..data.loaders import clas_dls, lm_dls
 from ..data.texts import Texts, as_corpus
+from ..devices import precision_for
 from ..environment import is_main, say
 from ..errors import DivergedError, UlmfitError
 from ..learner import clas_learner, fit_slanted, head_shape, lm_learner, with_head_of
@@ -36,6 +37,7 @@ from ..models.lstm_schedule import MANY, Stage, fitted, head_width
 from ..models.registry import family_of, starter
 from ..options.fields import keywords
 from ..options.groups import Training
+from ..parallel.group import from_each
 from .calibration import calibrate
 from .extending import added_stages, gentler, settle_epochs
 from ..resume.handoff import EncoderHandoff, labels_learned
@@ -67,6 +69,15 @@ def _schedule(run: Run, data: str, stages: list[Stage]) -> list[Stage]:
     return [Stage(**stage) for stage in run.choose(f"schedule for {data}", [asdict(stage) for stage in stages])]
 
 # %% ../../nbs/api/recipe/stages.ipynb #98710cda
+def _precision(learn: Learner, run: Run) -> str:
+    "What `auto` means in this run: the quickest that every rank's device had when the stage began."
+    device = torch.device(learn.dls.device)
+    found = "fp32"
+    if device.type == "cuda" and run.record:  # A run without a record began in fp32
+        found = precision_for(torch.cuda.get_device_capability(device), family_of(learn).is_fastai)
+    return run.choose("precision", min(from_each(run.group, found), key=["fp32", "fp16", "bf16"].index))
+
+
 def _fit_stages(learn: Learner, stages: list[Stage], run: Run, training: Training, rate_flag: str) -> Result:
     "Fit `stages` in turn, resumably, and give the bundle's path with the metrics of the epoch that it holds."
     folder = run.folder
@@ -79,8 +90,9 @@ def _fit_stages(learn: Learner, stages: list[Stage], run: Run, training: Trainin
     to_terminal(learn).add_cbs([resumable, EncoderHandoff(folder / "bundle", monitor)])
     if training.validate_every:
         learn.add_cb(ValidateEvery(training.validate_every))
-    if training.precision != "fp32":
-        getattr(learn, f"to_{training.precision}")()
+    precision = _precision(learn, run) if training.precision == "auto" else training.precision
+    if precision != "fp32":
+        getattr(learn, f"to_{precision}")()
     fit = partial(fit_slanted, learn) if training.schedule == "slanted" else learn.fit_one_cycle
     try:
         with learn.distrib_ctx(), redirect_stdout(sys.stderr), ExitStack() as stack:

@@ -35,7 +35,7 @@ from ulmfit_dist.storage import (
 from ..tensors import load_tensors, pack, save_tensors, unpack
 
 # %% ../../nbs/api/resume/checkpoint.ipynb #74778be0
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KEEP = 2
 
 

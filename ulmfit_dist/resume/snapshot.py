@@ -112,7 +112,7 @@ def take_momentum(runner: Runner, mid_epoch: bool) -> dict[str, Any]:
         frozen_idx=getattr(learn.opt, "frozen_idx", 0),
         scaler=scaler and scaler.state_dict(),
         rows=rows,
-        first_masks=runner.first_masks,
+        began_in=runner.began_in,
         plans=from_each(runner.group, fit.workspace.planner.record() if fit else None),
         planned_for=_planned_for(runner),
         pct_train=learn.pct_train,
@@ -145,7 +145,9 @@ def restore_momentum(runner: Runner, saved: dict[str, Any], fit: FitState | None
     learn = runner.learn
     load_optimizer(learn, saved["opt"], shared_out=bool(runner.fit and runner.fit.workspace.shares))
     learn.opt.frozen_idx = saved["frozen_idx"]
-    runner.first_masks = saved.get("first_masks", True)
+    runner.began_in = saved.get("began_in", 1)
+    if runner.began_in == 1:
+        family_of(learn).as_first_run(learn.model)
     if fit is None:
         return
     if saved.get("planned_for") == _planned_for(runner):

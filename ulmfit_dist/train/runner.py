@@ -105,7 +105,7 @@ class Runner:
         self.fit: FitState | None = None
         self.loop: Loop | None = None
         self.lone: State | None = None  # Between calls of `one_batch` outside any loop
-        self.first_masks = False  # Whether it has resumed a run that has its family's `first_mask_keys`
+        self.began_in = 2  # The checkpoint format in which its run began, whose defaults it keeps
         self.listeners: dict[object, list[Callback]] = {}  # By event, for as long as the callbacks stay the same
 
     @property
@@ -225,7 +225,7 @@ def run_step(runner: Runner, loop: Loop) -> None:
     "One batch, with fastai's events."
     learn, fit, workspace = runner.learn, runner.fit, loop.workspace
     key = (seed_of_loader(learn.dl), runner.fits, getattr(learn, "epoch", 0), learn.iter)
-    step = step_for(learn, workspace, key, loop.layout or Layout(), runner.first_masks)
+    step = step_for(learn, workspace, key, loop.layout or Layout(), runner.began_in == 1)
     training = step.context.training
     is_first = bool(fit and training and not fit.announced)
     if fit and is_first:

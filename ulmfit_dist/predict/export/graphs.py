@@ -84,14 +84,20 @@ def _window_starts(graph: Graph, lengths: str, seq_len: int, max_len: int | None
     return graph("Mul", graph("Min", skipped, graph("Div", graph("Sub", lengths, 1), seq_len)), seq_len)
 
 
-def _pooled(graph: Graph, states: str, last: str, starts: str, lengths: str) -> str:
+def _pooled(graph: Graph, states: str, last: str, starts: str, lengths: str, width: int) -> str:
     places = graph("Unsqueeze", graph("Range", 0, graph("Gather", graph("Shape", "ids"), 1), 1), [1])
     inside = graph("And", graph("GreaterOrEqual", places, starts), graph("Less", places, lengths))
     inside = graph("Unsqueeze", graph("Cast", inside, to=TensorProto.FLOAT), [2])
     lowered = graph("Add", states, graph("Mul", graph("Sub", inside, 1.0), 2.0))  # An LSTM's outputs lie within ±1
     highest = graph("ReduceMax", lowered, axes=[0], keepdims=0)
     total = graph("ReduceSum", graph("Mul", states, inside), [0], keepdims=0)
-    return graph("Concat", last, highest, graph("Div", total, graph("ReduceSum", inside, [0], keepdims=0)), axis=1)
+    count = graph("ReduceSum", inside, [0], keepdims=0)
+    # With what `pool` brings of the earlier pieces of a long document: the highest states, their sum, and their count
+    pool = graph.constant([[-1.0] * width + [0.0] * (width + 1)], "pool")
+    earlier = [graph("Slice", pool, [at], [at + width], [1]) for at in (0, width, 2 * width)]
+    highest, total, count = map(graph, ["Max", "Add", "Add"], [highest, total, count], earlier)
+    graph.several("Concat", ["next_pool"], highest, total, count, axis=1)
+    return graph("Concat", last, highest, graph("Div", total, count), axis=1)
 
 
 def _head(graph: Graph, layer: nn.Module, x: str) -> str:
@@ -117,12 +123,16 @@ def write_lstm(model: SequentialRNN, pad_id: int, file: Path) -> None:
     is_token = graph("Cast", graph("Not", graph("Equal", "ids", pad_id)), to=TensorProto.INT64)
     lengths = graph("Max", graph("ReduceSum", is_token, [1], keepdims=0), 1)
     states, last = _lstm_layers(graph, model[0].module, lengths)
-    pooled = _pooled(graph, states, last, _window_starts(graph, lengths, model[0].bptt, model[0].max_len), lengths)
+    starts = _window_starts(graph, lengths, model[0].bptt, model[0].max_len)
+    pooled = _pooled(graph, states, last, starts, lengths, model[0].module.emb_sz)
     graph.several("Identity", ["logits"], _head(graph, model[1].layers, pooled))
-    floats = {"state": ["state_rows", "width"], "logits": ["rows", "classes"], "next_state": ["rows", "width"]}
-    state, *outputs = (helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name, shape in floats.items())
+    floats = {"state": ["state_rows", "width"], "pool": ["pool_rows", "pool_width"], "logits": ["rows", "classes"]}
+    floats |= {"next_state": ["rows", "width"], "next_pool": ["rows", "pool_width"]}
+    state, pool, *outputs = (
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name, shape in floats.items()
+    )
     ids = helper.make_tensor_value_info("ids", TensorProto.INT64, ["rows", "tokens"])
-    whole = helper.make_graph(graph.nodes, "AWD-LSTM", [ids, state], outputs, graph.constants)
+    whole = helper.make_graph(graph.nodes, "AWD-LSTM", [ids, state, pool], outputs, graph.constants)
     onnx.save(helper.make_model(whole, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION), file)
 
 # %% ../../../nbs/api/predict/export/graphs.ipynb #eebc2835
