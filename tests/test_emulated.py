@@ -1,7 +1,11 @@
 "The CUDA paths, on a device that is emulated."
 
+import io
 import json
+import re
+import sys
 import warnings
+from contextlib import redirect_stderr
 
 import emulated
 import pytest
@@ -10,6 +14,7 @@ from fastai.text.all import Callback, GradientClip, top_k_accuracy
 from harness import SMALL, cli, flat, gap, on_the_device, recorded, small_lm, steps, weather
 
 from ulmfit_dist.all import EncoderHandoff, Muon, Resumable, SampledSoftmax, generate, lm_dls, lm_learner, predict_texts
+from ulmfit_dist.cli import main
 
 
 def test_it_refuses_what_cuda_would_and_counts_waits():
@@ -67,20 +72,38 @@ def test_training_and_resuming_give_the_cpus_losses(corpus, bpe_corpus, tiny_gpt
     )
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("precision", ["", "--precision fp16"])
 def test_the_commands(precision):
     def work():
         weather(100)
         result = json.loads(
             cli(
                 "fit t.csv r --size tiny --lm-epochs 1 --epochs 3 --bidirectional --teacher none --valid-pct 0.1 "
-                f"--workers 1 --precision {precision}"
+                f"--workers 1 {precision}"
             )
         )
         return result["accuracy"], len(cli("predict r t.csv").splitlines()), cli("inspect r")
 
     accuracy, n_lines, review = on_the_device(work)
     assert accuracy >= 0.5 and n_lines == 100 and "unigram" in review
+
+
+def test_auto_precision_follows_the_card_and_a_run_keeps_its_own():
+    weather(20)
+    cli("prepare t.csv c --workers 1")
+
+    def precision_on(capability, run, epochs=1):
+        emulated.gpu.capability = capability
+        with redirect_stderr(said := io.StringIO()):
+            main(f"classify c {run} --size tiny --epochs {epochs}".split())
+        return re.findall(r"at a time, in (\w+)", said.getvalue())[-1]
+
+    def work():
+        sys.modules["torch.backends.cudnn"].version = lambda: 91300
+        found = [precision_on(card, f"r{card[0]}") for card in [(6, 1), (7, 5), (8, 6)]]
+        return [*found, precision_on((8, 6), "r7", epochs=2)]
+
+    assert on_the_device(work) == ["float32", "float16", "bfloat16", "float16"]
 
 
 def test_bf16_before_ampere_names_fp16(corpus):

@@ -1,9 +1,8 @@
-"Against the first release itself, taken from git: its names and flags still work, and its numbers are ours."
+"Against the first release itself, taken from git: its names and flags still work."
 
 import json
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 from harness import ROOT, python
@@ -43,26 +42,3 @@ def test_every_name_argument_and_flag_is_still_there(release):
     for name, old in old_names.items():
         positional = [parameter for parameter in old if parameter[1] != "KEYWORD_ONLY"]
         assert names[name][: len(positional)] == positional and all(parameter in names[name] for parameter in old), name
-
-
-def numbers(procs, env=None):
-    out = python(
-        "-m", "fastai.launch", "--procs", procs, ROOT / "tests/scripts/same_numbers.py", env=env, timeout=500
-    ).stdout
-    return json.loads(out.splitlines()[-1])
-
-
-@pytest.mark.slow
-def test_losses_weights_and_optimizer_state_are_the_same_to_the_bit(release):
-    "On one process. Several add their gradients in another order than the release did; test_layouts.py has those."
-    assert len(expected := numbers(1, release)) == 12 and numbers(1) == expected
-
-
-@pytest.mark.slow
-def test_one_other_seed_string_fails_that_comparison(release):
-    file = Path(shutil.copytree(ROOT / "ulmfit_dist", "planted/ulmfit_dist"), "train/document_task.py")
-    file.write_text(file.read_text().replace('"head")', '"heads")'))
-    expected, found = numbers(1, release), numbers(1, {"PYTHONPATH": str(Path("planted").absolute())})
-    assert {name for name in expected if found[name] != expected[name]} == {
-        name for name in expected if "classifier" in name
-    }

@@ -77,6 +77,15 @@ def test_an_interrupted_run_of_the_first_release_ends_as_it_would_have(samples, 
     assert "gone" not in cli(f"inspect {name}") or name != "fit"
 
 
+@pytest.mark.parametrize("generation", [2, 3])
+@pytest.mark.parametrize("name", ["lstm", "module"])
+def test_an_interrupted_classifier_keeps_its_window_and_masks_and_ends_as_it_would_have(generation, name, capsys):
+    shutil.copytree(ROOT / f"tests/formats/{generation}/interrupted", ".", dirs_exist_ok=True)
+    loss = runpy.run_path(ROOT / "tests/scripts/interrupted.py")["finish"](name, name)
+    assert loss == pytest.approx(json.loads(Path("expected.json").read_text())[name], rel=1e-4)
+    assert "at epoch 0, step 2" in capsys.readouterr().err
+
+
 def test_a_fit_of_the_first_release_keeps_its_corpora_when_refused(samples):
     before = contents("fit/corpora")
     with pytest.raises(UlmfitError, match="trained on other text"):

@@ -5,15 +5,23 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness import ROOT, python
+from harness import ROOT, on_the_device, python
+
+from ulmfit_dist.cli import trials
 
 
 def test_it_holds_on_a_cpu_and_names_what_it_skipped():
     done = python("-m", "ulmfit_dist.cli", "doctor", "--selftest", "--json", timeout=580)
     record = json.loads(done.stdout)
     print(done.stderr, record["seconds"])
-    assert [check["name"] for check in record["checks"] if not check["passed"]] == ["Several GPUs over NCCL"]
-    assert len(record["checks"]) == 9 and "Skipped: Several GPUs" in record["verdict"] and record["torch"]
+    skipped = ["Several GPUs over NCCL", "CUDA graphs against eager steps"]
+    assert [check["name"] for check in record["checks"] if not check["passed"]] == skipped
+    assert len(record["checks"]) == 11 and "Skipped: Several GPUs" in record["verdict"] and record["torch"]
+
+
+def test_its_trial_of_graphs_replays_both_models():
+    found = on_the_device(lambda: trials.graphs())
+    assert found["replayed"] == found["eager"] and min(found["replays"]) > 10
 
 
 @pytest.mark.slow

@@ -14,14 +14,14 @@ def learner(corpus, model, seq_len=32, **kwargs):
     return recorded(lm_learner(lm_dls(corpus, 7, seq_len), start_from=f"hf:{model}", **kwargs))
 
 
-def test_layouts_agree_without_dropout_or_a_row_at_a_time(bpe_corpus, tiny_gpt2):
-    def work(micro_bs, checkpointing):
-        plain = learner(bpe_corpus, tiny_gpt2, config=NO_DROPOUT, micro_bs=micro_bs)
-        by_row = learner(bpe_corpus, tiny_gpt2, micro_bs=1, gradient_checkpointing=checkpointing)
-        return steps(plain, 8) + steps(by_row, 8)
+def test_layouts_and_recomputing_agree_with_dropout(bpe_corpus, tiny_gpt2):
+    def work(micro_bs, checkpointing, config=None):
+        options = dict(micro_bs=micro_bs, gradient_checkpointing=checkpointing, config=config)
+        return steps(learner(bpe_corpus, tiny_gpt2, **options), 8)
 
     expected = work(None, False)
-    assert gap(expected[:8], expected[8:]) > 1e-4 and gap(on_ranks(2, work, 2, True)[0], expected) < 1e-5
+    assert gap(work(None, False, NO_DROPOUT), expected) > 1e-4
+    assert gap(work(3, False), expected) < 1e-5 and gap(on_ranks(2, work, 2, True)[0], expected) < 1e-5
 
 
 def test_gradients_are_those_of_transformers(bpe_corpus, tiny_gpt2):

@@ -53,15 +53,15 @@ def assert_as_bundle(bundle, command=(sys.executable, "-c", WITHOUT_TRAINING)):
             assert found[name] == (pytest.approx(value, rel=1e-4, abs=1e-4) if value and is_number else value)
 
 
-def lstm_with(tok):
+def lstm_with(tok, max_len=40):
     corpus = prepare_corpus(docstrings(per_library=40), f"{tok}-corpus", tok=tok, max_vocab=500, workers=1)
-    steps(learn := small_classifier(corpus), 12)
+    steps(learn := small_classifier(corpus, max_len=max_len), 12)
     return bundle_from(learn)
 
 
-@pytest.mark.parametrize("tok", ["spacy", "sentencepiece", "bpe"])
-def test_each_tokenizer(tok):
-    export_onnx(bundle := lstm_with(tok), "out")
+@pytest.mark.parametrize("tok, max_len", [("spacy", 40), ("sentencepiece", 40), ("bpe", None)])
+def test_each_tokenizer_with_a_window_and_without(tok, max_len):
+    export_onnx(bundle := lstm_with(tok, max_len), "out")
     assert_as_bundle(bundle)
 
 

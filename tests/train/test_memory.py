@@ -173,6 +173,14 @@ class TestOnCuda:
         whole, cut = (SMALL[kind](corpus, micro_bs=micro_bs) for micro_bs in (None, 3))
         assert gap(steps(whole, 20, 1e-3), steps(cut, 20, 1e-3)) < 1e-4 and next(cut.model.parameters()).is_cuda
 
+    @pytest.mark.parametrize("kind", SMALL)
+    def test_graphs_replay_the_eager_steps(self, corpus, kind, monkeypatch, capsys):
+        options = {"max_len": None} if kind == "classifier" else {}
+        replayed = steps(SMALL[kind](corpus, **options).to_fp16(), 60, 1e-3)
+        monkeypatch.setenv("ULMFIT_DIST_GRAPHS", "0")
+        assert gap(replayed, steps(SMALL[kind](corpus, **options).to_fp16(), 60, 1e-3)) < 1e-4
+        assert "without a CUDA graph" not in capsys.readouterr().err
+
     def test_without_dropout_it_is_the_cpus_result(self, corpus):
         on_gpu, on_cpu = (SMALL["lm"](corpus, drop_mult=0) for _ in range(2))
         on_cpu.dls.cpu()

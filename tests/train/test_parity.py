@@ -24,7 +24,7 @@ from fastai.text.all import (
 )
 from harness import MICRO, flat, gap, recorded, small_classifier
 
-from ulmfit_dist.all import AccumulateGradients, ChunkedLoss, lm_dls
+from ulmfit_dist.all import AccumulateGradients, ChunkedLoss, Predictor, bundle_from, clas_dls, clas_learner, lm_dls
 from ulmfit_dist.parallel.context import StepContext
 from ulmfit_dist.train.runner import runner_of
 
@@ -91,6 +91,13 @@ class Reweigh(Callback):
             self.learn.loss_grad = 3 * self.loss_grad + sum(p.square().sum() for p in self.model.parameters()) / 100
 
 
+def test_parameters_that_lie_transposed_in_memory(lm):
+    model, batches = lm
+    for parameter in model[0].rnns[0].parameters():
+        parameter.data = parameter.data.t().contiguous().t()
+    assert_same(*both(model, batches, [ChunkedLoss()]))
+
+
 def test_a_callback_that_changes_the_loss(lm):
     assert_same(*both(*lm, [ChunkedLoss()], lr=0.3, extra=lambda: [Reweigh()], opt_func=partial(SGD, mom=0.9)))
 
@@ -136,3 +143,13 @@ def test_a_prediction_is_stock_fastais_for_the_document_alone(corpus):
     assert gap(learn.get_preds(dl=learn.dls.test_dl(texts))[0], expected) < 1e-6
     assert gap(learn.get_preds(dl=learn.dls.test_dl(texts[::-1], bs=4))[0].flip(0), expected) < 1e-6
     assert gap(torch.stack([learn.predict(text)[2] for text in texts]), expected) < 1e-6
+
+
+def test_by_default_the_opening_of_a_long_document_counts(corpus):
+    def opening_moves(**options):
+        predictor = Predictor(bundle_from(clas_learner(clas_dls(corpus), config=MICRO, **options)))
+        rest = " return the value" * 600
+        first, second = predictor.predict([f"close the socket{rest}", f"format a record{rest}"])
+        return first["probability"] != second["probability"]
+
+    assert opening_moves() and not opening_moves(max_len=1440)

@@ -13,6 +13,7 @@ from fastai.text.all import FocalLossFlat, GradientClip, LabelSmoothingCrossEntr
 from harness import MICRO, flat, gap, recorded, small_classifier, small_lm
 
 from ulmfit_dist.all import ChunkedLoss, Muon, SampledSoftmax, lm_dls, lm_learner, prepare_corpus
+from ulmfit_dist.data.layout import seed_of
 
 
 def made_up_corpus(folder):
@@ -77,3 +78,9 @@ def made_up(tmp_path_factory):
 def test_the_losses_are_those_of_the_release(made_up, name):
     expected = json.loads(Path(__file__).with_name("stored_losses.json").read_text())[name]
     assert gap(numbers_of(CASES[name](made_up)), expected) < 5e-7  # fastai rounds a classifier's loss to float32
+
+
+def test_one_other_seed_string_fails_that_comparison(made_up, monkeypatch):
+    monkeypatch.setattr("ulmfit_dist.train.document_step.seed_of", lambda *key: seed_of(*key, "s"))
+    with pytest.raises(AssertionError):
+        test_the_losses_are_those_of_the_release(made_up, "classifier")

@@ -6,29 +6,27 @@
 __all__ = ['PARTS', 'Check', 'format_check', 'TrialError', 'run_selftest']
 
 # %% ../../nbs/api/cli/selftest.ipynb #6f69821a
-from typing import Any
-from collections.abc import Callable
-from collections.abc import Iterator
-from ..environment import NO_GPUS
-from pathlib import Path
-from dataclasses import asdict
-from dataclasses import dataclass
-from .doctor import describe_machine
 import json
 import math
-import numpy as np
 import os
 import platform
-from ..storage import read_json
-from dataclasses import replace
-from ..options.fields import show_size
 import subprocess
-from contextlib import suppress
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
-from ..environment import without_job
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .doctor import describe_machine
+from ..environment import NO_GPUS, without_job
+from ..options.fields import show_size
+from ..storage import read_json
 
 # %% ../../nbs/api/cli/selftest.ipynb #dccee076
 @dataclass
@@ -76,9 +74,10 @@ def _trial(folder: Path, name: str, *arguments: object, procs: int = 1, cpu: boo
 # %% ../../nbs/api/cli/selftest.ipynb #5913f222
 def _steps(folder: Path, n_gpus: int) -> Iterator[Check]:
     alone = _trial(folder, "one_process")
-    yield _compared("The step against stock fastai", alone["stock"][1], alone["stock"][0], 1e-4)
-    yield _compared("Micro-batches", alone["micro"], alone["whole"], 1e-3)
-    yield _compared("Recovery from running out of memory", alone["short"], alone["whole"], 1e-3)
+    limit = 5e-3 if n_gpus else 1e-3  # cuDNN multiplies in TF32 by default, as it will in your runs
+    yield _compared("The step against stock fastai", alone["stock"][1], alone["stock"][0], limit / 10)
+    yield _compared("Micro-batches", alone["micro"], alone["whole"], limit)
+    yield _compared("Recovery from running out of memory", alone["short"], alone["whole"], limit)
     for precision in "fp16", "bf16":
         if alone[precision] is None:
             yield Check(precision, None, None, "this GPU does not have it")
@@ -93,7 +92,7 @@ def _steps(folder: Path, n_gpus: int) -> Iterator[Check]:
     expected = _trial(folder, "several_processes", cpu=True) if n_gpus == 1 else alone["whole"]
     found = _trial(folder, "several_processes", procs=max(2, n_gpus), cpu=n_gpus < 2)
     yield _compared(
-        f"One process against {max(2, n_gpus)} on {'GPUs' if n_gpus > 1 else 'the CPU'}", found, expected, 1e-3
+        f"One process against {max(2, n_gpus)} on {'GPUs' if n_gpus > 1 else 'the CPU'}", found, expected, limit
     )
 
 # %% ../../nbs/api/cli/selftest.ipynb #76f5d55b
@@ -114,7 +113,25 @@ def _memory(folder: Path, n_gpus: int) -> Iterator[Check]:
     yield Check("Memory", 0.4 <= ratio <= 1.1, ratio, detail)
 
 
-PARTS = {"Training": _steps, "Kill and resume": _resuming, "Memory": _memory}
+def _graphs(folder: Path, n_gpus: int) -> Iterator[Check]:
+    name = "CUDA graphs against eager steps"
+    if not n_gpus:
+        yield Check(name, None, None, "there is no GPU")
+        return
+    found = _trial(folder, "graphs")
+    check = _compared(name, found["replayed"], found["eager"], 1e-4)
+    yield check if all(found["replays"]) else replace(check, passed=False, detail="a step could not be captured")
+
+
+def _speed(folder: Path, n_gpus: int) -> Iterator[Check]:
+    "A figure to read. It cannot fail, since another program may be using the machine."
+    found = _trial(folder, "speed")
+    ratio = found["stock"] / found["ours"]
+    step = f"{1000 * found['ours']:.0f} ms a step of a {found['size']} language model in {found['precision']}"
+    yield Check("Speed", True, ratio, f"{step}, {ratio:.1f} times the speed of stock fastai")
+
+
+PARTS = {"Training": _steps, "CUDA graphs": _graphs, "Speed": _speed, "Kill and resume": _resuming, "Memory": _memory}
 
 # %% ../../nbs/api/cli/selftest.ipynb #8e9fcc74
 def run_selftest(report: Callable[[Check], None]) -> dict[str, Any]:

@@ -108,7 +108,7 @@ class _LSTM(Startable):
         return architecture(weights_of(encoder_of(model)))
 
     def describe(self, model: SequentialRNN) -> dict[str, Any]:
-        return self.identity(model) | {"pad_token": encoder_of(model).pad_token}
+        return architecture(weights_of(encoder_of(model))) | {"pad_token": encoder_of(model).pad_token}
 
     def footprint(self, model: SequentialRNN, seq_len: int) -> Footprint:
         widths = _widths(model)
@@ -253,8 +253,13 @@ class LSTMClassifier(_LSTM, DocumentFamily):
         pools = _is(model[1], PoolingLinearClassifier) and not any(map(has_hooks, [model, *model]))
         return (Pooler if pools else Windows)(model, context)
 
-    def as_first_run(self, model: SequentialRNN) -> None:
-        if vars(model[0]).get("has_default_window"):
+    def identity(self, model: SequentialRNN) -> dict[str, object]:
+        window = {} if vars(model[0]).get("window_is_unrecorded") else {"max_len": model[0].max_len or "not set"}
+        return super().identity(model) | window
+
+    def go_on_as(self, model: SequentialRNN, earlier: dict[str, Any]) -> None:
+        model[0].window_is_unrecorded = "max_len" not in earlier
+        if model[0].window_is_unrecorded and vars(model[0]).get("has_default_window"):
             model[0].max_len = FASTAI_WINDOW
 
     def chunk_length(self, model: SequentialRNN) -> int:

@@ -221,9 +221,6 @@ class Family(Generic[M]):
     def attach(self, model: M, pad_id: int | None) -> None:
         "Ready `model` for this package's steps, on loaders that pad with `pad_id`; or refuse it."
 
-    def as_first_run(self, model: M) -> None:
-        "Give `model` the defaults with which a run in checkpoint format 1 began."
-
     def examine(self, model: M, ids: Tensor, context: StepContext) -> Traits:
         return Traits()
 

@@ -115,7 +115,7 @@ class _ModuleDocuments:
         self.n_tokens = 0
 
     def load(self, ids: Tensor, micro_bs: int, kept_tokens: int, static: bool = False) -> None:
-        self.ids = self.family.to_read(self.model, ids)
+        self.ids = ids
         self.n_tokens = self.ids.numel()
         self.micro_bs = micro_bs
         self.kept_tokens = kept_tokens
@@ -188,7 +188,3 @@ class ModuleClassifier(DocumentFamily):
 
     def body(self, model: nn.Module, context: StepContext) -> DocumentBody:
         return _ModuleDocuments(self, model, context)
-
-    def to_read(self, model: nn.Module, ids: Tensor) -> Tensor:
-        "The columns of a batch that the model reads."
-        return ids

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..data.layout import seed_of
-from ..devices import T, is_out_of_memory
+from ..devices import T, is_out_of_memory, trim_heap
 from .family import Traits
 from ..parallel.context import Cut, MaskKeys, StepContext
 from ..tensors import seeded
@@ -102,7 +102,7 @@ def _being_checkpointed() -> bool:
     return any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame, _ in traceback.walk_stack(None))
 
 # %% ../../nbs/api/models/keyed.ipynb #31467711
-_active: ContextVar[_KeyedDropout | None] = ContextVar("keyed", default=None)
+_active: ContextVar[tuple[StepContext | None, _KeyedDropout | None]] = ContextVar("keyed", default=(None, None))
 
 
 @contextmanager
@@ -112,7 +112,7 @@ def keyed(
     "For running a module that we did not write on `rows` of the batch."
     by_row = context.training and context.cut is Cut.ANY and context.mask_keys is not MaskKeys.MICRO_BATCH
     mode = _KeyedDropout(context, rows, on_trial) if by_row else None
-    token = _active.set(mode)
+    token = _active.set((context, mode))
     try:
         with (
             seeded(seed_of(*context.key, site, rows[0]), context.device),
@@ -126,11 +126,18 @@ def keyed(
 
 def checkpoint_contexts() -> tuple[AbstractContextManager[object], AbstractContextManager[object]]:
     "A `context_fn` for `torch.utils.checkpoint`, with which a block that is computed again gets the same masks."
-    mode = _active.get()
-    if mode is None:
-        return nullcontext(), nullcontext()
-    mode.on_trial = False
-    return nullcontext(), copy.copy(mode)
+    context, mode = _active.get()
+    if mode:
+        mode.on_trial = False
+
+    @contextmanager
+    def block(mode: _KeyedDropout | None) -> Iterator[None]:
+        if context and not context.on_gpu:  # Or else each block's freed activations stay with the process
+            trim_heap()
+        with mode or nullcontext():
+            yield
+
+    return block(None), block(copy.copy(mode))
 
 # %% ../../nbs/api/models/keyed.ipynb #5c72079b
 @contextmanager

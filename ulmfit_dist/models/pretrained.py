@@ -27,7 +27,7 @@ from ..data.dataset import TextDataset
 from ..environment import say
 from ..errors import MismatchError, UlmfitError, hub_trouble, model_file, nearest, require
 from .family import Description, Footprint, ModelRequest
-from .lora import ONLY_TRANSFORMERS, is_fixed, save_merged
+from .lora import FILE_BYTES, ONLY_TRANSFORMERS, is_fixed, save_merged
 from ..storage import fingerprint, read_json
 from ..tensors import loads_pickles_safely
 
@@ -179,9 +179,10 @@ def transformer_footprint(hf: "PreTrainedModel", seq_len: int) -> Footprint:
         else hf.is_gradient_checkpointing
     )
     kept = 2 * config.hidden_size if recomputes else block
-    return Footprint(
-        2 * max(p.numel() for p in hf.parameters() if not is_fixed(p)), block + config.num_hidden_layers * kept
-    )
+    scratch = 2 * max(p.numel() for p in hf.parameters() if not is_fixed(p))
+    if any(map(is_fixed, hf.parameters())):  # Saving merges the adapters, a file at a time
+        scratch += min(FILE_BYTES // 4, sum(p.numel() for p in blocks_of(hf).parameters()))
+    return Footprint(scratch, block + config.num_hidden_layers * kept)
 
 
 def grow_embedding(hf: "PreTrainedModel", vocab_size: int) -> None:

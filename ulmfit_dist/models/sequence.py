@@ -10,6 +10,7 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -22,7 +23,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ..corpus.tokenizers.kinds import TextTokenizer
 from ..data.dataset import Labels
 from ..errors import UlmfitError
-from .family import Description, ModelRequest, Startable, Traits
+from .family import Description, DocumentBody, ModelRequest, Startable, Traits
 from .general import ModuleClassifier
 from .lora import add_adapters, merged, without_fixed
 from .lstm_schedule import Stage, epochs_for
@@ -170,19 +171,32 @@ def _mixed(matrix: Tensor, rows: Tensor) -> Tensor:
 
 
 class _WindowedDocuments:
-    "A batch of documents whose `body` has their windows for rows."
+    "A batch of documents, whose windows are the rows of the body that `make` gives."
 
-    def __init__(self, body: DocumentBody, means: Tensor) -> None:
-        self.body = body
-        self.means = means
-        self.trains = body.trains
-        self.n_tokens = body.n_tokens
+    def __init__(
+        self, model: SequenceClassifier, context: StepContext, make: Callable[[StepContext], DocumentBody]
+    ) -> None:
+        self.model = model
+        self.context = context
+        self.make = make
+        self.trains = context.training
+        self.n_tokens = 0
 
-    def forward(self, micro_bs: int, graph_tokens: int) -> Tensor:
-        return _mixed(self.means, self.body.forward(micro_bs, graph_tokens))
+    def load(self, ids: Tensor, micro_bs: int, kept_tokens: int, static: bool = False) -> None:
+        windows = ids[:, : self.model.max_len]
+        self.means = None
+        if self.model.needs_windows(ids):
+            windows, self.means = self.model.framing.windows(ids)
+        self.body = self.make(replace(self.context, bs=len(windows)))
+        self.body.load(windows, micro_bs, kept_tokens)
+        self.n_tokens = self.body.n_tokens
 
-    def backward(self, grad: Tensor, scale: Tensor | float) -> None:
-        self.body.backward(_mixed(self.means.T, grad), scale)
+    def forward(self) -> Tensor:
+        features = self.body.forward()
+        return features if self.means is None else _mixed(self.means, features)
+
+    def backward(self, grad: Tensor, scale: Tensor | None) -> None:
+        self.body.backward(grad if self.means is None else _mixed(self.means.T, grad), scale)
 
     def head(self, features: Tensor) -> object:
         return self.body.head(features)
@@ -253,11 +267,8 @@ class TransformerClassifier(SavedByTransformers, Startable[SequenceClassifier], 
     def examine(self, model: nn.Module, ids: Tensor, context: StepContext) -> Traits:
         return super().examine(model, ids[:, :16], context)
 
-    def body(self, model: Any, context: StepContext, ids: Tensor) -> DocumentBody:
-        if not model.needs_windows(ids):
-            return super().body(model, context, ids[:, : model.max_len])
-        windows, means = model.framing.windows(ids)
-        return _WindowedDocuments(super().body(model, context, windows), means)
+    def body(self, model: Any, context: StepContext) -> DocumentBody:
+        return _WindowedDocuments(model, context, partial(super().body, model))
 
     def describe(self, model: Any) -> dict[str, Any]:
         return super().describe(model) | self.identity(model) | ({"sentence": model.sentence} if model.sentence else {})

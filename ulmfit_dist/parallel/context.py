@@ -9,6 +9,7 @@ __all__ = ['Site', 'Cut', 'MaskKeys', 'StepContext', 'dropout_mask']
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -58,7 +59,6 @@ class StepContext:
     static: bool = False
 
     def __post_init__(self) -> None:
-        self.generator = torch.Generator(self.device)
         self.tensors: dict[Hashable, Tensor] = {}  # Those of static steps
         self.drawn: dict[tuple[tuple[int, ...], Site], Tensor] = {}  # Those of them that hold this batch's draws
 
@@ -92,6 +92,10 @@ class StepContext:
             return tensor if tensor.is_cuda else sent_to(self.device, tensor)
         source = tensor if tensor.is_cuda else tensor.pin_memory()
         return self.kept(name, tensor.shape, tensor.dtype).copy_(source, non_blocking=True)
+
+    @cached_property
+    def generator(self) -> torch.Generator:
+        return torch.Generator(self.device)
 
     def seeded_generator(self, *site: int | str) -> torch.Generator:
         return self.generator.manual_seed(seed_of(*self.key, *site))

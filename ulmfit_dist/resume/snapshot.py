@@ -146,8 +146,6 @@ def restore_momentum(runner: Runner, saved: dict[str, Any], fit: FitState | None
     load_optimizer(learn, saved["opt"], shared_out=bool(runner.fit and runner.fit.workspace.shares))
     learn.opt.frozen_idx = saved["frozen_idx"]
     runner.began_in = saved.get("began_in", 1)
-    if runner.began_in == 1:
-        family_of(learn).as_first_run(learn.model)
     if fit is None:
         return
     if saved.get("planned_for") == _planned_for(runner):

@@ -52,10 +52,14 @@ class Direction:
         for row, document in zip(ids, documents):
             row[: len(document)] = document
         carried: dict[str, np.ndarray] = {}
-        if self.facts["recurrent"] and self.facts["max_len"] and len(documents) == 1:
+        if self.facts["recurrent"] and len(documents) == 1:
             piece = self.facts["seq_len"] * max(1, BATCH_TOKENS // self.facts["seq_len"])
-            while ids.shape[1] > piece + self.facts["max_len"]:
-                (carried["state"],) = self.session.run(["next_state"], {"ids": ids[:, :piece], **carried})
+            window = self.facts["max_len"]
+            names = ["state"] if window else ["state", "pool"]  # What comes before a window is not pooled
+            has_them = f"next_{names[-1]}" in [output.name for output in self.session.get_outputs()]
+            while has_them and ids.shape[1] > piece + (window or 0):
+                found = self.session.run([f"next_{name}" for name in names], {"ids": ids[:, :piece], **carried})
+                carried = dict(zip(names, found))
                 ids = ids[:, piece:]
         return self.session.run(["logits"], {"ids": ids, **carried})[0]
 
