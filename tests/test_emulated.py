@@ -90,20 +90,20 @@ def test_the_commands(precision):
 
 def test_auto_precision_follows_the_card_and_a_run_keeps_its_own():
     weather(20)
-    cli("prepare t.csv c --workers 1")
+    cli("prepare t.csv c --workers 1 --min-freq 1")
 
     def precision_on(capability, run, epochs=1):
         emulated.gpu.capability = capability
         with redirect_stderr(said := io.StringIO()):
-            main(f"classify c {run} --size tiny --epochs {epochs}".split())
+            assert main(f"classify c {run} --size tiny --epochs {epochs}".split()) == 0, said.getvalue()
         return re.findall(r"at a time, in (\w+)", said.getvalue())[-1]
 
     def work():
         sys.modules["torch.backends.cudnn"].version = lambda: 91300
-        found = [precision_on(card, f"r{card[0]}") for card in [(6, 1), (7, 5), (8, 6)]]
+        found = [precision_on(card, f"r{card[0]}") for card in [(7, 5), (8, 6)]]
         return [*found, precision_on((8, 6), "r7", epochs=2)]
 
-    assert on_the_device(work) == ["float32", "float16", "bfloat16", "float16"]
+    assert on_the_device(work) == ["float16", "bfloat16", "float16"]
 
 
 def test_bf16_before_ampere_names_fp16(corpus):

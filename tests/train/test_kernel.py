@@ -1,12 +1,11 @@
 "The loss's Triton kernel, in Triton's interpreter and through its compiler."
 
-import os
+import json
 from importlib.util import find_spec
 
 import pytest
 import torch
 from fastai.text.all import CrossEntropyLossFlat
-from harness import gap, on_ranks
 from torch import nn
 
 from ulmfit_dist.parallel.context import StepContext
@@ -34,18 +33,14 @@ def decode(n_words, smoothing, kernel):
     decoder.begin()
     loss, grad = decoder(features.detach(), targets, 4, torch.tensor(1024.0))
     found = [loss, *(t / 1024 for t in (grad.float(), linear.weight.grad, linear.bias.grad))]
-    return max(gap(a, b) / float(b.abs().max()) for a, b in zip(found, expected))
+    return max(float((a - b).abs().max() / b.abs().max()) for a, b in zip(found, expected))
 
 
 def test_the_kernel_and_plain_torch_give_autograds_loss_and_gradients():
-    def work():
-        os.environ["TRITON_INTERPRET"] = "1"
-        from ulmfit_dist.train.kernel import cross_entropy_in_place
+    from harness import python
 
-        cases = [(n_words, smoothing) for n_words in (50, 9001) for smoothing in (0.0, 0.1)]  # One block, and two
-        return [decode(*case, kernel) for case in cases for kernel in (cross_entropy_in_place, None)]
-
-    assert max(on_ranks(1, work)[0]) < 2e-3
+    done = python(__file__, env={"TRITON_INTERPRET": "1"})  # Triton reads that as it is imported
+    assert len(gaps := json.loads(done.stdout)) == 8 and max(gaps) < 2e-3
 
 
 @pytest.mark.parametrize("card, dtype", [(80, "bf16"), (90, "fp16")])
@@ -62,3 +57,10 @@ def test_it_compiles(card, dtype, tmp_path, monkeypatch):
     )
     compiled = triton.compile(source, GPUTarget("cuda", card, 32), {"num_warps": 16})
     assert f"sm_{card}" in compiled.asm["ptx"] and compiled.asm["cubin"]
+
+
+if __name__ == "__main__":
+    from ulmfit_dist.train.kernel import cross_entropy_in_place
+
+    cases = [(n_words, smoothing) for n_words in (50, 9001) for smoothing in (0.0, 0.1)]  # One block, and two
+    print([decode(*case, kernel) for case in cases for kernel in (cross_entropy_in_place, None)])
