@@ -9,6 +9,7 @@ import pytest
 import torch
 from fastai.text.all import Callback
 from harness import Job, cli, flat, gap, on_ranks, recorded, steps, weather
+from safetensors.torch import load_file, save_file
 
 from ulmfit_dist.all import (
     Predictor,
@@ -187,6 +188,14 @@ def test_a_model_that_cannot_be_followed_is_refused(models, files, message):
     start = encoder_with(models, files)
     for flag in "--from", "--teacher":
         assert message in cli(f"fit t.csv run {flag} {start} --workers 0", 2) and not Path("run/corpora").exists()
+
+
+def test_a_model_whose_files_lack_its_embedding_is_refused(models):
+    start = encoder_with(models, {})
+    weights = {name: t.clone() for name, t in load_file("m/model.safetensors").items() if "word_embeddings" not in name}
+    save_file(weights, "m/model.safetensors", {"format": "pt"})
+    with pytest.raises(UlmfitError, match="lack 1 of its weights"):
+        classifier(start)
 
 
 def test_a_lora_bundle_of_a_bf16_model_keeps_its_small_update(models):

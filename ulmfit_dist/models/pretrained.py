@@ -85,7 +85,7 @@ def load_transformer(
             hf, report = getattr(transformers, auto).from_pretrained(
                 name, config=settings, trust_remote_code=False, output_loading_info=True, **safe
             )
-            inner = {id(p) for p in blocks_of(hf).parameters()}
+            inner = {id(p) for part in (blocks_of(hf), hf.get_input_embeddings()) for p in part.parameters()}
             if lacking := [key for key, p in hf.named_parameters() if id(p) in inner and key in report["missing_keys"]]:
                 raise ValueError(f"its files lack {len(lacking)} of its weights, such as {lacking[0]}")
             return hf.float()
