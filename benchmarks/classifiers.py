@@ -33,7 +33,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.svm import LinearSVC
 
 from ulmfit_dist.all import Corpus, fit_ulmfit, predict_texts, prepare_corpus
-from ulmfit_dist.models.lstm_shapes import SIZES
+from ulmfit_dist.models.lstm_defaults import SIZES
 from ulmfit_dist.models.registry import family_of
 from ulmfit_dist.recipe.stages import classifier_defaults, lm_defaults, run_classifier
 

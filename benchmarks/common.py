@@ -90,7 +90,7 @@ def stock_lm_dls(corpus: Any, bs: int = 64, seq_len: int = 72) -> Any:
 def stock_lm(dls: Any, size: str, **kwargs: Any) -> Any:
     from fastai.text.all import AWD_LSTM, Perplexity, accuracy, awd_lstm_lm_config, language_model_learner
 
-    from ulmfit_dist.models.lstm_shapes import SIZES
+    from ulmfit_dist.models.lstm_defaults import SIZES
 
     config, metrics = awd_lstm_lm_config | SIZES[size], [accuracy, Perplexity()]
     return language_model_learner(dls, AWD_LSTM, config, pretrained=False, metrics=metrics, **kwargs)

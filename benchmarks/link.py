@@ -101,7 +101,7 @@ def plain_ddp(path: str) -> Any:
 
 def measure(path: str) -> dict[str, Any]:
     from ulmfit_dist.all import SampledSoftmax, lm_dls, lm_learner
-    from ulmfit_dist.parallel.group import join_group
+    from ulmfit_dist.distributed.group import join_group
 
     join_group()
     link, n_numbers = Link(), sum(p.numel() for p in lm_learner(lm_dls(path)).model.parameters())

@@ -20,7 +20,7 @@ from common import once, work_folder
 from few_labels import run_folder, sample, tables
 
 from ulmfit_dist.all import Predictor, evaluate_bundle, export_onnx
-from ulmfit_dist.predict.explain import without, words_in
+from ulmfit_dist.predict.classify import without, words_in
 
 REPEATS = "seed 0; the median of five timings"
 ONE_THREAD = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {"OMP_NUM_THREADS": "1"}

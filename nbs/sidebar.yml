@@ -33,7 +33,6 @@ website:
           - api/all.ipynb
           - api/learner.ipynb
           - api/options/groups.ipynb
-          - api/options/reading.ipynb
           - api/launch.ipynb
           - section: Commands
             contents: api/cli/*.ipynb
@@ -56,7 +55,7 @@ website:
           - section: Models
             contents: api/models/*.ipynb
           - section: Processes
-            contents: api/parallel/*.ipynb
+            contents: api/distributed/*.ipynb
           - section: Data
             contents: api/data/*.ipynb
           - section: Corpus
@@ -66,6 +65,4 @@ website:
           - section: Tokenizers
             contents: api/corpus/tokenizers/*.ipynb
           - section: Foundations
-            contents: [api/options/fields.ipynb, api/tensors.ipynb, api/sample.ipynb, api/devices.ipynb, api/storage.ipynb, api/locks.ipynb, api/environment.ipynb, api/errors.ipynb]
-          - section: Kept for exports
-            contents: api/moved/*.ipynb
+            contents: [api/options/fields.ipynb, api/tensors.ipynb, api/sample.ipynb, api/devices.ipynb, api/storage.ipynb, api/locks.ipynb, api/environment.ipynb, api/errors.ipynb, api/moved.ipynb]

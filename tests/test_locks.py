@@ -12,7 +12,7 @@ import pytest
 from harness import wait_until
 
 from ulmfit_dist import locks
-from ulmfit_dist.corpus.workshop import open_workshop
+from ulmfit_dist.corpus.shards import open_workshop
 from ulmfit_dist.data.layout import Layout
 from ulmfit_dist.errors import UlmfitError
 from ulmfit_dist.resume.folder import sole_writer

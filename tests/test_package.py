@@ -13,15 +13,14 @@ from pathlib import Path
 import pytest
 from harness import CPU, ROOT, wait_until, weather
 
-ORDER = "errors environment storage locks options devices corpus sample tensors data parallel models".split()
+ORDER = "errors environment storage locks options devices corpus sample tensors data distributed models".split()
 ORDER += "bundle predict train resume compat learner report recipe launch cli all".split()
-KEPT_FOR_EXPORTS = [("bundle", "causal"), ("train", "handoff"), ("train", "history"), ("train", "resume")]
 
 
 def test_imports_point_down():
     for file in (ROOT / "ulmfit_dist").rglob("[!_]*.py"):
         parts = file.relative_to(ROOT / "ulmfit_dist").with_suffix("").parts
-        for node in [] if parts in KEPT_FOR_EXPORTS else ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom) and (node.level or node.module.startswith("ulmfit_dist.")):
                 path = (
                     [*parts[: -node.level], *(node.module or "").split(".")]

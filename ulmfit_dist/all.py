@@ -12,9 +12,9 @@ __all__ = ['prepare_corpus', 'Corpus', 'docstrings', 'register_format', 'Format'
 
 # %% ../nbs/api/all.ipynb #86d1faeb
 from .bundle.exports import export_fastai
-from .bundle.hub import load_bundle
-from .bundle.pushing import push_bundle
+from .bundle.hub import load_bundle, push_bundle
 from .bundle.imports import import_fastai
+from .bundle.store import bundle_from
 from .corpus.formats.base import Format, Record
 from .corpus.formats.registry import register_format
 from .corpus.prepare import prepare_corpus
@@ -22,20 +22,18 @@ from .corpus.store import Corpus
 from .data.loaders import DistributedLMDataLoader, clas_dls, lm_dls
 from .data.plain import BlockDataset, BucketBatchSampler, LMBatches, pad_collate
 from .errors import UlmfitError
+from .learner import clas_learner, fit_slanted, lm_learner
 from .models.general import ModuleClassifier, ModuleLanguageModel
 from .models.registry import register_family
-from .learner import clas_learner, fit_slanted, lm_learner
+from .predict.predictor import Predictor, generate, predict_texts
 from .recipe.fit import fit_ulmfit
 from .recipe.shipping import export_onnx
+from .report.evaluation import evaluate_bundle
+from .resume.handoff import EncoderHandoff
+from .resume.resumable import Resumable
 from .sample import docstrings
 from .train.callbacks import AccumulateGradients, ChunkedLoss, SampledSoftmax, ValidateEvery
-from .resume.handoff import EncoderHandoff
-from .bundle.store import bundle_from
-from .predict.generation import generate
-from .predict.predictor import Predictor, predict_texts
-from .report.evaluation import evaluate_bundle
-from .train.muon import Muon
-from .resume.resumable import Resumable
+from .train.optimizer import Muon
 
 _all_ = [
     prepare_corpus,

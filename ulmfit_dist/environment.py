@@ -10,16 +10,16 @@ __all__ = ['NO_GPUS', 'is_launched', 'world_size', 'global_rank', 'local_world_s
            'allowed_cpus', 'cores', 'available_ram', 'possible_procs', 'can_fork']
 
 # %% ../nbs/api/environment.ipynb #f9451cc4
-from collections.abc import Iterator
-from collections.abc import Mapping
-from pathlib import Path
-from .errors import UlmfitError
-from contextlib import contextmanager
 import os
-import psutil
 import re
-from contextlib import suppress
 import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from .errors import UlmfitError
 
 # %% ../nbs/api/environment.ipynb #06328c2e
 def is_launched() -> bool:

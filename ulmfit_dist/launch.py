@@ -6,17 +6,19 @@
 __all__ = ['MAX_PROCS', 'exit_status', 'launch', 'main']
 
 # %% ../nbs/api/launch.ipynb #88148b4e
-from types import FrameType
-from pathlib import Path
-from collections.abc import Sequence
 import argparse
 import logging
-import psutil
 import signal
 import subprocess
-from contextlib import suppress
 import sys
 import uuid
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from types import FrameType
+
+import psutil
+
 import ulmfit_dist.environment as environment  # Spelt so, nbdev leaves it absolute
 import ulmfit_dist.errors as errors  # The same
 

@@ -30,9 +30,9 @@ from .devices import checked, local_device
 from .environment import is_launched
 from .errors import UlmfitError
 from .models.family import ModelRequest, Startable, Task
-from .models.heads import fits_labels, take_head
 from .models.pretrained import is_transformer
 from .models.registry import family_of, starter
+from .models.transfer import fits_labels, take_head
 from .options.fields import check_keywords
 from .options.groups import Training
 from .resume.handoff import labels_learned

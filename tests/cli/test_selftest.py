@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from harness import ROOT, on_the_device, python
 
-from ulmfit_dist.cli import trials
+from ulmfit_dist.cli import selftest as trials
 
 
 def test_it_holds_on_a_cpu_and_names_what_it_skipped():
@@ -29,7 +29,7 @@ def test_its_trial_of_graphs_replays_both_models():
     "file, sound, faulty, failure",
     [
         (
-            "parallel/exchange.py",
+            "distributed/reducer.py",
             "dist.all_reduce(self.carrier, async_op=True)",
             "dist.all_reduce(self.carrier, dist.ReduceOp.MAX, async_op=True)",
             "One process against 2",

@@ -25,7 +25,7 @@ from fastai.text.all import (
 from harness import SMALL, Job, flat, gap, on_ranks, python, rank, small_classifier, small_lm, steps
 
 from ulmfit_dist.all import ChunkedLoss, Corpus, UlmfitError
-from ulmfit_dist.parallel.context import StepContext
+from ulmfit_dist.distributed.context import StepContext
 
 kinds = pytest.mark.parametrize("kind", SMALL)
 

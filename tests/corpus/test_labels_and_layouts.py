@@ -10,10 +10,9 @@ import pytest
 
 from ulmfit_dist.corpus import classes
 from ulmfit_dist.corpus.prepare import plan_tokenizer, prepare, prepare_corpus
-from ulmfit_dist.corpus.readers import Reader
-from ulmfit_dist.corpus.sources import Source
+from ulmfit_dist.corpus.readers import Reader, Source
 from ulmfit_dist.errors import MismatchError, UlmfitError
-from ulmfit_dist.options.reading import Reading, Tokenizing
+from ulmfit_dist.options.groups import Reading, Tokenizing
 
 
 def labelled(cells, **options):

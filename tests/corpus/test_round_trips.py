@@ -17,7 +17,7 @@ import xlwt
 
 from ulmfit_dist.corpus.classes import LabelBook
 from ulmfit_dist.corpus.formats import jsons
-from ulmfit_dist.corpus.formats.markup import strip_markup
+from ulmfit_dist.corpus.formats.wikipedia import strip_markup
 from ulmfit_dist.corpus.readers import read_documents
 from ulmfit_dist.errors import UlmfitError
 

@@ -15,8 +15,8 @@ from harness import cli, contents
 
 from ulmfit_dist.all import Predictor, predict_texts
 from ulmfit_dist.errors import UlmfitError
-from ulmfit_dist.predict.explain import without, words_in
-from ulmfit_dist.predict.meaning import Meaning
+from ulmfit_dist.predict.classify import without, words_in
+from ulmfit_dist.predict.postprocess import Meaning
 
 KEPT = ["007", "=1+1", "-3.5", "@home", "", 'a "b", c']
 

@@ -9,7 +9,7 @@ from harness import weather
 
 from ulmfit_dist.all import UlmfitError, fit_ulmfit, load_bundle, predict_texts
 from ulmfit_dist.corpus.tokenizers.kinds import from_hf
-from ulmfit_dist.data.dataset import Labels
+from ulmfit_dist.data.texts import Labels
 from ulmfit_dist.recipe.cues import LabelledTexts, corrected
 
 QUICK = dict(epochs=1, valid_pct=0, workers=0)

@@ -148,9 +148,9 @@ def test_other_settings_or_text_are_named_and_touch_nothing(run):
 
 def test_a_run_keeps_the_defaults_that_it_began_with(corpus, monkeypatch):
     line = f"lm {corpus.path} r --size tiny"
-    monkeypatch.setattr("ulmfit_dist.models.lstm_schedule.epochs_for", lambda *args: 1)
+    monkeypatch.setattr("ulmfit_dist.models.lstm_defaults.epochs_for", lambda *args: 1)
     result = cli(line)
-    monkeypatch.setattr("ulmfit_dist.models.lstm_schedule.epochs_for", lambda *args: 2)
+    monkeypatch.setattr("ulmfit_dist.models.lstm_defaults.epochs_for", lambda *args: 2)
     monkeypatch.setattr("ulmfit_dist.recipe.stages.lm_defaults", lambda *args: dict(bs=5, drop_mult=0.2, wd=0.3))
     monkeypatch.setattr(
         Training.__init__, "__defaults__", tuple(30 if one == 72 else one for one in Training.__init__.__defaults__)

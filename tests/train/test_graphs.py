@@ -14,8 +14,8 @@ from fastai.text.all import Callback, GradientClip
 from harness import flat, gap, on_the_device, rank, recorded, small_classifier, small_lm, steps
 
 from ulmfit_dist.all import Muon, Resumable, SampledSoftmax, UlmfitError, docstrings, lm_dls, lm_learner, prepare_corpus
+from ulmfit_dist.distributed.watchdog import this_watch
 from ulmfit_dist.models import keyed, lstm_layers
-from ulmfit_dist.parallel.watchdog import this_watch
 from ulmfit_dist.train.runner import runner_of
 
 

@@ -8,7 +8,7 @@ import torch
 from fastai.text.all import CrossEntropyLossFlat
 from torch import nn
 
-from ulmfit_dist.parallel.context import StepContext
+from ulmfit_dist.distributed.context import StepContext
 from ulmfit_dist.train.loss import Decoder, token_shares
 
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")

@@ -17,9 +17,9 @@ from ulmfit_dist.all import (
     predict_texts,
 )
 from ulmfit_dist.devices import precision_for
+from ulmfit_dist.distributed.context import StepContext
 from ulmfit_dist.models import lstm_layers
 from ulmfit_dist.models.registry import family_of
-from ulmfit_dist.parallel.context import StepContext
 from ulmfit_dist.train.memory import needs_of
 
 
@@ -64,7 +64,7 @@ def test_when_one_row_does_not_fit_it_says_what_would_help(corpus, kind, monkeyp
         steps(SMALL[kind](corpus, max_memory="50MB"), 1)
 
 
-@pytest.mark.parametrize("where", ["ulmfit_dist.train.optimizer.adamw", "ulmfit_dist.train.muon.orthogonalised"])
+@pytest.mark.parametrize("where", ["ulmfit_dist.train.optimizer.adamw", "ulmfit_dist.train.optimizer.orthogonalised"])
 def test_the_optimizers_step_is_tried_again_and_then_explained(corpus, monkeypatch, where):
     expected, (module, _, name) = steps(SMALL["lm"](corpus, cbs=Muon()), 6), where.rpartition(".")
     stock, count, failing = getattr(sys.modules[module], name), iter(range(10**9)), [4, 9]

@@ -4,7 +4,7 @@ from fastai.text.all import Callback, GradientClip
 from harness import flat, gap, on_ranks, small_lm, steps
 
 from ulmfit_dist.all import Muon, Resumable
-from ulmfit_dist.train.muon import orthogonalised
+from ulmfit_dist.train.optimizer import orthogonalised
 
 
 @pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch's own Muon")

@@ -25,7 +25,7 @@ from fastai.text.all import (
 from harness import MICRO, flat, gap, recorded, small_classifier
 
 from ulmfit_dist.all import AccumulateGradients, ChunkedLoss, Predictor, bundle_from, clas_dls, clas_learner, lm_dls
-from ulmfit_dist.parallel.context import StepContext
+from ulmfit_dist.distributed.context import StepContext
 from ulmfit_dist.train.runner import runner_of
 
 

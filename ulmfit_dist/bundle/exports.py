@@ -26,9 +26,9 @@ from fastai.text.models.core import SequentialRNN
 
 from .hub import load_bundle
 from .store import Bundle
-from ..data.dataset import Labels
+from ..data.texts import Labels
 from ..errors import UlmfitError
-from ..models.lstm_shapes import encoder_of
+from ..models.lstm_defaults import encoder_of
 from ..storage import PathLike, atomic, file_digest, is_json_with, not_ours, read_json, write_json
 
 # %% ../../nbs/api/bundle/exports.ipynb #9e8dfcf4

@@ -6,25 +6,24 @@
 __all__ = ['read_vocab', 'read_state', 'is_fastai_model', 'import_fastai']
 
 # %% ../../nbs/api/bundle/imports.ipynb #011f5ea1
-from typing import Any
-from .store import Bundle
-from fastcore.foundation import L
-from ..models.awd_lstm import LSTMLanguageModel
-from collections.abc import Mapping
-from ..errors import MismatchError
-from pathlib import Path
-from ..storage import PathLike
-from collections.abc import Sequence
-from torch import Tensor
-from ..errors import UlmfitError
-from ..models.lstm_shapes import architecture
-from ..corpus.tokenizers.kinds import from_fastai
 import codecs
-import numpy as np
 import pickle
 import re
-from ..storage import read_json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
 import torch
+from fastcore.foundation import L
+from torch import Tensor
+
+from .store import Bundle
+from ..corpus.tokenizers.kinds import from_fastai
+from ..errors import MismatchError, UlmfitError
+from ..models.awd_lstm import LSTMLanguageModel
+from ..models.lstm_defaults import architecture
+from ..storage import PathLike, read_json
 
 # %% ../../nbs/api/bundle/imports.ipynb #073fa883
 class _VocabUnpickler(pickle.Unpickler):

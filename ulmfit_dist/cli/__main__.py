@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/api/cli/module.ipynb #3ba81834
 import sys
+
 from .commands import main
 
 # %% ../../nbs/api/cli/module.ipynb #8d5a7015

@@ -82,7 +82,7 @@ def _export(bundle: str, folder: str, int8: bool = False) -> None:
 
 @keywords()
 def _generate(bundle: str, prompt: str = "", *, sampling: Sampling) -> None:
-    from ulmfit_dist.predict.generation import generate
+    from ulmfit_dist.predict.predictor import generate
 
     _result(generate(bundle, prompt, sampling.n_tokens, sampling.temperature, sampling.seed))
 

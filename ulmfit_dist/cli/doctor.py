@@ -6,41 +6,31 @@
 __all__ = ['gpus_found', 'predicted_memory', 'what_fits', 'describe_machine', 'examine', 'format_examination']
 
 # %% ../../nbs/api/cli/doctor.ipynb #519e36c9
-from ..train.memory import ADVICE
-from fastai.text.models.awdlstm import AWD_LSTM
+import os
+import subprocess
+import sys
+from contextlib import suppress
 from typing import Any
+
+import psutil
+import torch
+from fastai.text.models.awdlstm import AWD_LSTM, awd_lstm_lm_config
+from fastai.text.models.core import get_language_model
+from torch import nn
+
+from ..devices import local_device, precision_for, trouble_with
+from ..distributed.group import join_group, sum_over
+from ..environment import NO_GPUS, available_ram, cores
+from ..errors import UlmfitError
+from ..models.awd_lstm import LSTMLanguageModel
+from ..models.lora import ONLY_TRANSFORMERS, add_adapters
+from ..models.lstm_defaults import SIZES
+from ..models.pretrained import blocks_of, load_transformer
 from ..models.registry import AnyFamily
 from ..models.transformer import CausalTransformer
+from ..options.fields import parse_size, show_size
 from ..options.groups import Forecast
-from ..models.awd_lstm import LSTMLanguageModel
-from ..environment import NO_GPUS
-from ..train.memory import Needs
-from ..models.lora import ONLY_TRANSFORMERS
-from ..models.lstm_shapes import SIZES
-from ..errors import UlmfitError
-from ..models.lora import add_adapters
-from ..environment import available_ram
-from fastai.text.models.awdlstm import awd_lstm_lm_config
-from ..models.pretrained import blocks_of
-from ..environment import cores
-from ..train.memory import flags_that_fit
-from fastai.text.models.core import get_language_model
-from ..parallel.group import join_group
-from ..models.pretrained import load_transformer
-from ..devices import local_device
-from ..train.memory import needs_of
-from torch import nn
-import os
-from ..options.fields import parse_size
-from ..devices import precision_for
-import psutil
-from ..options.fields import show_size
-import subprocess
-from ..parallel.group import sum_over
-from contextlib import suppress
-import sys
-import torch
-from ..devices import trouble_with
+from ..train.memory import ADVICE, Needs, flags_that_fit, needs_of
 
 # %% ../../nbs/api/cli/doctor.ipynb #895381fa
 def gpus_found() -> list[dict[str, Any]]:

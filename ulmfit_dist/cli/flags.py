@@ -12,8 +12,7 @@ from importlib.metadata import version
 from typing import Any, NamedTuple
 
 from ..options.fields import SWITCH, Options, flag_of
-from ..options.groups import Forecast, Predicting, Recipe, Sampling, Training
-from ..options.reading import Reading, Tokenizing
+from ..options.groups import Forecast, Predicting, Reading, Recipe, Sampling, Tokenizing, Training
 
 # %% ../../nbs/api/cli/flags.ipynb #6ee18f91
 def _add_group(parser: argparse.ArgumentParser, group: type[Options], command: str) -> None:

@@ -16,24 +16,24 @@ from fastai.callback.core import CancelEpochException
 from fastai.callback.schedule import LRFinder
 from fastai.callback.training import GradientAccumulation
 from fastai.learner import Learner
-from ..train.workspace import new_workspace, settle_optimizer
 
 from .adoption import adopt
 from ..data.loaders import KeyedLoader, with_stream
 from ..devices import checked, local_device
+from ..distributed.group import check_agreement, copy_from_main, join_group, wait_for_all
+from ..distributed.watchdog import follow_launcher, watching
 from ..errors import UlmfitError
 from ..models.family import TokenFamily
 from ..models.registry import family_of
-from ..parallel.group import check_agreement, copy_from_main, join_group, wait_for_all
-from ..parallel.watchdog import follow_launcher, watching
-from ..resume.divergence import remembering_divergence
 from ..resume.resumable import Resumable
+from ..resume.saver import remembering_divergence
 from ..resume.snapshot import identity_of, load_optimizer
 from ..tensors import load_tensors, load_weights, pack, save_tensors, unpack, weights_of
 from ..train.callbacks import AccumulateGradients, ValidateEvery, last_of
 from ..train.memory import capped
 from ..train.optimizer import whole_state
 from ..train.runner import FitState, Runner
+from ..train.workspace import new_workspace, settle_optimizer
 
 # %% ../../nbs/api/compat/context.ipynb #e89f066b
 @contextmanager

@@ -6,10 +6,11 @@
 __all__ = ['Stock', 'replaces']
 
 # %% ../../nbs/api/compat/replacing.ipynb #d4933b71
-from typing import Any
 from collections.abc import Callable
-from ..train.runner import runner_of
 from functools import wraps
+from typing import Any
+
+from ..train.runner import runner_of
 
 # %% ../../nbs/api/compat/replacing.ipynb #c9c3d691
 Stock = Callable[..., Any]

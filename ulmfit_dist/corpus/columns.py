@@ -18,7 +18,7 @@ from .formats.base import Key, Note, Record
 from .formats.grid import LABEL_NAMES, TEXT_NAMES, columns_in, plain_name
 from .labels import Label, as_list, tidy_label
 from ..errors import UlmfitError
-from ..options.reading import Reading
+from ..options.groups import Reading
 
 # %% ../../nbs/api/corpus/columns.ipynb #854d351d
 class Document(NamedTuple):

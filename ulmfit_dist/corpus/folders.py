@@ -6,31 +6,22 @@
 __all__ = ['SPLITS', 'Entry', 'table_suffixes', 'part_named', 'may_list_classes', 'some_of', 'folder_names', 'folder_entries']
 
 # %% ../../nbs/api/corpus/folders.ipynb #c851c9dd
-from .files import BLOCK
-from contextlib import ExitStack
-from .files import File
-from collections.abc import Iterable
-from typing import NamedTuple
-from .formats.base import Note
-from collections.abc import Sequence
-from .formats.grid import TEXT_NAMES
-from ..errors import UlmfitError
-from .formats.workbook import Workbook
-from functools import cache
-from collections import defaultdict
-from itertools import groupby
-from .archives import is_archive
 import json
-from .formats.registry import known_formats
-from .files import local_file
-from .archives import members_of
-from .files import open_bytes
 import os
 import re
-from .files import suffix_of
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
+from functools import cache
+from itertools import groupby
+from typing import NamedTuple
+
+from .files import BLOCK, File, is_archive, local_file, members_of, open_bytes, suffix_of, walk
+from .formats.base import Note
+from .formats.grid import TEXT_NAMES, Workbook
+from .formats.registry import known_formats
 from .labels import tidy_label
-from .archives import walk
+from ..errors import UlmfitError
 
 # %% ../../nbs/api/corpus/folders.ipynb #78e6e067
 class Entry(NamedTuple):

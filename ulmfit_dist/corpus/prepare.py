@@ -22,19 +22,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
-from .privacy import Screen, scrubbed
 
 from . import shards
-from .archives import WORKSHOP
-from .assemble import Ledger, count_vocab, write_corpus
+from .assemble import Ledger, count_vocab, draw, key_of, write_corpus
 from .columns import Document
-from .custom import name_code
+from .files import WORKSHOP
 from .formats.registry import known_formats
-from .readers import Reader
-from .sources import Source, is_path
-from .split import draw, key_of
+from .readers import Reader, Source, is_path
+from .shards import Workshop, open_workshop
+from .stats import Summary, describe_corpus
 from .store import FORMAT_VERSION, Corpus
-from .summary import Summary, describe_corpus
 from ulmfit_dist.corpus.tokenizers.kinds import (
     SPECIALS,
     PieceTokenizer,
@@ -45,6 +42,7 @@ from ulmfit_dist.corpus.tokenizers.kinds import (
     load_tokenizer,
     rules_spec,
 )
+from .tokenizers.rules import name_code
 from ulmfit_dist.corpus.tokenizers.subwords import (
     sample_passages,
     sampled_parts,
@@ -52,11 +50,11 @@ from ulmfit_dist.corpus.tokenizers.subwords import (
     train_pieces,
     without_rare_pieces,
 )
-from .workshop import Workshop, open_workshop
+from .tokenizers.vocab import Screen, scrubbed
 from ..environment import is_main, say
 from ..errors import MismatchError, UlmfitError, check_choice
 from ..options.fields import keywords
-from ..options.reading import Reading, Tokenizing
+from ..options.groups import Reading, Tokenizing
 from ..storage import PathLike, fingerprint, is_json_with, read_json, write_json, writing
 
 # %% ../../nbs/api/corpus/prepare.ipynb #f69be410

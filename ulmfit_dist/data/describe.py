@@ -8,26 +8,22 @@ __all__ = ['NOT_TEXT', 'read_stock', 'counts_of', 'seed_of_loader', 'is_seeded',
 
 # %% ../../nbs/api/data/describe.ipynb #8e8e9325
 from typing import Any
-from fastai.data.core import DataLoaders
-from .loaders import KeyedLoader
-from fastcore.foundation import L
-from fastai.text.data import LMDataLoader
-from .dataset import Labels
-from fastai.text.core import SentencePieceTokenizer
-from fastai.text.data import SortedDL
-from fastai.text.core import SpacyTokenizer
-from torch import Tensor
-from .dataset import TextDataset
-from ..corpus.tokenizers.kinds import TextTokenizer
-from fastai.data.core import TfmdDL
-from fastai.data.transforms import ToTensor
-from ..errors import UlmfitError
-from fastai.callback.data import WeightedDL
-from ..corpus.tokenizers.kinds import from_fastai
-from fastcore.imports import noop
+
 import numpy as np
-from ..corpus.tokenizers.kinds import rules_spec
 import torch
+from fastai.callback.data import WeightedDL
+from fastai.data.core import DataLoaders, TfmdDL
+from fastai.data.transforms import ToTensor
+from fastai.text.core import SentencePieceTokenizer, SpacyTokenizer
+from fastai.text.data import LMDataLoader, SortedDL
+from fastcore.foundation import L
+from fastcore.imports import noop
+from torch import Tensor
+
+from ..corpus.tokenizers.kinds import TextTokenizer, from_fastai, rules_spec
+from .loaders import KeyedLoader
+from .texts import Labels, TextDataset
+from ..errors import UlmfitError
 
 # %% ../../nbs/api/data/describe.ipynb #e9504f91
 NOT_TEXT = "ulmfit_dist's callbacks are for text: one input, of token ids. Remove them from this learner."

@@ -21,10 +21,9 @@ from fastai.text.data import LMTensorText, TensorText
 from fastcore.foundation import L
 
 from ..corpus.store import Corpus
-from .dataset import Item, Labels, TextDataset, as_tensor
 from .layout import rng_of
 from .streams import Lanes, Stream, bucketed, training_edges
-from .texts import IGNORE, Texts, as_corpus, texts_of
+from .texts import IGNORE, Item, Labels, TextDataset, Texts, as_corpus, as_tensor, texts_of
 from ..devices import local_device
 from ..errors import UlmfitError, check_positive
 from ..storage import PathLike

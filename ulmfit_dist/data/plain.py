@@ -15,10 +15,9 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset, IterableDataset, Sampler, default_collate, get_worker_info
 
 from ..corpus.store import Corpus
-from .dataset import as_tensor
 from .layout import Layout, rng_of
 from .streams import Blocks, Lanes, bucketed
-from .texts import IGNORE, as_corpus, texts_of
+from .texts import IGNORE, as_corpus, as_tensor, texts_of
 from ..errors import MismatchError, UlmfitError, check_positive, differences
 from ..storage import PathLike
 

@@ -6,13 +6,14 @@
 __all__ = ['MAX_UNITS', 'READ_AHEAD', 'Stream', 'FEW', 'Lanes', 'Blocks', 'Masking', 'MaskedBlocks', 'bucketed', 'training_edges']
 
 # %% ../../nbs/api/data/streams.ipynb #6c3c7472
-from .texts import IGNORE
 from collections.abc import Iterator
-from .texts import Texts
-from ..errors import check_positive
 from dataclasses import dataclass
+
 import numpy as np
+
 from .layout import rng_of
+from .texts import IGNORE, Texts
+from ..errors import check_positive
 
 # %% ../../nbs/api/data/streams.ipynb #ba1c3714
 MAX_UNITS = 1 << 18  # The most pieces that a stream is shuffled in

@@ -29,6 +29,7 @@ from torch import Tensor, nn
 
 from ..data.describe import counts_of, describe_text, vocabularies
 from ..data.loaders import KeyedLoader
+from ..distributed.context import StepContext
 from ..errors import UlmfitError, check_choice
 from ulmfit_dist.models.family import (
     Description,
@@ -46,12 +47,20 @@ from ulmfit_dist.models.family import (
 from .general import logits_in
 from .keyed import has_hooks, keyed, try_out
 from .lora import ONLY_TRANSFORMERS
+from ulmfit_dist.models.lstm_defaults import (
+    SIZES,
+    Stage,
+    architecture,
+    check_config,
+    classifier_stages,
+    encoder_of,
+    lm_stages,
+    student_stages,
+    taught_stages,
+)
 from .lstm_layers import Encoder, zero_state
-from .lstm_schedule import Stage, classifier_stages, lm_stages, student_stages, taught_stages
-from .lstm_shapes import SIZES, architecture, check_config, encoder_of
 from .pooling import Pooler, Windows
 from .transfer import transfer
-from ..parallel.context import StepContext
 from ..storage import fingerprint
 from ..tensors import weights_of
 

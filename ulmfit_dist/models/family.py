@@ -24,11 +24,11 @@ from fastai.learner import Learner
 from torch import Tensor, nn
 
 from ..corpus.tokenizers.kinds import TextTokenizer
-from ..data.dataset import Labels
 from ..data.streams import Lanes, Stream
+from ..data.texts import Labels
+from ..distributed.context import Cut, MaskKeys, StepContext
 from ..errors import UlmfitError
-from .lstm_schedule import Stage
-from ..parallel.context import Cut, MaskKeys, StepContext
+from .lstm_defaults import Stage
 from ..tensors import load_tensors, load_weights, save_tensors, seeded, weights_of
 
 # %% ../../nbs/api/models/family.ipynb #00201c64

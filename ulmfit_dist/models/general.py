@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ..data.layout import micro_batches
+from ..distributed.context import StepContext
 from ..errors import UlmfitError
 from ulmfit_dist.models.family import (
     DocumentBody,
@@ -30,7 +31,6 @@ from ulmfit_dist.models.family import (
     penalty_weights,
 )
 from .keyed import keyed, try_out
-from ..parallel.context import StepContext
 from ..tensors import as_array
 
 # %% ../../nbs/api/models/general.ipynb #a00ed353

@@ -20,8 +20,8 @@ from torch.overrides import TorchFunctionMode
 
 from ..data.layout import seed_of
 from ..devices import T, is_out_of_memory, trim_heap
+from ..distributed.context import Cut, MaskKeys, StepContext
 from .family import Traits
-from ..parallel.context import Cut, MaskKeys, StepContext
 from ..tensors import seeded
 
 # %% ../../nbs/api/models/keyed.ipynb #192cbfd3

@@ -16,10 +16,10 @@ from fastai.text.models.awdlstm import AWD_LSTM, WeightDropout
 from torch import Tensor, nn
 
 from ..devices import has_bf16_lstm
+from ..distributed.context import StepContext, dropout_mask
+from ..distributed.reducer import Reducer
 from .family import State
 from .keyed import through
-from ..parallel.context import StepContext, dropout_mask
-from ..parallel.reducer import Reducer
 
 # %% ../../nbs/api/models/lstm_layers.ipynb #03af66fd
 class _LookUp(torch.autograd.Function):

@@ -17,10 +17,11 @@ from torch import Tensor, nn
 from ..corpus.tokenizers.kinds import TextTokenizer
 from ..data.loaders import with_stream
 from ..data.streams import Masking, Stream
+from ..distributed.context import StepContext
 from ..errors import UlmfitError
 from .family import Description, ModelRequest, Startable, TokenBody, TokenFamily, TokenOutput, Traits
 from .keyed import keyed, try_out
-from .lstm_schedule import Stage, epochs_for
+from .lstm_defaults import Stage, epochs_for
 from ulmfit_dist.models.pretrained import (
     SavedByTransformers,
     check_request,
@@ -31,7 +32,6 @@ from ulmfit_dist.models.pretrained import (
     weights_mark,
 )
 from .transformer import fit_to_corpus, starting_transformer, transformer_learner
-from ..parallel.context import StepContext
 
 # %% ../../nbs/api/models/masked.ipynb #9412547a
 if TYPE_CHECKING:

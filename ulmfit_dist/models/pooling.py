@@ -18,11 +18,11 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ..data.layout import micro_batches
+from ..distributed.context import StepContext
 from .family import State, penalty_gradients, penalty_weights
 from .general import rnn_parts
 from .keyed import through
 from .lstm_layers import Encoder, zero_state
-from ..parallel.context import StepContext
 from ..tensors import as_array, on_host, sent_to
 
 # %% ../../nbs/api/models/pooling.ipynb #c35392a0

@@ -23,7 +23,7 @@ from huggingface_hub import constants, try_to_load_from_cache
 from torch import Tensor, nn
 
 from ..corpus.tokenizers.kinds import TextTokenizer, from_hf
-from ..data.dataset import TextDataset
+from ..data.texts import TextDataset
 from ..environment import say
 from ..errors import MismatchError, UlmfitError, hub_trouble, model_file, nearest, require
 from .family import Description, Footprint, ModelRequest

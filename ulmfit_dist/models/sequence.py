@@ -21,12 +21,13 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ..corpus.tokenizers.kinds import TextTokenizer
-from ..data.dataset import Labels
+from ..data.texts import Labels
+from ..distributed.context import StepContext
 from ..errors import UlmfitError
 from .family import Description, DocumentBody, ModelRequest, Startable, Traits
 from .general import ModuleClassifier
 from .lora import add_adapters, merged, without_fixed
-from .lstm_schedule import Stage, epochs_for
+from .lstm_defaults import Stage, epochs_for
 from .masked import MaskedTransformer, special_ids
 from ulmfit_dist.models.pretrained import (
     MAX_LEN,
@@ -42,7 +43,6 @@ from ulmfit_dist.models.pretrained import (
     weights_mark,
 )
 from .transformer import CausalTransformer, starting_transformer
-from ..parallel.context import StepContext
 from ..tensors import load_tensors, load_weights, save_tensors, seeded, weights_of
 
 # %% ../../nbs/api/models/sequence.ipynb #a368e2a2

@@ -21,11 +21,12 @@ from torch import Tensor, nn
 from ..corpus.tokenizers.kinds import TextTokenizer
 from ..data.loaders import with_stream
 from ..data.streams import Blocks, Stream
+from ..distributed.context import Cut, MaskKeys, StepContext
 from ..errors import MismatchError, UlmfitError
 from .family import Description, ModelRequest, Startable, TokenBody, TokenFamily, TokenOutput, Traits
 from .keyed import checkpoint_contexts, keyed, try_out
 from .lora import add_adapters, without_fixed
-from .lstm_schedule import Stage, epochs_for
+from .lstm_defaults import Stage, epochs_for
 from ulmfit_dist.models.pretrained import (
     CAUSAL,
     SavedByTransformers,
@@ -39,7 +40,6 @@ from ulmfit_dist.models.pretrained import (
     positions_of,
 )
 from .transfer import check_same_text
-from ..parallel.context import Cut, MaskKeys, StepContext
 
 # %% ../../nbs/api/models/transformer.ipynb #32a7ae6d
 if TYPE_CHECKING:

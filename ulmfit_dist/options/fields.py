@@ -7,23 +7,15 @@ __all__ = ['ANYTHING', 'SWITCH', 'TEXT', 'R', 'Rule', 'whole', 'number', 'one_of
            'flag_of', 'Options', 'UnknownKeywordError', 'groups_of', 'check_keywords', 'keywords']
 
 # %% ../../nbs/api/options/fields.ipynb #b545e85c
-from typing import Any
-from collections.abc import Callable
-from collections.abc import Collection
-from numbers import Integral
-from collections.abc import Iterable
-from typing import NamedTuple
-from numbers import Real
-from collections.abc import Sequence
-from typing import TypeVar
-from ..errors import UlmfitError
-from dataclasses import dataclass
-from dataclasses import field
-from dataclasses import fields
 import inspect
-from ..errors import nearest
 import re
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field, fields
 from functools import wraps
+from numbers import Integral, Real
+from typing import Any, NamedTuple, TypeVar
+
+from ..errors import UlmfitError, nearest
 
 # %% ../../nbs/api/options/fields.ipynb #c675948c
 class Rule(NamedTuple):

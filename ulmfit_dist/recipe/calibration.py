@@ -18,9 +18,9 @@ from sklearn.metrics import f1_score
 from ..bundle.store import amend_head
 from ..corpus.store import Corpus, unseen_rows
 from ..data.layout import rng_of
-from ..parallel.group import on_main
+from ..distributed.group import on_main
 from ..predict.classify import Classifier
-from ..predict.meaning import Meaning
+from ..predict.postprocess import Meaning
 from ..resume.history import corpus_of
 from ..resume.record import Run
 from ..storage import read_json

@@ -10,18 +10,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ..corpus.privacy import SEVERAL, Screen
-
 from ..bundle.store import Bundle
 from ..corpus.columns import Document
 from ..corpus.prepare import Precedent, classes_of, plan_tokenizer, prepare
-from ..corpus.readers import Reader
+from ..corpus.readers import Reader, Source
 from ..corpus.shards import hash_text
-from ..corpus.sources import Source
 from ..corpus.store import Corpus
 from ..corpus.tokenizers.kinds import TextTokenizer, repair
+from ..corpus.tokenizers.vocab import SEVERAL, Screen
 from ..errors import UlmfitError
-from ..options.reading import Column, Reading, Tokenizing
+from ..options.groups import Column, Reading, Tokenizing
 from ..resume.record import Run
 from ..storage import is_json_with
 

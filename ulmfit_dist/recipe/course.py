@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 import numpy as np
-from .cues import corrected
 
 from ..bundle.hub import resolve_start
 from ..bundle.store import Bundle
@@ -25,10 +24,10 @@ from ..models.family import Startable, Task
 from ..models.pretrained import is_transformer
 from ..models.registry import starter
 from ..models.transfer import check_same_text
-from ..options.groups import Recipe, Training
-from ..options.reading import Reading, Tokenizing
+from ..options.groups import Reading, Recipe, Tokenizing, Training
 from .augment import Pool, common_words, pool_of, public_words, syllabus
 from .corpora import Corpora, Inputs, prepare_corpora
+from .cues import corrected
 from .distil import taught_lesson
 from .folds import Fold, all_of, lesson_of
 from .plan import FitPlan

@@ -16,7 +16,7 @@ from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import Ridge
 
 from ..corpus.tokenizers.kinds import TextTokenizer
-from ..data.dataset import Labels
+from ..data.texts import Labels
 from .heads import head_with, squared_error
 
 # %% ../../nbs/api/recipe/cues.ipynb #48474e11

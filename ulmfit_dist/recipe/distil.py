@@ -16,7 +16,7 @@ from ..bundle.store import is_whole
 from ..corpus.store import NO_TEXTS, Corpus
 from ..corpus.tokenizers.kinds import TextTokenizer
 from ..data.texts import InMemory
-from ..parallel.group import on_main
+from ..distributed.group import on_main
 from .corpora import hash_of
 from .stages import Lesson
 from .teacher import Teacher

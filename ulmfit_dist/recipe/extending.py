@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from ..environment import say
 from ..errors import MismatchError
-from ..models.lstm_schedule import Stage
+from ..models.lstm_defaults import Stage
 from ..resume.record import Run
 from ..resume.saver import GO_BACK
 

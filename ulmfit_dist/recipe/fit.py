@@ -13,23 +13,20 @@ from typing import Any, cast
 
 import numpy as np
 
-from ..bundle.store import Bundle, read_bundle
-from ..bundle.writing import retire_twin, twin_folder
+from ..bundle.store import Bundle, read_bundle, retire_twin, twin_folder
 from ..corpus.prepare import plan_tokenizer
-from ..corpus.readers import Reader
-from ..corpus.sources import Source
+from ..corpus.readers import Reader, Source
+from ..corpus.shards import check_corpus_folder
 from ..corpus.store import Corpus, lacks_record, unseen_rows
 from ..corpus.tokenizers.kinds import TextTokenizer
-from ..corpus.workshop import check_corpus_folder
 from ..data.loaders import check_enough_tokens, clas_dls
+from ..distributed.group import on_main, wait_for_all
+from ..distributed.watchdog import watching
 from ..environment import say
 from ..errors import MismatchError, UlmfitError
 from ..models.lora import ONLY_TRANSFORMERS
 from ..options.fields import keywords
-from ..options.groups import Recipe, Training
-from ..options.reading import Reading, Tokenizing
-from ..parallel.group import on_main, wait_for_all
-from ..parallel.watchdog import watching
+from ..options.groups import Reading, Recipe, Tokenizing, Training
 from ..predict.classify import Classifier
 from .calibration import calibrate
 from .corpora import TEACHERS_CORPUS, TRAINED_IN, Corpora, Inputs, prepare_for_teacher

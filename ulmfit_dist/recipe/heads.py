@@ -14,8 +14,8 @@ import numpy as np
 from scipy.special import expit, softmax
 from sklearn.linear_model import LogisticRegression, Ridge
 
-from ..data.dataset import Labels
 from ..data.layout import rng_of
+from ..data.texts import Labels
 
 # %% ../../nbs/api/recipe/heads.ipynb #d67dbfe4
 class Head(NamedTuple):

@@ -20,9 +20,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..data.layout import Layout
+from ..distributed.group import on_main, shared_out
 from ..environment import say
 from ..errors import DamagedError
-from ..parallel.group import on_main, shared_out
 from ..tensors import load_tensors, save_tensors
 
 # %% ../../nbs/api/recipe/memo.ipynb #110a4a2a

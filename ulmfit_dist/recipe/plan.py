@@ -13,8 +13,7 @@ from dataclasses import dataclass, replace
 from ..environment import say
 from ..errors import UlmfitError
 from ..models.pretrained import is_transformer, settings_of_start
-from ..options.groups import Recipe
-from ..options.reading import Tokenizing
+from ..options.groups import Recipe, Tokenizing
 from .folds import MOST_FOLDS
 from .survey import FEW_LABELS, Survey
 from .teachers import auto_teacher, fetch

@@ -16,8 +16,8 @@ from sklearn.svm import LinearSVC
 
 from ..corpus.store import Corpus, Split
 from ..data.layout import rng_of
+from ..distributed.group import on_main
 from ..environment import say
-from ..parallel.group import on_main
 from .corpora import hash_of
 from .folds import Fold
 from .stages import Result

@@ -14,7 +14,7 @@ import numpy as np
 from ..corpus.store import Corpus
 from ..data.layout import rng_of
 from ..data.texts import InMemory, Texts
-from ..parallel.group import join_group, on_main
+from ..distributed.group import join_group, on_main
 from ..predict.classify import Classifier
 from ..storage import file_digest, fingerprint, is_json_with, read_json, write_json
 

@@ -24,29 +24,27 @@ from torch import Tensor, nn
 from ..bundle.hub import resolve_start
 from ..bundle.store import Bundle
 from ..corpus.store import NO_TEXTS, Corpus, lacks_record, unseen_rows
-from ..data.dataset import Labels
 from ..data.loaders import clas_dls, lm_dls
-from ..data.texts import Texts, as_corpus
+from ..data.texts import Labels, Texts, as_corpus
 from ..devices import precision_for
+from ..distributed.group import from_each
 from ..environment import is_main, say
 from ..errors import DivergedError, UlmfitError
 from ..learner import clas_learner, fit_slanted, head_shape, lm_learner, with_head_of
 from ..models.family import Startable, Task
-from ..models.heads import fits_labels, scale_of
-from ..models.lstm_schedule import MANY, Stage, fitted, head_width
+from ..models.lstm_defaults import MANY, Stage, fitted, head_width
 from ..models.registry import family_of, starter
+from ..models.transfer import fits_labels, scale_of
 from ..options.fields import keywords
 from ..options.groups import Training
-from ..parallel.group import from_each
 from .calibration import calibrate
 from .extending import added_stages, gentler, settle_epochs
 from ..resume.handoff import EncoderHandoff, labels_learned
-from ..resume.logs import RunLog
 from ..resume.record import Run, open_run
-from ..resume.resumable import Resumable
+from ..resume.resumable import Resumable, RunLog
 from ..storage import PathLike
 from ..train.callbacks import SampledSoftmax, ValidateEvery
-from ..train.muon import Muon
+from ..train.optimizer import Muon
 from ..train.progress import to_terminal
 
 # %% ../../nbs/api/recipe/stages.ipynb #aea4bae9

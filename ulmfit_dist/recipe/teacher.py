@@ -19,8 +19,9 @@ from torch import Tensor
 from ..bundle.hub import load_bundle
 from ..bundle.store import Bundle, bundle_from, is_whole
 from ..corpus.store import Corpus, unseen_rows
-from ..data.dataset import Labels
 from ..data.loaders import clas_dls
+from ..data.texts import Labels
+from ..distributed.group import on_main
 from ..environment import say
 from ..errors import MismatchError
 from ..learner import clas_learner
@@ -28,7 +29,6 @@ from ..models.family import Startable
 from ..models.pretrained import settings_of_start
 from ..models.registry import family_of
 from ..options.groups import Training
-from ..parallel.group import on_main
 from ..predict.classify import Classifier
 from .cues import LabelledTexts
 from .folds import MOST_FOLDS, Fold, all_of, folds_of, inner_fold, lesson_of

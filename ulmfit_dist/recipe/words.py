@@ -12,17 +12,17 @@ from typing import cast
 import numpy as np
 import torch
 from torch import Tensor, nn
-from .cues import unreadable
 
 from ..bundle.store import Bundle, bundle_from
 from ..corpus.store import Corpus
 from ..data.loaders import clas_dls
+from ..distributed.group import on_main
 from ..errors import DamagedError
 from ..learner import clas_learner
 from ..models.family import Startable
 from ..models.registry import family_of
 from ..options.groups import Training
-from ..parallel.group import on_main
+from .cues import unreadable
 from .teacher import Teacher
 from ..resume.record import Run
 from ..storage import fingerprint

@@ -13,7 +13,7 @@ from functools import cached_property
 import numpy as np
 from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 
-from ..predict.meaning import Meaning
+from ..predict.postprocess import Meaning
 from .measures import MEASURES, calibration_error, interval, measured
 
 # %% ../../nbs/api/report/answers.ipynb #61086ad9

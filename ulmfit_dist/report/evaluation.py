@@ -19,13 +19,13 @@ import numpy as np
 
 from ..bundle.hub import load_bundle
 from ..bundle.store import Bundle
+from ..corpus.assemble import key_of
 from ..corpus.classes import LabelBook
 from ..corpus.folders import some_of
 from ..corpus.labels import missing_among
 from ..corpus.prepare import prepare
+from ..corpus.readers import Source
 from ..corpus.shards import hash_text
-from ..corpus.sources import Source
-from ..corpus.split import key_of
 from ..corpus.store import NO_TEXTS, is_among
 from ..corpus.tokenizers.kinds import repair
 from ..data.loaders import lm_dls
@@ -33,12 +33,10 @@ from ..environment import say
 from ..errors import UlmfitError
 from ..learner import lm_learner
 from ..options.fields import keywords
-from ..options.groups import Predicting
-from ..options.reading import Reading, Tokenizing
+from ..options.groups import Predicting, Reading, Tokenizing
 from ..predict.classify import Classifier
-from ..predict.meaning import Meaning
-from ..predict.rows import groups_of_documents, reader_for, source_of, with_progress
-from ..predict.writers import check_out
+from ..predict.postprocess import Meaning
+from ..predict.rows import check_out, groups_of_documents, reader_for, source_of, with_progress
 from .answers import Answers, by_class, mistakes, scores
 from .evaluation_page import evaluation_parts, measure_rows
 from .html import check_report_path, shown, write_page

@@ -19,7 +19,7 @@ from ..data.layout import rng_of
 from ..errors import UlmfitError
 from ..models.family import TokenFamily
 from ..predict.classify import Classifier
-from ..predict.generation import generate
+from ..predict.predictor import generate
 from .answers import Answers, by_class, confusion, mistakes
 from .verdict import advice, is_scores, score_lines
 from ..resume.handoff import labels_learned

@@ -16,11 +16,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ..bundle.writing import publishing, retire_twin, twin_folder
+from ..bundle.store import publishing, retire_twin, twin_folder
 from ..data.layout import Layout
+from ..distributed.group import from_each, on_main, wait_for_all
 from ..environment import local_rank, on_one_machine
 from ..locks import locked
-from ..parallel.group import from_each, on_main, wait_for_all
 from .checkpoint import Checkpoints
 from ..storage import PARTIAL, file_digest, has_curves, is_json_with, not_ours, read_json, writing
 

@@ -11,14 +11,13 @@ from pathlib import Path
 import numpy as np
 from fastai.callback.tracker import SaveModelCallback, TrackerCallback
 
-from ..bundle.store import MOST_HASHES, Bundle, bundle_from, is_whole, read_hashes
-from ..bundle.writing import check_bundle_folder
+from ..bundle.store import MOST_HASHES, Bundle, bundle_from, check_bundle_folder, is_whole, read_hashes
 from ..corpus.store import NO_TEXTS, UNRECORDED
+from ..distributed.group import on_main
 from ..errors import DamagedError, UlmfitError, check_choice
-from ..parallel.group import on_main
-from .divergence import check_loss, check_weights
 from .folder import copy_bundle_to_machines
 from .history import corpus_of
+from .saver import check_loss, check_weights
 from ..storage import PathLike, fingerprint, has_curves, is_json_with, read_json
 from ..train.callbacks import TextCallback
 from ..train.runner import Runner, runner_of

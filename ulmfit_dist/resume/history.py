@@ -6,22 +6,19 @@
 __all__ = ['MAX_POINTS', 'PLACE', 'History', 'corpus_of', 'read_metrics']
 
 # %% ../../nbs/api/resume/history.ipynb #7d524eaf
-from typing import Any
-from ..corpus.store import Corpus
-from pathlib import Path
-from ..storage import PathLike
-from typing import SupportsFloat
-from torch import Tensor
-from ..errors import UlmfitError
-from ..storage import atomic
-from dataclasses import dataclass
-from dataclasses import field
 import json
 import math
 import os
-from ..storage import read_json
 from contextlib import suppress
-from ..storage import write_json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, SupportsFloat
+
+from torch import Tensor
+
+from ..corpus.store import Corpus
+from ..errors import UlmfitError
+from ..storage import PathLike, atomic, read_json, write_json
 
 # %% ../../nbs/api/resume/history.ipynb #88ff2c75
 MAX_POINTS = 1000

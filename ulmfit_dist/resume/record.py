@@ -16,12 +16,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..bundle.writing import check_bundle_folder
+from ..bundle.store import check_bundle_folder
 from ..data.layout import Layout
 from ..devices import T
+from ..distributed.group import join_group, on_main
 from ..errors import DamagedError, DivergedError, MismatchError, UlmfitError
 from ..options.fields import Options, flag_of
-from ..parallel.group import join_group, on_main
 from .checkpoint import Checkpoints
 from .folder import check_run_folder, copy_bundle_to_machines, sole_writer
 from .saver import GO_BACK

@@ -13,15 +13,15 @@ from typing import cast
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
-from .step import Step, running_statistics
 
 from ..data.layout import seed_of
 from ..devices import give_up, retried
+from ..distributed.group import copy_from_main, sum_over
+from ..distributed.reducer import Route
 from ..models.family import DocumentBody, DocumentFamily
-from ..parallel.exchange import Route
-from ..parallel.group import copy_from_main, sum_over
 from ..tensors import seeded
 from .memory import BatchShape, Plan
+from .step import Step, running_statistics
 
 # %% ../../nbs/api/train/document_step.ipynb #2bc2d1e0
 NO_ROOM = "Out of memory in the head, which takes the whole batch. Lower bs (--bs) or max_len."

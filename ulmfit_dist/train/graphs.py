@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from ..devices import is_out_of_memory
+from ..distributed.context import Site, StepContext
 from ..environment import say
-from ..parallel.context import Site, StepContext
 
 # %% ../../nbs/api/train/graphs.ipynb #d6ebc099
 Stage = Callable[[], list[Tensor]]

@@ -6,18 +6,19 @@
 __all__ = ['Pace', 'TerminalProgress', 'to_terminal']
 
 # %% ../../nbs/api/train/progress.ipynb #df85a7ff
-from typing import Any
-from fastai.callback.core import Callback
-from fastai.learner import Learner
-from fastai.callback.progress import ProgressCallback
-from ..environment import is_main
-from ..devices import peak_memory
-from .runner import runner_of
-from ..environment import say
-from ..options.fields import show_size
 import sys
 import time
+from typing import Any
+
+from fastai.callback.core import Callback
+from fastai.callback.progress import ProgressCallback
+from fastai.learner import Learner
 from tqdm import tqdm
+
+from ..devices import peak_memory
+from ..environment import is_main, say
+from ..options.fields import show_size
+from .runner import runner_of
 
 # %% ../../nbs/api/train/progress.ipynb #b818abb0
 class Pace(Callback):

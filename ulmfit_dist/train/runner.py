@@ -30,10 +30,10 @@ from torch import Tensor, nn
 from ..data.describe import seed_of_loader
 from ..data.layout import Layout
 from ..data.loaders import Adoption, KeyedLoader
+from ..distributed.group import in_step, sum_over
 from ..environment import say, world_size
 from ..models.family import State, TokenFamily
 from ..models.registry import family_of, known_family
-from ..parallel.group import in_step, sum_over
 from ..tensors import LateRead
 from .callbacks import TextCallback, ValidateEvery, last_of
 from .loss import smoothing_of

@@ -13,15 +13,14 @@ from typing import TypeVar
 from torch import Tensor, nn
 
 from ..data.texts import IGNORE
+from ..distributed.context import StepContext
 from ..models.family import TokenFamily, backward_through
 from ..models.general import rnn_parts, whole_penalty
 from ..models.keyed import has_hooks, keyed
 from ..models.registry import AnyFamily
-from ..parallel.context import StepContext
 from .graphs import Graphs
 from .loss import LossFunction
-from .memory import BatchShape, Needs, Plan
-from .planner import Planner
+from .memory import BatchShape, Needs, Plan, Planner
 
 # %% ../../nbs/api/train/step.ipynb #b752729b
 T = TypeVar("T")

@@ -20,25 +20,22 @@ from torch import Tensor, nn
 from ..data.describe import NOT_TEXT, counts_of
 from ..data.layout import Layout
 from ..data.loaders import Adoption
+from ..distributed.context import Cut, MaskKeys, StepContext
+from ..distributed.group import from_each
+from ..distributed.reducer import Reducer
+from ..distributed.sharding import Shares
 from ..environment import say
 from ..errors import UlmfitError
 from ..models.family import TokenFamily, Traits
 from ..models.keyed import has_hooks
 from ..models.registry import AnyFamily, family_of
-from ..parallel.context import Cut, MaskKeys, StepContext
-from ..parallel.group import from_each
-from ..parallel.reducer import Reducer
-from ..parallel.shares import Shares
 from .callbacks import AccumulateGradients, ChunkedLoss, SampledSoftmax, StepOptions, last_of
 from .document_step import DocumentStep
-from .logits import need_logits
-from .loss import Passthrough, adds_up
-from .memory import Needs, needs_of, room_on
+from .loss import Passthrough, adds_up, inclusion_chances
+from .memory import Needs, Planner, needs_of, room_on
 from .optimizer import UnsureUpdate, can_fuse
-from .planner import Planner
-from .sampled import inclusion_chances
 from .step import Step, WholeStep
-from .token_step import LossOptions, TokenStep
+from .token_step import LossOptions, TokenStep, need_logits
 
 # %% ../../nbs/api/train/workspace.ipynb #70d50ef7
 @dataclass

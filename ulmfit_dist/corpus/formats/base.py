@@ -24,7 +24,7 @@ from ulmfit_dist.corpus.files import (
     split_lines,
     suffix_of,
 )
-from ...options.reading import Reading
+from ...options.groups import Reading
 
 # %% ../../../nbs/api/corpus/formats/base.ipynb #f92ef703
 Key = str | int  # A column's name, or its position where it has none

@@ -17,9 +17,9 @@ from typing import cast
 import ijson
 
 from ..files import MAX_DOCUMENT, MAX_NESTING, check_size, split_lines
+from .arrow import rows_of_columns
 from .base import Format, Key, OpenFile, Record, unfenced
 from .grid import TEXT_NAMES, columns_in, known_names, plain_name
-from .memory import rows_of_columns
 from ...errors import UlmfitError
 
 # %% ../../../nbs/api/corpus/formats/jsons.ipynb #e8904133

@@ -6,26 +6,17 @@
 __all__ = ['known_formats', 'register_format', 'format_named', 'format_of']
 
 # %% ../../../nbs/api/corpus/formats/registry.ipynb #2981cb28
-from .arrow import Arrow
-from .delimited import Delimited
-from .delimited import DelimitedText
-from .fasttext import FastText
-from .plain import Files
-from .base import Format
-from .jsons import Json
-from .plain import Lines
-from .base import OpenFile
-from .plain import Paragraphs
-from .arrow import Parquet
-from ...errors import UlmfitError
-from .articles import WikiExtractor
-from .articles import WikiText
-from .wikipedia import Wikipedia
-from .workbook import Workbook
 from functools import cache
-from ...errors import check_choice
 from importlib.metadata import entry_points
-from .plain import is_markup
+
+from .arrow import Arrow, Parquet
+from .base import Format, OpenFile
+from .delimited import Delimited, DelimitedText
+from .grid import Workbook
+from .jsons import Json
+from .plain import FastText, Files, Lines, Paragraphs, is_markup
+from .wikipedia import WikiExtractor, Wikipedia, WikiText
+from ...errors import UlmfitError, check_choice
 
 # %% ../../../nbs/api/corpus/formats/registry.ipynb #358321eb
 _OURS: list[Format] = [

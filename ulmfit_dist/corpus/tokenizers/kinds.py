@@ -20,8 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from ..custom import find_code, name_code, pack_code, unpack_code
-from .rules import RULES, apply_rules
+from .rules import RULES, apply_rules, find_code, name_code, pack_code, unpack_code
 from .stock import fastai_text
 from .words import Tokens, WordCutter, number_tokens, stock_spacy
 from ...errors import DamagedError, UlmfitError, hub_trouble, model_file, require

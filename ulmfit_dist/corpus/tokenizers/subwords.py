@@ -15,9 +15,9 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from ..privacy import SEVERAL
 from .kinds import SPECIALS, PieceTokenizer, TextTokenizer, from_hf, repair
 from .rules import apply_rules
+from .vocab import SEVERAL
 from ...errors import UlmfitError, require
 
 # %% ../../../nbs/api/corpus/tokenizers/subwords.ipynb #8bf78b1a

@@ -18,7 +18,7 @@ from ...data.layout import rng_of
 from ...errors import UlmfitError
 from ..classify import Classifier
 from .runtime import ExportedModel
-from ..meaning import Meaning
+from ..postprocess import Meaning
 
 # %% ../../../nbs/api/predict/export/checks.ipynb #2f6c1412
 TOLERANCE = 1e-4

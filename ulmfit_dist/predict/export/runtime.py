@@ -22,8 +22,7 @@ import onnxruntime
 
 from ...corpus.tokenizers.kinds import load_tokenizer
 from ...errors import UlmfitError
-from ..batches import batches_by_length
-from ..meaning import MISSING, KnownWords, Meaning, Result
+from ..postprocess import MISSING, KnownWords, Meaning, Result, batches_by_length
 from ...storage import PathLike, read_manifest
 
 # %% ../../../nbs/api/predict/export/runtime.ipynb #c1db4d99

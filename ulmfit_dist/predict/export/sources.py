@@ -25,10 +25,13 @@ STOCK = Path("corpus/tokenizers/stock.py")
 
 def _with_imports(file: Path, found: dict[Path, str]) -> dict[Path, str]:
     "The source of the module in `file`, and of ours that it imports, by their places in the package."
-    found[file] = (ROOT / file).read_text(encoding="utf-8")
-    for node in ast.parse(found[file]).body:
-        if isinstance(node, ast.ImportFrom) and node.level:
-            other = file.parents[node.level - 1].joinpath(*str(node.module).split(".")).with_suffix(".py")
+    source = (ROOT / file).read_text(encoding="utf-8")
+    # nbdev makes our imports relative, but for those in parentheses
+    found[file] = source.replace("\nfrom ulmfit_dist.", f"\nfrom {PACKAGE}.")
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.ImportFrom) and (node.level or str(node.module).startswith("ulmfit_dist.")):
+            base = file.parents[node.level - 1] if node.level else Path()
+            other = base.joinpath(*str(node.module).removeprefix("ulmfit_dist.").split(".")).with_suffix(".py")
             if other not in found:
                 _with_imports(other, found)
     return found
