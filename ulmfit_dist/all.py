@@ -25,9 +25,9 @@ from .errors import UlmfitError
 from .learner import clas_learner, fit_slanted, lm_learner
 from .models.general import ModuleClassifier, ModuleLanguageModel
 from .models.registry import register_family
+from .predict.export.onnx_export import export_onnx
 from .predict.predictor import Predictor, generate, predict_texts
 from .recipe.fit import fit_ulmfit
-from .recipe.shipping import export_onnx
 from .report.evaluation import evaluate_bundle
 from .resume.handoff import EncoderHandoff
 from .resume.resumable import Resumable

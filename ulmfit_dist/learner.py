@@ -23,7 +23,7 @@ from fastcore.foundation import L
 
 import ulmfit_dist.compat.patches  # noqa: F401
 from .bundle.hub import WT103, load_bundle
-from .bundle.store import Bundle
+from .bundle.store import Bundle, labels_learned
 from .data.describe import describe_text, labels_in, seed_of_loader
 from .data.layout import seed_of
 from .devices import checked, local_device
@@ -35,7 +35,6 @@ from .models.registry import family_of, starter
 from .models.transfer import fits_labels, take_head
 from .options.fields import check_keywords
 from .options.groups import Training
-from .resume.handoff import labels_learned
 from .tensors import seeded
 from .train.callbacks import AccumulateGradients, ChunkedLoss, StepOptions
 from .train.progress import Pace

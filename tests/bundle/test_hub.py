@@ -107,7 +107,12 @@ def test_a_push_leaves_the_new_bundle_and_what_the_user_wrote(hub, corpus):
     bundle_from(small_classifier(corpus)).save("both")
     bundle_from(small_classifier(corpus, backwards=True)).save("both/backward")
     (forward := bundle_from(small_classifier(odd))).save("forward")
-    against(hub, """ push_bundle("both", "me/lm"); assert load_bundle("me/lm").twin; push_bundle("forward", "me/lm")""")
+    script = """
+        push_bundle("both", "me/lm")
+        assert load_bundle("me/lm").backward_model
+        push_bundle("forward", "me/lm")
+    """
+    against(hub, script)
     card = hub.files["README.md"].decode()
     saved = {file.relative_to("forward").as_posix() for file in contents("forward")}
     assert set(hub.files) == saved - {"trained_on.npy"} | {"README.md"}

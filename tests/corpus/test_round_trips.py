@@ -15,7 +15,7 @@ import pyarrow as pa
 import pytest
 import xlwt
 
-from ulmfit_dist.corpus.classes import LabelBook
+from ulmfit_dist.corpus.classes import LabelEncoder
 from ulmfit_dist.corpus.formats import jsons
 from ulmfit_dist.corpus.formats.wikipedia import strip_markup
 from ulmfit_dist.corpus.readers import read_documents
@@ -238,7 +238,7 @@ def test_any_labels_give_targets_or_a_refusal():
         shapes = [lambda few=few: rng.choice([*few, None]), lambda few=few: rng.choices(few, k=rng.randint(0, 2))]
         shapes.append(lambda one=shapes[0]: {"x": one(), "y": one()})
         shapes = rng.sample(shapes, rng.choice([1, 1, 2]))
-        book = LabelBook()
+        book = LabelEncoder()
         book.number([rng.choice(shapes)() for _ in range(6)])
         with suppress(UlmfitError):
             book.settle(rng.choice([None, None, "single", "multi", "regression"]))

@@ -16,7 +16,7 @@ from harness import cli, contents
 from ulmfit_dist.all import Predictor, predict_texts
 from ulmfit_dist.errors import UlmfitError
 from ulmfit_dist.predict.classify import without, words_in
-from ulmfit_dist.predict.postprocess import Meaning
+from ulmfit_dist.predict.postprocess import Postprocessor
 
 KEPT = ["007", "=1+1", "-3.5", "@home", "", 'a "b", c']
 
@@ -96,7 +96,7 @@ def test_whatever_may_be_a_text_gets_a_result(trained, lines, options, texts):
 
 def test_small_values_keep_their_digits():
     values = np.array([2.5e-8, -1.234567e-4, 900_000.5], np.float32)
-    assert Meaning("regression", ["a", "b", "c"]).result(values)["label"] == [2.5e-8, -1.23457e-4, 900_000.5]
+    assert Postprocessor("regression", ["a", "b", "c"]).result(values)["label"] == [2.5e-8, -1.23457e-4, 900_000.5]
 
 
 def test_the_standard_input(trained):

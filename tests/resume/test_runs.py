@@ -248,7 +248,7 @@ def test_an_unfinished_run_inside_its_source_moves_with_it(run):
 def test_a_backward_model_does_not_outlive_its_forward_one(corpus, by_callback):
     bundle_from(small_classifier(corpus, backwards=True)).save("b/backward")
     small_classifier(corpus, 64, cbs=EncoderHandoff("b")).fit(2)
-    assert load_bundle("b").twin
+    assert load_bundle("b").backward_model
     learn = small_classifier(corpus, 64, cbs=[EncoderHandoff("b")] * by_callback)
     learn.fit(1) if by_callback else bundle_from(learn).save("b")
     assert list(predict_texts("b", ["Close it."])) == list(predict_texts(bundle_from(learn), ["Close it."]))
@@ -434,7 +434,7 @@ def test_a_resumed_run_sets_aside_an_old_twin_and_a_finished_one_restores_its_ow
     bundle_from(small_classifier(corpus, backwards=True)).save("b/backward")
     with pytest.raises(ZeroDivisionError):
         fit("r", Callback(before_batch=lambda cb: 1 / (cb.train_iter - 3)))
-    assert fit("r") != fit("other", lr=1e-3) and load_bundle("b").twin is None
+    assert fit("r") != fit("other", lr=1e-3) and load_bundle("b").backward_model is None
     assert fit("r") == fit("fresh")
 
 

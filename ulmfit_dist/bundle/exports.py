@@ -96,12 +96,12 @@ def export_fastai(
         raise UlmfitError(
             f"{bundle.name} is not one of fastai's models. A transformer's bundle opens with from_pretrained."
         )
-    if bundle.twin and backwards is None:
+    if bundle.backward_model and backwards is None:
         raise UlmfitError(
             f"{bundle.name} averages two models, and fastai's files hold one. Export it with backwards=False, "
             "and to another folder with backwards=True, and average their predictions."
         )
-    bundle = bundle.twin if backwards and bundle.twin else bundle
+    bundle = bundle.backward_model if backwards and bundle.backward_model else bundle
     if backwards not in (None, bundle.backwards):
         raise UlmfitError(f"{bundle.name} has no model for backwards={backwards}. Leave that out.")
     digests = _earlier_export(folder)

@@ -84,7 +84,7 @@ def load_bundle(
     if not _holds_bundle(path) and is_fastai_model(path):
         return import_fastai(path, lang=lang, backwards=backwards if (path / "bwd").is_dir() else None)
     bundle = read_bundle(path)
-    return bundle.twin if backwards and bundle.twin else bundle
+    return bundle.backward_model if backwards and bundle.backward_model else bundle
 
 
 def resolve_start(start: object, lang: str = "en", backwards: bool = False) -> object:

@@ -75,7 +75,7 @@ def _evaluate(json: bool = False, **options: object) -> None:
 
 
 def _export(bundle: str, folder: str, int8: bool = False) -> None:
-    from ulmfit_dist.recipe.shipping import export_onnx
+    from ulmfit_dist.predict.export.onnx_export import export_onnx
 
     _result(export_onnx(bundle, folder, int8))
 

@@ -24,12 +24,12 @@ import numpy as np
 from tqdm import tqdm
 
 from . import shards
-from .assemble import Ledger, count_vocab, draw, key_of, write_corpus
+from .assemble import ShardIndex, count_vocab, draw, key_of, write_corpus
 from .columns import Document
 from .files import WORKSHOP
 from .formats.registry import known_formats
 from .readers import Reader, Source, is_path
-from .shards import Workshop, open_workshop
+from .shards import StagingDir, open_workshop
 from .stats import Summary, describe_corpus
 from .store import FORMAT_VERSION, Corpus
 from ulmfit_dist.corpus.tokenizers.kinds import (
@@ -250,7 +250,9 @@ def _sample(text: _Text, scratch: Path, settings: _Settings) -> tuple[list[str],
     return sample, list({key_of(document): document for document in documents}.values())
 
 
-def _train(shop: Workshop, spec: dict[str, Any], sample: list[str], documents: list[str], settings: _Settings) -> Path:
+def _train(
+    shop: StagingDir, spec: dict[str, Any], sample: list[str], documents: list[str], settings: _Settings
+) -> Path:
     "The folder of a subword tokenizer for `sample`, which only one run trains. Any `documents` screen its pieces."
     bpe = spec["kind"] == "bpe"
     max_vocab = settings.max_vocab
@@ -279,7 +281,9 @@ class _Bar(tqdm):
     monitor_interval, _lock = 0, threading.RLock()
 
 # %% ../../nbs/api/corpus/prepare.ipynb #ec0848ed
-def _jobs(text: _Text, tokenizer: TextTokenizer, shop: Workshop, ledger: Ledger, scrubs: bool) -> Iterator[shards.Job]:
+def _jobs(
+    text: _Text, tokenizer: TextTokenizer, shop: StagingDir, ledger: ShardIndex, scrubs: bool
+) -> Iterator[shards.Job]:
     "Read `text` into `ledger`, yielding the shards that are not yet tokenized."
     vocab = None if isinstance(tokenizer, WordTokenizer) else tokenizer.vocab
     recipe = fingerprint([tokenizer.spec, vocab, _versions(tokenizer.spec["kind"])])
@@ -301,7 +305,7 @@ def _empty(source: Source) -> UlmfitError:
     return UlmfitError(f"{source.name} is empty: it holds no text. Check the path, --text-col and --format.")
 
 
-def _check_documents(text: _Text, ledger: Ledger) -> None:
+def _check_documents(text: _Text, ledger: ShardIndex) -> None:
     "Refuse a source that gave nothing to work with, and say what was skipped."
     for source, count in (text.source, ledger.documents - ledger.set_aside), (text.valid, ledger.set_aside):
         if source is not None and not count:
@@ -318,7 +322,7 @@ def _check_documents(text: _Text, ledger: Ledger) -> None:
         )
 
 # %% ../../nbs/api/corpus/prepare.ipynb #074d76b7
-def _settle(text: _Text, ledger: Ledger, settings: _Settings, stored_classes: list[str]) -> str:
+def _settle(text: _Text, ledger: ShardIndex, settings: _Settings, stored_classes: list[str]) -> str:
     "Decide the split and the labels, now that all of `text` has been read, and return a digest of it all."
     _check_documents(text, ledger)
     book = ledger.book
@@ -346,7 +350,7 @@ def _columns(reader: Reader) -> dict[str, object]:
 
 # %% ../../nbs/api/corpus/prepare.ipynb #2acd0fd8
 def _make(
-    shop: Workshop,
+    shop: StagingDir,
     text: _Text,
     tokenizer: TextTokenizer,
     settings: _Settings,
@@ -355,7 +359,7 @@ def _make(
     trained_on: str | None,
 ) -> tuple[str, bool]:
     "Tokenize what is missing, and write the corpus unless it is there. Gives its recipe, and if its split was drawn."
-    ledger = Ledger(shop.scratch / "ledger", settings.seed)
+    ledger = ShardIndex(shop.scratch / "ledger", settings.seed)
     before = set(os.listdir(shop.shards))
     keep = set()
     if type(tokenizer) is TextTokenizer:

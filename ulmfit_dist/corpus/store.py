@@ -4,13 +4,14 @@
 
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'LARGE', 'PART', 'NO_TEXTS', 'UNRECORDED', 'part_digest', 'Split', 'Corpus', 'is_among',
-           'lacks_record', 'unseen_rows']
+           'lacks_record', 'unseen_rows', 'corpus_of']
 
 # %% ../../nbs/api/corpus/store.ipynb #0e24b10b
 import hashlib
 import html
 import operator
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,8 @@ from typing import Any
 import numpy as np
 
 from .tokenizers.kinds import TextTokenizer, load_tokenizer
-from ..errors import DamagedError, MismatchError
-from ..storage import PathLike, file_digest, read_manifest
+from ..errors import DamagedError, MismatchError, UlmfitError
+from ..storage import PathLike, file_digest, read_json, read_manifest
 
 # %% ../../nbs/api/corpus/store.ipynb #2c4e8f30
 FORMAT_VERSION = 1
@@ -211,3 +212,17 @@ def unseen_rows(corpus: Corpus, learned: np.ndarray = NO_TEXTS) -> np.ndarray:
         return valid.labelled[:0]
     seen = is_among(valid.hashes, valid.keys, np.append(learned, train.keys[train.labelled]))
     return valid.labelled[~seen[valid.labelled]]
+
+# %% ../../nbs/api/corpus/store.ipynb #e48e56c8
+def corpus_of(stage: Path) -> Corpus | None:
+    "The corpus that the run in `stage` was trained on, if it is still to be found."
+    curves = read_json(stage / "curves.json")
+    places = [stage / path for path in (curves["corpus"], curves.get("corpus_outside")) if path]
+    # An absolute path is stale once the run has moved, and the corpus is then among the run's own
+    places += [top / "corpora" / Path(curves["corpus"] or "").name for top in (stage, *stage.resolve().parents[:2])]
+    for place in places:
+        with suppress(UlmfitError):
+            corpus = Corpus(place)
+            if corpus.fingerprint == curves["fingerprint"]:
+                return corpus
+    return None

@@ -22,7 +22,7 @@ from ..devices import checked, local_device, retried
 from ..distributed.context import StepContext
 from ..errors import MismatchError, UlmfitError
 from ..models.family import DocumentFamily
-from .postprocess import TOKENS, Meaning, Result, batches_by_length, rounded
+from .postprocess import TOKENS, Postprocessor, Result, batches_by_length, rounded
 from ..storage import PathLike
 
 # %% ../../nbs/api/predict/classify.ipynb #8e16e375
@@ -37,19 +37,17 @@ class Classifier:
         if (labels := bundle.labels) is None or not isinstance(family := bundle.family, DocumentFamily):
             raise UlmfitError(f"{bundle.name} is a language model, which has no labels. Run classify --from it first.")
         self.labels: Labels = labels
-        self.meaning = Meaning.of(bundle.head or {})
+        self.postprocessor = Postprocessor.of(bundle.head or {})
         self.family = family
         self.bundles, self.device = [bundle], checked(local_device())
-        if twin := bundle.twin:
-            self.bundles.append(twin)
-            if (twin.kind, twin.vocab, twin.labels and twin.labels.classes) != (
-                bundle.kind,
-                bundle.vocab,
-                labels.classes,
-            ):
+        other = bundle.backward_model
+        if other:
+            same_classes = other.labels is not None and other.labels.classes == labels.classes
+            if not (same_classes and other.kind == bundle.kind and other.vocab == bundle.vocab):
                 raise MismatchError(
-                    f"{twin.name} has other labels or another vocabulary than {bundle.name}. Remove it."
+                    f"{other.name} has other labels or another vocabulary than {bundle.name}. Remove it."
                 )
+            self.bundles.append(other)
         self.models = [bundle.model().to(self.device) for bundle in self.bundles]
 
     def _logits(self, model: nn.Module, context: StepContext, ids: Tensor) -> Tensor:
@@ -96,10 +94,10 @@ class Classifier:
 
     def outputs(self, documents: list[np.ndarray], bs: int = 64, n_tokens: int = TOKENS) -> Tensor:
         "Probabilities, or regression values."
-        return torch.from_numpy(self.meaning.outputs(self.logits(documents, bs, n_tokens)))
+        return torch.from_numpy(self.postprocessor.outputs(self.logits(documents, bs, n_tokens)))
 
     def result(self, output: Tensor) -> Result:
-        return self.meaning.result(output.numpy())
+        return self.postprocessor.result(output.numpy())
 
 # %% ../../nbs/api/predict/classify.ipynb #2fd1954f
 _ALONE = r"\u0e00-\u0eff\u3040-\u9fff"  # Scripts without spaces, where each character counts as a word
@@ -123,27 +121,27 @@ def without(text: str, words: Collection[str]) -> str:
     return re.sub(" +", " ", WORD.sub(lambda found: "" if found[0].casefold() in gone else found[0], text)).strip()
 
 # %% ../../nbs/api/predict/classify.ipynb #aa38fd30
-def falls(meaning: Meaning, logits: np.ndarray) -> np.ndarray:
+def falls(postprocessor: Postprocessor, logits: np.ndarray) -> np.ndarray:
     "How much weaker the prediction for the first document is in each of the others."
-    outputs = meaning.outputs(logits[:, :1])[0]
-    scores = logits.mean(0, dtype=np.float64) / meaning.temperature
-    if meaning.kind == "regression":
+    outputs = postprocessor.outputs(logits[:, :1])[0]
+    scores = logits.mean(0, dtype=np.float64) / postprocessor.temperature
+    if postprocessor.kind == "regression":
         return np.abs(scores[1:] - scores[0]).sum(1)
     best = int(outputs.argmax())
-    if meaning.kind == "single":
+    if postprocessor.kind == "single":
         odds = scores[:, best] - np.logaddexp.reduce(np.delete(scores, best, 1), 1)
     else:
-        odds = scores[:, np.flatnonzero(outputs > meaning.thresholds).tolist() or [best]].sum(1)
+        odds = scores[:, np.flatnonzero(outputs > postprocessor.thresholds).tolist() or [best]].sum(1)
     return odds[0] - odds[1:]
 
 
-def explanation(text: str, meaning: Meaning, logits_of: Callable[[list[str]], np.ndarray]) -> list[Result]:
+def explanation(text: str, postprocessor: Postprocessor, logits_of: Callable[[list[str]], np.ndarray]) -> list[Result]:
     "Up to ten words that speak for the prediction, the heaviest first; where none does, the least against it."
     if len(text) > MOST_CHARACTERS:
         half = MOST_CHARACTERS // 2
         text = text[:half].rsplit(" ", 1)[0] + " " + text[-half:].split(" ", 1)[-1]
     words = words_in(text)
-    weights = falls(meaning, logits_of([without(text, []), *(without(text, [word]) for word in words)]))
+    weights = falls(postprocessor, logits_of([without(text, []), *(without(text, [word]) for word in words)]))
     order = np.argsort(-weights, kind="stable")[:MOST_WORDS]
     heaviest = order[weights[order] > 0].tolist() or order[:1].tolist()
     return [{"word": words[i], "weight": rounded(float(weights[i]))} for i in heaviest]

@@ -32,7 +32,7 @@ from ..models.family import TokenFamily
 from ..options.fields import keywords
 from ..options.groups import Column, Predicting, Reading, Sampling
 from .classify import Classifier, explanation
-from .postprocess import MISSING, KnownWords, Meaning, Result
+from .postprocess import MISSING, KnownWords, Postprocessor, Result
 from ulmfit_dist.predict.rows import (
     WRITERS,
     check_out,
@@ -60,7 +60,7 @@ class Predictor:
     ) -> None:
         self._classifier = Classifier(bundle)
         self._bundle = self._classifier.bundles[0]
-        self._meaning = self._classifier.meaning
+        self._meaning = self._classifier.postprocessor
         tokenizer = self._bundle.tokenizer
         self._known = KnownWords(tokenizer.vocab, [tokenizer.unk_id, tokenizer.pad_id, tokenizer.eos_id])
         self._turn = threading.Lock()
@@ -132,8 +132,8 @@ class Predictor:
         return result if ids is None else result | self._known.flag(ids)
 
 # %% ../../nbs/api/predict/predictor.ipynb #2b2a4996
-def check_results(predicting: Predicting, meaning: Meaning, source: object) -> None:
-    meaning.check_asked(predicting.top, predicting.min_probability)
+def check_results(predicting: Predicting, postprocessor: Postprocessor, source: object) -> None:
+    postprocessor.check_asked(predicting.top, predicting.min_probability)
     if predicting.out is not None:
         check_out(cast(PathLike, predicting.out), WRITERS, source)
 

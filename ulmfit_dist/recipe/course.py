@@ -14,7 +14,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from ..bundle.hub import resolve_start
-from ..bundle.store import Bundle
+from ..bundle.store import Bundle, labels_learned
 from ..corpus.store import NO_TEXTS
 from ..corpus.tokenizers.kinds import TextTokenizer, from_hf
 from ..data.texts import texts_of
@@ -35,7 +35,6 @@ from .selftrain import guess_labels, with_guesses
 from .stages import Lesson, Result, train_classifier, train_lm
 from .teacher import Faculty, Teacher
 from .words import word_start
-from ..resume.handoff import labels_learned
 from ..resume.record import Run
 
 # %% ../../nbs/api/recipe/course.ipynb #8dd1e285

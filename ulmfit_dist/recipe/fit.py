@@ -13,7 +13,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from ..bundle.store import Bundle, read_bundle, retire_twin, twin_folder
+from ..bundle.store import Bundle, backward_folder, labels_learned, read_bundle, retire_backward_model
 from ..corpus.prepare import plan_tokenizer
 from ..corpus.readers import Reader, Source
 from ..corpus.shards import check_corpus_folder
@@ -28,20 +28,18 @@ from ..models.lora import ONLY_TRANSFORMERS
 from ..options.fields import keywords
 from ..options.groups import Reading, Recipe, Tokenizing, Training
 from ..predict.classify import Classifier
-from .calibration import calibrate
 from .corpora import TEACHERS_CORPUS, TRAINED_IN, Corpora, Inputs, prepare_for_teacher
 from .course import Course, Material, Start, start_of
 from .distil import folder_size, keep_teacher
 from .folds import MOST_FOLDS, folds_of
 from .plan import FitPlan, as_teacher, make_plan, size_for
-from .scores import scores_of
+from .scoring import calibrate, scores_of
 from .selftrain import default_rounds, unlabelled_in
 from .stages import Result, check_patience, class_weights, head_to_keep, say_unscored
 from .survey import survey
 from .teacher import TEACHER_STAGES, Faculty, check_teacher
 from .teachers import at_revision
-from ..report.verdict import is_scores
-from ..resume.handoff import labels_learned
+from ..report.scores import is_scores
 from ..resume.record import Run, open_run
 from ..resume.saver import GO_BACK
 from ..storage import PathLike, has_curves, has_manifest, is_json_with, not_ours
@@ -182,7 +180,7 @@ def _announce(course: Course, material: Material, training: Training, rounds: in
 
 def _join(folder: Path, corpus: Corpus, rows: np.ndarray) -> dict[str, float]:
     "Put the backward classifier inside the forward one's bundle, and score their average where that can be done."
-    read_bundle(twin_folder(folder)).write(twin_folder(folder / "bundle"))
+    read_bundle(backward_folder(folder)).write(backward_folder(folder / "bundle"))
     return _validate(folder, corpus, rows)
 
 
@@ -230,7 +228,7 @@ def _fit(run: Run, course: Course, starts: list[Start], training: Training) -> R
         teacher = faculty.teacher() if faculty else None
         results, trained = [], []
         for stage, start, head, backwards in zip(
-            [run, replace(run, folder=twin_folder(run.folder))], starts, heads, _directions(recipe, training)
+            [run, replace(run, folder=backward_folder(run.folder))], starts, heads, _directions(recipe, training)
         ):
             one_way = replace(training, backwards=backwards)
             model = course.language_model(stage, corpora, start.model, one_way)
@@ -241,7 +239,7 @@ def _fit(run: Run, course: Course, starts: list[Start], training: Training) -> R
             scores = on_main(run.group, lambda: _join(run.folder, labelled, unseen))
             result = {"bundle": result["bundle"], **scores, "forward": result, "backward": results[1]}
         else:
-            on_main(run.group, lambda: retire_twin(run.folder / "bundle"))
+            on_main(run.group, lambda: retire_backward_model(run.folder / "bundle"))
             if not course.plan.joins_copies and "accuracy" in result and len(unseen) < len(labelled.valid.labelled):
                 # The epochs of an older run were scored on texts that the model knew
                 result = (

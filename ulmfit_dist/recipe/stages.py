@@ -22,7 +22,7 @@ from fastai.losses import BCEWithLogitsLossFlat, CrossEntropyLossFlat
 from torch import Tensor, nn
 
 from ..bundle.hub import resolve_start
-from ..bundle.store import Bundle
+from ..bundle.store import Bundle, labels_learned
 from ..corpus.store import NO_TEXTS, Corpus, lacks_record, unseen_rows
 from ..data.loaders import clas_dls, lm_dls
 from ..data.texts import Labels, Texts, as_corpus
@@ -37,9 +37,9 @@ from ..models.registry import family_of, starter
 from ..models.transfer import fits_labels, scale_of
 from ..options.fields import keywords
 from ..options.groups import Training
-from .calibration import calibrate
 from .extending import added_stages, gentler, settle_epochs
-from ..resume.handoff import EncoderHandoff, labels_learned
+from .scoring import calibrate
+from ..resume.handoff import EncoderHandoff
 from ..resume.record import Run, open_run
 from ..resume.resumable import Resumable, RunLog
 from ..storage import PathLike

@@ -15,7 +15,7 @@ from fastcore.basics import chunked
 from fastcore.imports import noop
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
-from ..corpus.classes import LabelBook, without_missing
+from ..corpus.classes import LabelEncoder, without_missing
 from ..corpus.columns import Document
 
 # %% ../../nbs/api/recipe/survey.ipynb #bc48d275
@@ -35,7 +35,7 @@ class Survey:
 
 
 def survey(documents: Iterable[Document], label_kind: str | None = None) -> Survey:
-    book = LabelBook()
+    book = LabelEncoder()
     sample: list[tuple[int, str]] = []  # The length and the beginning of each labelled text
     n_labels, has_split = 0, False
     for group in chunked(documents, FEW_LABELS + 1):

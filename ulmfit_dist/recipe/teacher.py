@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ..bundle.hub import load_bundle
-from ..bundle.store import Bundle, bundle_from, is_whole
+from ..bundle.store import Bundle, bundle_from, is_whole, labels_learned
 from ..corpus.store import Corpus, unseen_rows
 from ..data.loaders import clas_dls
 from ..data.texts import Labels
@@ -37,7 +37,6 @@ from .memo import Memo
 from .stages import train_classifier
 from .survey import FEW_LABELS
 from ..resume.folder import copy_bundle_to_machines
-from ..resume.handoff import labels_learned
 from ..resume.record import Run
 from ..storage import fingerprint, read_json
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..errors import UlmfitError
 from .html import shown
-from .verdict import columns_text, is_scores
+from .scores import columns_text, is_scores
 from ..resume.history import PLACE, read_metrics
 from ..storage import PathLike, has_curves, has_manifest, is_run, read_json
 

@@ -18,9 +18,9 @@ from typing import cast
 import numpy as np
 
 from ..bundle.hub import load_bundle
-from ..bundle.store import Bundle
+from ..bundle.store import Bundle, labels_learned
 from ..corpus.assemble import key_of
-from ..corpus.classes import LabelBook
+from ..corpus.classes import LabelEncoder
 from ..corpus.folders import some_of
 from ..corpus.labels import missing_among
 from ..corpus.prepare import prepare
@@ -35,15 +35,12 @@ from ..learner import lm_learner
 from ..options.fields import keywords
 from ..options.groups import Predicting, Reading, Tokenizing
 from ..predict.classify import Classifier
-from ..predict.postprocess import Meaning
+from ..predict.postprocess import Postprocessor
 from ..predict.rows import check_out, groups_of_documents, reader_for, source_of, with_progress
-from .answers import Answers, by_class, mistakes, scores
 from .evaluation_page import evaluation_parts, measure_rows
 from .html import check_report_path, shown, write_page
-from .verdict import columns_text
-from ..resume.handoff import labels_learned
-from ..resume.history import corpus_of
-from ..storage import PathLike, has_curves
+from .scores import Answers, by_class, columns_text, mistakes, scores
+from ..storage import PathLike
 
 # %% ../../nbs/api/report/evaluation.ipynb #add6b6a7
 Evaluation = dict[str, object]
@@ -58,30 +55,32 @@ def _cautions(trained_on: int, of_those: str, unseen: list[str], left_out: int) 
     return dict(trained_on=trained_on, unseen_labels=unseen, left_out=left_out, warnings=list(filter(None, warnings)))
 
 # %% ../../nbs/api/report/evaluation.ipynb #6ae356d9
-def _settle_labels(book: LabelBook, meaning: Meaning, name: str) -> None:
+def _settle_labels(book: LabelEncoder, postprocessor: Postprocessor, name: str) -> None:
     "Read the labels in `book` as the model's."
-    if meaning.kind == "single":  # Among numbers, 'NA' is no label, unless the model has such a class
-        classes = set(meaning.classes)
+    if postprocessor.kind == "single":  # Among numbers, 'NA' is no label, unless the model has such a class
+        classes = set(postprocessor.classes)
         missing = missing_among(classes | {label for label in book.labels if isinstance(label, str)}) - classes
         book.labels = [None if isinstance(label, str) and label in missing else label for label in book.labels]
-    book.settle(meaning.kind, known=meaning.classes)
+    book.settle(postprocessor.kind, known=postprocessor.classes)
     if book.kind is None or not book.labelled.any():
         raise UlmfitError(f"{name} has no labelled text to score. Check --label-col; predict labels text without.")
-    if meaning.kind == "regression" and len(book.classes) != len(meaning.classes):
+    if postprocessor.kind == "regression" and len(book.classes) != len(postprocessor.classes):
         raise UlmfitError(
-            f"The model gives {len(meaning.classes)} number(s), and {name} has {len(book.classes)}. Check --label-col."
+            f"The model gives {len(postprocessor.classes)} number(s), and {name} has {len(book.classes)}. "
+            "Check --label-col."
         )
-    if meaning.kind != "regression" and not book.follows:
+    if postprocessor.kind != "regression" and not book.follows:
         raise UlmfitError(
             f"The model knows none of the labels in {name} ({some_of(book.classes)}). "
-            f"Its classes are {some_of(meaning.classes)}. Check --label-col."
+            f"Its classes are {some_of(postprocessor.classes)}. Check --label-col."
         )
 
 
 def _classifier_evaluation(
     bundle: Bundle, source: Source, reading: Reading, bs: int
 ) -> tuple[Evaluation, Answers | None]:
-    classifier, book = Classifier(bundle), LabelBook()
+    classifier, book = Classifier(bundle), LabelEncoder()
+    post = classifier.postprocessor
     numbers, outputs, hashes, keys, openings = [], [], [], [], []
     n_rows = 0
     for group in groups_of_documents(with_progress(reader_for(bundle, reading).read(source))):
@@ -93,18 +92,18 @@ def _classifier_evaluation(
         hashes += [hash_text(repair(text).encode()) for text in texts]
         keys += [key_of(repair(text)) for text in texts]
         openings += [text[:300] + "…" * (len(text) > 300) for text in texts]
-    _settle_labels(book, classifier.meaning, source.name)
+    _settle_labels(book, post, source.name)
     is_labelled = book.labelled[numbers]
     is_learned = is_among(np.array(hashes, np.uint64), np.array(keys, np.uint64), labels_learned(bundle))
     rows = np.flatnonzero(is_labelled & ~is_learned)
     n_labelled = int(is_labelled.sum())
     result: Evaluation = {"n": n_labelled, "scored": len(rows)}
     of_those = "and are not scored" if len(rows) else "so there is no score. Pass texts that the model has not seen"
-    unseen = book.classes[len(classifier.meaning.classes) :]
+    unseen = book.classes[len(post.classes) :]
     cautions = _cautions(n_labelled - len(rows), of_those, unseen, n_rows - n_labelled)
     if not len(rows):
         return result | {"intervals": {}, "classes": [], "mistakes": []} | cautions, None
-    answers = Answers(classifier.meaning, book.classes, np.concatenate(outputs)[rows], book.targets[numbers][rows])
+    answers = Answers(post, book.classes, np.concatenate(outputs)[rows], book.targets[numbers][rows])
     result |= {**scores(answers), "classes": by_class(answers)}
     result["mistakes"] = mistakes(answers, lambda row: openings[rows[row]], 25)
     return result | cautions, answers
@@ -114,7 +113,7 @@ def _trained_on(bundle: Bundle) -> np.ndarray:
     "A language model's training texts. One of the first release lists none, but its run's corpus may be there."
     if bundle.trained_on is not None:
         return bundle.trained_on
-    corpus = corpus_of(bundle.path.parent) if bundle.path and has_curves(bundle.path.parent) else None
+    corpus = bundle.corpus()
     return corpus.train.keys if corpus else NO_TEXTS
 
 

@@ -12,9 +12,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .answers import Answers, confusion
 from .html import confusions, image, mistake_list, shown, table, tag
-from .measures import reliability
+from .scores import Answers, confusion, reliability
 
 # %% ../../nbs/api/report/evaluation_page.ipynb #4a88e955
 def _plot(title: str, xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
@@ -67,11 +66,11 @@ def evaluation_parts(result: Mapping, answers: Answers | None) -> Iterator[str]:
     yield table(["measure", "value", "95% interval"], measure_rows(result))
     if answers is None:
         return
-    if answers.meaning.kind == "regression":
+    if answers.postprocessor.kind == "regression":
         yield _scatter_plot(answers)
     else:
         yield "<h2>How far to trust a probability</h2>" + _reliability_plot(answers) + _coverage_plot(answers)
-    if answers.meaning.kind == "single":
+    if answers.postprocessor.kind == "single":
         yield _cutoffs(answers)
         if len(answers.classes) <= 5000:
             yield "<h2>Confusion matrix</h2>" + confusions(answers.classes, confusion(answers))

@@ -12,18 +12,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..bundle.store import Bundle, is_whole, read_bundle
+from ..bundle.store import Bundle, is_whole, labels_learned, read_bundle
 from ..corpus.stats import corpus_stats
-from ..corpus.store import Corpus, Split, unseen_rows
+from ..corpus.store import Corpus, Split, corpus_of, unseen_rows
 from ..data.layout import rng_of
 from ..errors import UlmfitError
 from ..models.family import TokenFamily
 from ..predict.classify import Classifier
 from ..predict.predictor import generate
-from .answers import Answers, by_class, confusion, mistakes
-from .verdict import advice, is_scores, score_lines
-from ..resume.handoff import labels_learned
-from ..resume.history import PLACE, corpus_of, read_metrics
+from .scores import Answers, advice, by_class, confusion, is_scores, mistakes, score_lines
+from ..resume.history import PLACE, read_metrics
 from ..storage import PathLike, has_curves, has_manifest, read_json
 
 # %% ../../nbs/api/report/review.ipynb #c3e9f517
@@ -44,7 +42,7 @@ def _score(parts: list[HeldOut]) -> dict[str, Any]:
     outputs = torch.cat([one.outputs([part.split[row] for row in part.rows]) for one, part in zip(classifiers, parts)])
     targets = np.concatenate([np.asarray(part.split.targets)[part.rows] for part in parts])
     rows = [(part.split, int(row)) for part in parts for row in part.rows]
-    answers = Answers(classifiers[0].meaning, corpus.classes, outputs.numpy(), targets)
+    answers = Answers(classifiers[0].postprocessor, corpus.classes, outputs.numpy(), targets)
     found: dict[str, Any] = {"documents": len(rows)}
     if corpus.label_kind == "single":
         found["accuracy"] = float(answers.right.mean())

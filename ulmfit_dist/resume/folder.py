@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ..bundle.store import publishing, retire_twin, twin_folder
+from ..bundle.store import backward_folder, publishing, retire_backward_model
 from ..data.layout import Layout
 from ..distributed.group import from_each, on_main, wait_for_all
 from ..environment import local_rank, on_one_machine
@@ -89,11 +89,11 @@ def copy_bundle_to_machines(path: Path, group: Layout) -> None:
     if on_one_machine() or not group.shared:
         return
     receives = group.rank > 0 and local_rank() == 0
-    for folder in path, twin_folder(path):
+    for folder in path, backward_folder(path):
         wanted = on_main(group, partial(_description, folder))
         lacks = receives and _description(folder) != wanted
         if lacks and wanted is None and folder != path:
-            retire_twin(path)
+            retire_backward_model(path)
         if not any(from_each(group, lacks)) or wanted is None:
             continue
         with ExitStack() as stack:

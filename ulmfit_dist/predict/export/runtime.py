@@ -18,11 +18,10 @@ from pathlib import Path
 from typing import cast
 
 import numpy as np
-import onnxruntime
 
 from ...corpus.tokenizers.kinds import load_tokenizer
 from ...errors import UlmfitError
-from ..postprocess import MISSING, KnownWords, Meaning, Result, batches_by_length
+from ..postprocess import MISSING, KnownWords, Postprocessor, Result, batches_by_length
 from ...storage import PathLike, read_manifest
 
 # %% ../../../nbs/api/predict/export/runtime.ipynb #c1db4d99
@@ -35,6 +34,8 @@ class Direction:
     "One ONNX file, which reads documents forwards or backwards."
 
     def __init__(self, folder: Path, facts: dict, pad_id: int, threads: int | None) -> None:
+        import onnxruntime  # Here, so that importing the package does not load it
+
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads or 0
         options.log_severity_level = 3  # Or it warns that `state` has a default
@@ -92,8 +93,8 @@ class ExportedModel:
         if threads is None and os.environ.get("OMP_NUM_THREADS", "").isdecimal():
             threads = int(os.environ["OMP_NUM_THREADS"])
         self.tokenizer = tokenizer = load_tokenizer(folder)
-        self.meaning = Meaning.of(manifest["head"])
-        self.classes = self.meaning.classes
+        self.postprocessor = Postprocessor.of(manifest["head"])
+        self.classes = self.postprocessor.classes
         self.directions = [Direction(Path(folder), one, tokenizer.padding_id, threads) for one in manifest["models"]]
         self.known = KnownWords(tokenizer.vocab, [tokenizer.unk_id, tokenizer.pad_id, tokenizer.eos_id])
 
@@ -101,13 +102,13 @@ class ExportedModel:
         "Probabilities, or regression values, for documents of token ids."
         if not documents:
             return np.zeros((0, len(self.classes)), np.float32)
-        return self.meaning.outputs(np.stack([direction.logits(documents) for direction in self.directions]))
+        return self.postprocessor.outputs(np.stack([direction.logits(documents) for direction in self.directions]))
 
     def predict(
         self, texts: str | Iterable[str | None], top: int | None = None, min_probability: float | None = None
     ) -> list[Result]:
         "A result for each of `texts`, as `ulmfit-dist predict` gives it."
-        self.meaning.check_asked(top, min_probability)
+        self.postprocessor.check_asked(top, min_probability)
         texts = [texts] if isinstance(texts, str) else list(texts)
         if wrong := [text for text in texts if text is not None and not isinstance(text, str)]:
             raise UlmfitError(f"{wrong[0]!r:.60} is not a text. Pass strings, with None where one is missing.")
@@ -115,9 +116,9 @@ class ExportedModel:
         documents = self.tokenizer.encode(present.values())
         results = [MISSING | ({"top": []} if top else {}) for _ in texts]
         for row, ids, outputs in zip(present, documents, self.outputs(documents)):
-            results[row] = self.meaning.result(outputs, min_probability)
+            results[row] = self.postprocessor.result(outputs, min_probability)
             if top:
-                results[row]["top"] = self.meaning.top(outputs, top)
+                results[row]["top"] = self.postprocessor.top(outputs, top)
             results[row] |= self.known.flag(ids)
         return results
 
