@@ -1,8 +1,13 @@
+import gc
 from pathlib import Path
 
 import pytest
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The imports leave so many objects that each full collection would spend half a second on them
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 "Real processes for the tests, and the small models that they train."
 
+import gc
 import io
 import multiprocessing
 import os
@@ -11,8 +12,10 @@ import sys
 import time
 import traceback
 from contextlib import redirect_stderr, redirect_stdout
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from pathlib import Path
+from unittest.mock import patch
 
 import cloudpickle
 import torch
@@ -29,7 +32,9 @@ CPU = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
 _server = multiprocessing.get_context("forkserver")  # Imports once, and forks from a process that has done nothing else
 _server.set_forkserver_preload(
-    ["ulmfit_dist.all", "ulmfit_dist.cli", "fastai.text.all", "spacy", "torch._dynamo", "pytest"]
+    ["ulmfit_dist.all", "ulmfit_dist.cli", "fastai.text.all", "spacy", "torch._dynamo", "pytest", "hypothesis"]
+    + [f"transformers.models.{name}.modeling_{name}" for name in ("auto", "bert", "gpt2", "roberta")]
+    + ["transformers.models.auto.tokenization_auto"]
 )
 
 
@@ -40,6 +45,7 @@ def free_port():
 
 
 def _child(payload, env, folder, pipe):
+    gc.freeze()  # Or else a collection visits, and so copies, every object that the server imported
     os.environ.update(env)
     os.chdir(folder)
     multiprocessing.set_start_method("fork", force=True)  # As in a script; fastai tokenizes in a pool
@@ -60,6 +66,8 @@ class Job:
     "`work(*args)` on `n` processes, with the environment that torchrun would give them."
 
     def __init__(self, n, work, *args):
+        with patch.dict(os.environ, CPU):  # Importing transformers asks CUDA, which must find nothing before a fork
+            forkserver.ensure_running()
         cloudpickle.register_pickle_by_value(sys.modules[work.__module__])
         payload, port, self.processes, self.pipes = cloudpickle.dumps((work, args)), free_port(), [], []
         for rank in range(n):
@@ -106,7 +114,6 @@ def on_the_device(work, n=1):
 
     def emulating():
         import emulated
-        import transformers.models.gpt2.modeling_gpt2  # noqa: F401  # Importing asks the real CUDA
 
         if n > 1:
             torch.distributed.init_process_group("gloo")
