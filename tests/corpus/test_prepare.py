@@ -11,7 +11,7 @@ import pytest
 from fastai.text.core import BaseTokenizer, SentencePieceTokenizer, SpacyTokenizer, TokenizeWithRules, defaults
 from fastai.text.data import Numericalize, make_vocab
 
-from ulmfit_dist.corpus import custom, stats
+from ulmfit_dist.corpus import stats
 from ulmfit_dist.corpus.prepare import prepare_corpus
 from ulmfit_dist.corpus.store import Corpus
 from ulmfit_dist.corpus.tokenizers import vocab
@@ -170,7 +170,7 @@ def test_custom_rules_and_tokenizers_go_through_fastai(texts, tmp_path, small_sh
     assert plain.tokenizer.spec == {"kind": "spacy", "lang": "sv"}
 
     pickled = pickle.dumps(prepare_corpus(texts, tmp_path, rules=[drop_vowels]).tokenizer)
-    monkeypatch.setattr(custom, "_SEEN", {})
+    monkeypatch.setattr("ulmfit_dist.corpus.tokenizers.stock._SEEN", {})
     with pytest.raises(UlmfitError, match="your own drop_vowels"):
         assert load_tokenizer(tmp_path).rules
     assert pickle.loads(pickled).rules == [drop_vowels]
