@@ -17,13 +17,15 @@ def lstm(path: str) -> dict[str, Any]:
     from ulmfit_dist.all import lm_dls, lm_learner
     from ulmfit_dist.models.registry import family_of
     from ulmfit_dist.tensors import bitsandbytes
-    from ulmfit_dist.train.memory import needs_of
+    from ulmfit_dist.train.memory import estimate_memory
 
     bitsandbytes()
     dls, before = lm_dls(path), peak()
     learn = silent(lm_learner(dls, micro_bs=8, optimizer_bits=8))
     learn.fit(1, 1e-3)
-    return dict(peak=peak() - before, predicted=needs_of(learn.model, family_of(learn), 72, bits=8).total(8 * 72))
+    return dict(
+        peak=peak() - before, predicted=estimate_memory(learn.model, family_of(learn), 72, bits=8).total(8 * 72)
+    )
 
 
 def lora(folder: str) -> dict[str, Any]:

@@ -37,11 +37,13 @@ def local_device() -> torch.device:
     if n_gpus == 0:
         _mention_mps()
         return torch.device("cpu")
-    if (index := local_rank()) is None:
+    index = local_rank()
+    if index is None:
         return torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
     if n_gpus == 1 and may_have_own_gpus():
         return torch.device("cuda", 0)
-    if (procs := max(local_world_size(), index + 1)) > n_gpus:
+    procs = max(local_world_size(), index + 1)
+    if procs > n_gpus:
         raise UlmfitError(
             f"{procs} processes cannot share {n_gpus} GPU(s). Pass --procs {n_gpus}, "
             "or set CUDA_VISIBLE_DEVICES= (empty) to train on the CPU."

@@ -50,7 +50,8 @@ def _resolve_start(dls: DataLoaders, start_from: Any, pretrained: bool) -> objec
 # %% ../nbs/api/learner.ipynb #355ccaf1
 def _assemble(task: Task, dls: DataLoaders, request: ModelRequest, arguments: dict[str, Any]) -> Learner:
     Training(lora=request.lora)
-    if (family := starter(task, request.start)) is None:
+    family = starter(task, request.start)
+    if family is None:
         raise UlmfitError(f"A {task.value} cannot start from this kind of model. Check start_from (--from).")
     if torch.device(dls.device or "cpu").type == "cuda":  # Loaders that were built before a launch point at GPU 0
         checked(torch.device(dls.to(local_device()).device if is_launched() else dls.device))

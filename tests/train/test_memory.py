@@ -20,7 +20,7 @@ from ulmfit_dist.devices import precision_for
 from ulmfit_dist.distributed.context import StepContext
 from ulmfit_dist.models import lstm_layers
 from ulmfit_dist.models.registry import family_of
-from ulmfit_dist.train.memory import needs_of
+from ulmfit_dist.train.memory import estimate_memory
 
 
 def inject(where, calls):
@@ -105,7 +105,7 @@ def test_auto_takes_the_most_rows_that_fit(corpus, monkeypatch):
     )
     monkeypatch.setattr(
         "ulmfit_dist.train.workspace.room_on",
-        lambda *args: needs_of(learn.model, family_of(learn), 20).total(5 * 20 - 1),
+        lambda *args: estimate_memory(learn.model, family_of(learn), 20).total(5 * 20 - 1),
     )
     assert gap(steps(learn, 3), [*steps(SMALL["lm"](corpus, bs=12, micro_bs=4), 3)]) == 0 and sizes == {4}
 

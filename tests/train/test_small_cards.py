@@ -27,7 +27,7 @@ from ulmfit_dist.train.runner import runner_of
 
 
 def state_bytes(learn):
-    shares = runner_of(learn).fit.workspace.shares
+    shares = runner_of(learn).fit.workspace.sharded
     states = [*learn.opt.state.values(), *(shares.states.values() if shares else ())]
     return sum(value.nbytes for state in states for value in state.values() if isinstance(value, torch.Tensor))
 

@@ -19,7 +19,7 @@ from fastai.text.models.core import get_language_model
 from torch import nn
 
 from ..devices import local_device, precision_for, trouble_with
-from ..distributed.group import join_group, sum_over
+from ..distributed.group import all_reduce_sum, join_group
 from ..environment import NO_GPUS, available_ram, cores
 from ..errors import UlmfitError
 from ..models.awd_lstm import LSTMLanguageModel
@@ -30,7 +30,7 @@ from ..models.registry import AnyFamily
 from ..models.transformer import CausalTransformer
 from ..options.fields import parse_size, show_size
 from ..options.groups import Forecast
-from ..train.memory import ADVICE, Needs, flags_that_fit, needs_of
+from ..train.memory import ADVICE, MemoryEstimate, estimate_memory, flags_that_fit
 
 # %% ../../nbs/api/cli/doctor.ipynb #895381fa
 def gpus_found() -> list[dict[str, Any]]:
@@ -48,7 +48,7 @@ def gpus_found() -> list[dict[str, Any]]:
 
 def _add_ranks() -> None:
     layout = join_group()
-    assert sum_over(layout, torch.tensor([layout.rank + 1.0], device=local_device())).item() == 3
+    assert all_reduce_sum(layout, torch.tensor([layout.rank + 1.0], device=local_device())).item() == 3
 
 # %% ../../nbs/api/cli/doctor.ipynb #82f70a14
 def _all_reduce(on_gpus: bool) -> str:
@@ -72,7 +72,7 @@ def _all_reduce(on_gpus: bool) -> str:
     )
 
 
-def _needs(forecast: Forecast) -> Needs:
+def _needs(forecast: Forecast) -> MemoryEstimate:
     family: AnyFamily = LSTMLanguageModel()
     if forecast.lora and not forecast.model:
         raise UlmfitError(ONLY_TRANSFORMERS)
@@ -86,7 +86,7 @@ def _needs(forecast: Forecast) -> Needs:
                 hf.gradient_checkpointing_enable({"use_reentrant": False})
         else:
             model = get_language_model(AWD_LSTM, forecast.vocab, awd_lstm_lm_config | SIZES[forecast.size])
-    return needs_of(model, family, forecast.seq_len, bits=forecast.optimizer_bits, shares=forecast.procs)
+    return estimate_memory(model, family, forecast.seq_len, bits=forecast.optimizer_bits, shares=forecast.procs)
 
 
 def predicted_memory(forecast: Forecast) -> dict[int, int]:
@@ -97,7 +97,8 @@ def predicted_memory(forecast: Forecast) -> dict[int, int]:
 
 def what_fits(forecast: Forecast, room: int) -> str:
     needs = _needs(forecast)
-    if (rows := min(forecast.bs, (room - needs.total(0)) // (needs.per_token * forecast.seq_len))) > 0:
+    rows = min(forecast.bs, (room - needs.total(0)) // (needs.per_token * forecast.seq_len))
+    if rows > 0:
         return f"{rows} rows at a time fit in {show_size(room)}."
     return f"Not one row fits in {show_size(room)}. {flags_that_fit(needs, forecast.seq_len, room) or ADVICE}".strip()
 

@@ -50,7 +50,7 @@ from ..resume.resumable import Resumable
 from ..storage import read_json, write_json
 from ..tensors import seeded
 from ..train.callbacks import ChunkedLoss
-from ..train.memory import needs_of
+from ..train.memory import estimate_memory
 from ..train.runner import runner_of
 
 # %% ../../nbs/api/cli/selftest.ipynb #765fe875
@@ -186,7 +186,8 @@ def memory() -> dict[str, int]:
     before = torch.cuda.memory_allocated() if dls.device.type == "cuda" else psutil.Process().memory_info().rss
     _trained(learn := lm_learner(dls, "small"))
     return dict(
-        predicted=needs_of(learn.model, family_of(learn), 72).total(48 * 72), measured=peak_memory(dls.device) - before
+        predicted=estimate_memory(learn.model, family_of(learn), 72).total(48 * 72),
+        measured=peak_memory(dls.device) - before,
     )
 
 # %% ../../nbs/api/cli/selftest.ipynb #db474622

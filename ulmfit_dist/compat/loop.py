@@ -33,19 +33,25 @@ from fastai.text.models.core import SentenceEncoder
 from fastcore.foundation import L
 from torch import Tensor
 
-from .context import Rollback, distributed, run_fit, synchronise
+from .adoption import keyed_loaders
 from .replacing import Stock, replaces
 from ..data.layout import Layout
+from ..data.loaders import with_stream
 from ..data.streams import Lanes
-from ..distributed.group import join_group, on_main
+from ..devices import checked, local_device
+from ..distributed.group import join_group, on_main, wait_for_all
+from ..distributed.watchdog import follow_launcher, watching
 from ..environment import world_size
 from ..errors import UlmfitError
+from ..models.family import TokenFamily
 from ..models.pooling import read_alone
-from ..resume.snapshot import load_optimizer
+from ..models.registry import family_of
+from ..resume.snapshot import Rollback, load_optimizer
 from ..tensors import load_weights, weights_of
-from ..train.callbacks import TextCallback
+from ..train.callbacks import TextCallback, ValidateEvery, last_of
+from ..train.loop import run_fit, synchronise
 from ..train.optimizer import can_fuse, unscale
-from ..train.runner import RUNNER, Runner, runner_of
+from ..train.runner import RUNNER, FitGuard, Runner, runner_of
 
 # %% ../../nbs/api/compat/loop.ipynb #01b70dc3
 @replaces(Learner, "_do_one_batch", text_only=True)
@@ -62,9 +68,17 @@ def _all_batches(stock: Stock, runner: Runner) -> None:
 def _with_events(
     stock: Stock, learn: Learner, f: Callable[[], None], event_type: str, *args: object, **kwargs: object
 ) -> None:
-    if event_type != "fit" or (runner := runner_of(learn)) is None:
+    runner = runner_of(learn) if event_type == "fit" else None
+    if runner is None:
         return stock(learn, f, event_type, *args, **kwargs)
-    run_fit(runner, lambda epochs: stock(learn, epochs, event_type, *args, **kwargs))
+    family = family_of(learn)
+    if isinstance(family, TokenFamily):
+        learn.dls = with_stream(learn.dls, family.stream(learn.model))
+    # These must know where in an epoch they are, which stock loaders cannot say
+    resumes = last_of(learn, FitGuard) and not last_of(learn, LRFinder)
+    needs_keys = resumes or last_of(learn, GradientAccumulation) or last_of(learn, ValidateEvery)
+    with keyed_loaders(runner) if needs_keys or runner.adoption else nullcontext():
+        run_fit(runner, lambda epochs: stock(learn, epochs, event_type, *args, **kwargs))
 
 
 @replaces(Learner, "validate", text_only=True)
@@ -141,11 +155,10 @@ def _call_one(stock: Stock, runner: Runner, event: str) -> None:
 def _start_mixed_precision(stock: Stock, cb: Callback) -> None:
     if runner_of(cb.learn) is None:
         return stock(cb)
-    if (device := next(cb.learn.model.parameters()).device.type) == "cuda":
-        if cb.amp_mode == AMPMode.BF16 and (capability := torch.cuda.get_device_capability(cb.learn.dls.device)) < (
-            8,
-            0,
-        ):
+    device = next(cb.learn.model.parameters()).device
+    if device.type == "cuda":
+        capability = torch.cuda.get_device_capability(device)
+        if cb.amp_mode == AMPMode.BF16 and capability < (8, 0):
             warnings.warn(
                 f"This GPU (capability {capability[0]}.{capability[1]}) only emulates bf16, which is slow, so an LSTM "
                 "stays in fp32. Use fp16: --precision fp16, or learn.to_fp16().",
@@ -153,7 +166,7 @@ def _start_mixed_precision(stock: Stock, cb: Callback) -> None:
             )
         stock(cb)
     else:
-        cb.learn.scaler = torch.amp.GradScaler(device, **cb.kwargs | {"enabled": cb.amp_mode == AMPMode.FP16})
+        cb.learn.scaler = torch.amp.GradScaler(device.type, **cb.kwargs | {"enabled": cb.amp_mode == AMPMode.FP16})
     cb.autocast, cb.scales = nullcontext(), L()
 
 
@@ -194,6 +207,29 @@ def _runner_for_sharing(learn: Learner) -> Runner | None:
     return runner_of(learn, wanted=True)
 
 
+@contextmanager
+def _distributed(runner: Runner, watch: bool = True) -> Iterator[None]:
+    "Share the learner's fits with the job's other processes, which with `watch` must all live until the block ends."
+    learn, outer = runner.learn, runner.group
+    follow_launcher()
+    group = join_group()
+    if group.shared:
+        on_gpu = torch.distributed.get_backend() == "nccl" or "cuda" in str(learn.dls.device)
+        device = local_device() if on_gpu else torch.device("cpu")
+        if checked(device).type == "cuda":
+            torch.cuda.set_device(device)  # Whoever made an adopted group may not have
+        learn.model.to(learn.dls.to(device).device)
+        wait_for_all(group)  # The heartbeat starts only when everyone is here
+    with ExitStack() as stack:
+        runner.group = group
+        stack.callback(setattr, runner, "group", outer)
+        stack.enter_context(watching() if watch else nullcontext())
+        stack.enter_context(keyed_loaders(runner))
+        synchronise(runner)
+        yield
+        wait_for_all(group)  # So that after the block, what rank 0 wrote inside it is there
+
+
 @replaces(Learner, "distrib_ctx")
 @contextmanager
 def _distrib_ctx(stock: Stock, learn: Learner, *args: object, **kwargs: object) -> Iterator[object]:
@@ -201,7 +237,7 @@ def _distrib_ctx(stock: Stock, learn: Learner, *args: object, **kwargs: object) 
     with ExitStack() as stack:
         runner = _runner_for_sharing(learn)
         if runner:
-            stack.enter_context(distributed(runner))
+            stack.enter_context(_distributed(runner))
         elif loaders == []:
             join_group()
             stack.callback(_taking_turns.reset, _taking_turns.set(True))
@@ -215,7 +251,7 @@ def _to_distributed(stock: Stock, learn: Learner, *args: object, **kwargs: objec
     runner = _runner_for_sharing(learn)
     if runner is None:
         return stock(learn, *args, **kwargs)
-    runner.attached.enter_context(distributed(runner, watch=False))  # Scripts often never detach, and just end
+    runner.attached.enter_context(_distributed(runner, watch=False))  # Scripts often never detach, and just end
     return learn
 
 

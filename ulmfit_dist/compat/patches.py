@@ -32,7 +32,7 @@ import ulmfit_dist.compat.adoption  # noqa: F401
 import ulmfit_dist.compat.loop  # noqa: F401
 from .replacing import Stock, replaces
 from ..data.texts import TextDataset
-from ..distributed.group import arrange_leaving
+from ..distributed.group import arrange_shutdown
 from ..distributed.watchdog import follow_launcher
 from ..environment import adopt_slurm, is_main
 from ..models.family import TokenFamily
@@ -141,7 +141,8 @@ fastai.text.learner.show_results.register(_show_results)
 # %% ../../nbs/api/compat/patches.ipynb #88ec1927
 @replaces(LMLearner, "predict")
 def _predict(stock: Stock, learn: Learner, text: str, *args: object, **kwargs: object) -> str:
-    if not isinstance(dataset := learn.dls.train_ds, TextDataset):
+    dataset = learn.dls.train_ds
+    if not isinstance(dataset, TextDataset):
         return stock(learn, text, *args, **kwargs)
     call = inspect.signature(stock).bind(learn, text, *args, **kwargs)
     call.apply_defaults()
@@ -164,5 +165,5 @@ def check_fastai(installed: str) -> None:
 
 adopt_slurm()
 follow_launcher()
-arrange_leaving()
+arrange_shutdown()
 check_fastai(fastai.__version__)

@@ -104,6 +104,7 @@ def labels_in(dls: DataLoaders, n_out: int) -> Labels:
     "What the `n_out` outputs of a classifier on `dls` mean."
     if isinstance(dls.train_ds, TextDataset) and dls.train_ds.labels:
         return dls.train_ds.labels
-    if (classes := vocabularies(dls)[1]) is None:
+    classes = vocabularies(dls)[1]
+    if classes is None:
         return Labels("regression", [str(i) for i in range(n_out)])
     return Labels("multi" if dls.train_ds[0][1].ndim else "single", classes)

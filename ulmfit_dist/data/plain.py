@@ -68,7 +68,8 @@ class LMBatches(IterableDataset):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         "Continue from `state`, at no cost."
-        if changed := differences({name: state.get(name) for name in self.key}, self.key, "there", "here"):
+        changed = differences({name: state.get(name) for name in self.key}, self.key, "there", "here")
+        if changed:
             raise MismatchError(f"This state is for other batches: {changed}.")
         self.epoch, self.step = state["epoch"], state["step"]
 

@@ -115,7 +115,8 @@ class Watch:
                 _abandon(
                     f"nothing has been heard from rank {(global_rank() + 1) % world_size()} for {silence:.0f} seconds"
                 )
-            if limit := self.deadline:
+            limit = self.deadline
+            if limit:
                 limit.seconds -= TICK
                 if limit.seconds < 0:
                     _abandon(limit.reason)

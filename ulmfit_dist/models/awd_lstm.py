@@ -37,8 +37,8 @@ from ulmfit_dist.models.family import (
     DocumentFamily,
     Footprint,
     ModelRequest,
+    RecurrentState,
     Startable,
-    State,
     TokenBody,
     TokenFamily,
     TokenOutput,
@@ -91,7 +91,8 @@ def _config(dls: DataLoaders, request: ModelRequest) -> dict[str, Any]:
 
 
 def _started(learn: Learner, request: ModelRequest) -> Learner:
-    if isinstance(start := request.start, Description):
+    start = request.start
+    if isinstance(start, Description):
         counts = learn.dls.train.texts.counts if isinstance(learn.dls.train, KeyedLoader) else None
         transfer(start, learn.model, *describe_text(learn.dls), counts)
         learn.started_from = fingerprint([t.flatten()[:64].tolist() for _, t in sorted(start.encoder.items())])
@@ -133,7 +134,7 @@ class _LSTMTokens(TokenBody):
         self.own_head = own_head
         self.encoder = Encoder(model[0], context)
 
-    def load(self, state: State | None) -> None:
+    def load(self, state: RecurrentState | None) -> None:
         shapes = [(1, self.context.bs, rnn.module.hidden_size) for rnn in self.model[0].rnns for _ in "hc"]
         dtype = self.model[0].encoder.weight.dtype
         self.old = [self.context.kept(("old state", i), shape, dtype) for i, shape in enumerate(shapes)]
@@ -166,7 +167,8 @@ class LSTMLanguageModel(_LSTM, TokenFamily):
     overlaps = adds_rows = True
 
     def owns(self, model: nn.Module) -> bool:
-        return _is(model, SequentialRNN) and len(parts := [*model.children()]) == 2 and _is(parts[0], AWD_LSTM)
+        parts = [*model.children()] if _is(model, SequentialRNN) else []
+        return len(parts) == 2 and _is(parts[0], AWD_LSTM)
 
     def attach(self, model: SequentialRNN, pad_id: int | None) -> None:
         if model[0].n_dir > 1:
@@ -208,9 +210,6 @@ class LSTMLanguageModel(_LSTM, TokenFamily):
 
         return read
 
-    def hidden_matrices(self, model: SequentialRNN) -> list[Tensor]:
-        return [p for p in model[0].rnns.parameters() if p.ndim == 2]
-
     def describe(self, model: SequentialRNN) -> dict[str, Any]:
         decoder = self.decoder(model)
         tied = decoder is None or decoder.weight is model[0].encoder.weight
@@ -229,8 +228,10 @@ class LSTMLanguageModel(_LSTM, TokenFamily):
         learn = language_model_learner(dls, AWD_LSTM, config, request.drop_mult, pretrained=False, **arguments)
         self.attach(learn.model, None)
         learn.loss_func = loss_func
-        if (bias := learn.model[1].decoder.bias) is not None:
-            counts = np.pad(counts := counts_of(dls.train), (0, len(bias) - len(counts))) + 1.0
+        bias = learn.model[1].decoder.bias
+        if bias is not None:
+            counts = counts_of(dls.train)  # A decoder that starts from them need not spend steps on learning them
+            counts = np.pad(counts, (0, len(bias) - len(counts))) + 1.0
             bias.data.copy_(torch.from_numpy(np.log(counts) - np.log(counts).mean()))
         return _started(learn, request)
 
@@ -264,14 +265,14 @@ class LSTMClassifier(_LSTM, DocumentFamily):
 
     def identity(self, model: SequentialRNN) -> dict[str, object]:
         window = {} if vars(model[0]).get("window_is_unrecorded") else {"max_len": model[0].max_len or "not set"}
-        return super().identity(model) | window
+        return super().identity(model) | {"seq_len": model[0].bptt} | window
 
     def go_on_as(self, model: SequentialRNN, earlier: dict[str, Any]) -> None:
         model[0].window_is_unrecorded = "max_len" not in earlier
         if model[0].window_is_unrecorded and vars(model[0]).get("has_default_window"):
             model[0].max_len = FASTAI_WINDOW
 
-    def chunk_length(self, model: SequentialRNN) -> int:
+    def tokens_at_once(self, model: SequentialRNN, ids: Tensor) -> int:
         return model[0].bptt
 
     def describe_head(self, model: SequentialRNN) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ..devices import has_bf16_lstm
 from ..distributed.context import StepContext, dropout_mask
 from ..distributed.reducer import Reducer
-from .family import State
+from .family import RecurrentState
 from .keyed import through
 
 # %% ../../nbs/api/models/lstm_layers.ipynb #03af66fd
@@ -110,7 +110,7 @@ class _Layer:
             elif weight.has_dropout or self.context.on_gpu:
                 value.copy_(weight.parameter)
 
-    def __call__(self, x: Tensor, state: State) -> tuple[Tensor, Tensor, Tensor]:
+    def __call__(self, x: Tensor, state: RecurrentState) -> tuple[Tensor, Tensor, Tensor]:
         dtype = self.values[0].dtype
         graph = torch.is_grad_enabled() and any(t.requires_grad for t in (x, *self.values))
         state = [t.to(dtype).contiguous() for t in state]
@@ -123,7 +123,7 @@ class _Layer:
             weight.mask_gradient()
 
 # %% ../../nbs/api/models/lstm_layers.ipynb #275a2b03
-def zero_state(encoder: AWD_LSTM, rows: int) -> State:
+def zero_state(encoder: AWD_LSTM, rows: int) -> RecurrentState:
     "The state of `rows` rows that have read nothing: h and c of each layer in turn."
     shapes = [torch.Size([encoder.n_dir, rows, rnn.module.hidden_size]) for rnn in encoder.rnns for _ in "hc"]
     sizes = [shape.numel() for shape in shapes]
@@ -146,13 +146,13 @@ class Encoder:
         self,
         ids: Tensor,
         rows: slice | Tensor,  # Which rows of the batch `ids` are
-        state: State,  # Of those rows
+        state: RecurrentState,  # Of those rows
         chunk: int = 0,  # Which piece of a long document
-    ) -> tuple[Tensor, State]:
+    ) -> tuple[Tensor, RecurrentState]:
         "The last layer's output, and the state after it. Hooks on the encoder and its layers fire."
         state = list(state)
 
-        def layer(i: int, x: Tensor, hidden: State) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        def layer(i: int, x: Tensor, hidden: RecurrentState) -> tuple[Tensor, tuple[Tensor, Tensor]]:
             out, h, c = self.layers[i](x, hidden)
             return out, (h, c)
 

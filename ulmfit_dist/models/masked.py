@@ -58,7 +58,8 @@ class MaskedLM(nn.Module):
         self.sentence = sentence  # Kept for the classifier that starts from it
         self.opening = special_ids(tokenizer)[0]
         self.pad_id = tokenizer.padding_id
-        if not (masks := [tokenizer.vocab.index(name) for name in ("[MASK]", "<mask>") if name in tokenizer.vocab]):
+        masks = [tokenizer.vocab.index(name) for name in ("[MASK]", "<mask>") if name in tokenizer.vocab]
+        if not masks:
             raise UlmfitError("This tokenizer has no mask token to adapt an encoder with. Pass --lm-epochs 0.")
         self.masking = Masking(masks[0], cast(int, tokenizer.eos_id), len(tokenizer.vocab))
         with torch.no_grad():

@@ -19,7 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..data.layout import micro_batches
 from ..distributed.context import StepContext
-from .family import State, penalty_gradients, penalty_weights
+from .family import RecurrentState, penalty_gradients, penalty_weights
 from .general import rnn_parts
 from .keyed import through
 from .lstm_layers import Encoder, zero_state
@@ -75,7 +75,7 @@ class _Span:
     pools: bool  # Whether any of it is in a window
     keeps: bool  # Whether it keeps its activations
     inputs: dict[str, Tensor] = field(default_factory=dict)  # What the host has worked out for it
-    state: State = field(default_factory=list)  # Before it
+    state: RecurrentState = field(default_factory=list)  # Before it
     edges: list[Tensor] = field(default_factory=list)  # The outputs on either side, since TAR reaches across
     kept: tuple[Tensor, list[Tensor]] | None = None  # Its states, and each chunk's with their graph
 
@@ -177,7 +177,7 @@ class ChunkReader(ABC):
             )
         span.inputs = {name: self.context.put((name, span.name), values) for name, values in inputs.items()}
 
-    def _encode(self, span: _Span) -> tuple[Tensor, list[Tensor], State]:
+    def _encode(self, span: _Span) -> tuple[Tensor, list[Tensor], RecurrentState]:
         "The span's states, with room for one more on either side; each chunk's with their graph; and the last state."
         seq_len = self.body.bptt
         states = self.like.new_zeros(len(span.members), span.width + 2, self.like.shape[1])

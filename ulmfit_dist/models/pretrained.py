@@ -86,7 +86,8 @@ def load_transformer(
                 name, config=settings, trust_remote_code=False, output_loading_info=True, **safe
             )
             inner = {id(p) for part in (blocks_of(hf), hf.get_input_embeddings()) for p in part.parameters()}
-            if lacking := [key for key, p in hf.named_parameters() if id(p) in inner and key in report["missing_keys"]]:
+            lacking = [key for key, p in hf.named_parameters() if id(p) in inner and key in report["missing_keys"]]
+            if lacking:
                 raise ValueError(f"its files lack {len(lacking)} of its weights, such as {lacking[0]}")
             return hf.float()
         except UlmfitError:
@@ -212,13 +213,11 @@ class SavedByTransformers:
     def fixed(self, model: nn.Module) -> set[str]:
         return {name for name, p in model.named_parameters() if is_fixed(p)}
 
-    def lora_saves(self, model: nn.Module) -> int:
+    def footprint(self, model: Any, seq_len: int) -> Footprint:
         trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
         adapters = sum(8 * sum(p.shape) for p in blocks_of(model).parameters() if p.ndim == 2)
-        return 0 if self.fixed(model) else max(0, trained - adapters)
-
-    def footprint(self, model: Any, seq_len: int) -> Footprint:
-        return transformer_footprint(model.hf, seq_len)
+        saved = 0 if self.fixed(model) else max(0, trained - adapters)
+        return transformer_footprint(model.hf, seq_len)._replace(lora_saves=saved)
 
     def describe(self, model: Any) -> dict[str, Any]:
         return {"model_type": model.hf.config.model_type}
@@ -265,7 +264,8 @@ def sentence_settings(name: str) -> dict[str, Any]:
         if not modules and _may_be_half_cached(name, config):
             raise _cannot_follow(name, "the cache does not say how it pools. Unset HF_HUB_OFFLINE, or pass its folder")
         return {}
-    if others := sorted(modules.keys() - {"Transformer", "Pooling", "Normalize"}):
+    others = sorted(modules.keys() - {"Transformer", "Pooling", "Normalize"})
+    if others:
         raise _cannot_follow(name, f"its {others[0]} layer is not supported. Choose a model without one")
     modes = _side_file(name, file := f"{modules['Pooling']}/config.json")
     ways = modes.get("pooling_mode") or [way for key, way in POOLINGS.items() if modes.get(key)] or "mean"

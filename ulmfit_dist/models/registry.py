@@ -65,7 +65,8 @@ def family_of(learn: Learner) -> AnyFamily:
 
 def family_named(name: str) -> AnyFamily:
     _load_installed()
-    if (family := next((family for family in _FAMILIES if family.name == name), None)) is None:
+    family = next((family for family in _FAMILIES if family.name == name), None)
+    if family is None:
         raise UlmfitError(
             f"This model is of the family {name!r}. Install the package that defines it, or call register_family first."
         )

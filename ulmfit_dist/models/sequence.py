@@ -122,7 +122,8 @@ class SequenceClassifier(nn.Module):
         self.head = nn.Linear(hf.config.hidden_size * len(self.poolings), n_out) if sentence else None
         opening, closing = special_ids(tokenizer)
         opening += tokenizer.engine().encode((sentence.get("prompt") or "").rstrip(), add_special_tokens=False).ids
-        if (room := max_len - len(opening) - len(closing)) < 1:
+        room = max_len - len(opening) - len(closing)
+        if room < 1:
             raise UlmfitError(f"max_len is {max_len}, which leaves no room beside the model's own tokens.")
         self.framing = Framing(opening, closing, room, cast(int, tokenizer.eos_id), tokenizer.padding_id)
 
@@ -283,7 +284,8 @@ class TransformerClassifier(SavedByTransformers, Startable[SequenceClassifier], 
             save_tensors(folder / "head.safetensors", description.weights)
 
     def read(self, folder: Path) -> dict[str, Tensor]:
-        return load_tensors(file) if (file := folder / "head.safetensors").exists() else {}
+        file = folder / "head.safetensors"
+        return load_tensors(file) if file.exists() else {}
 
     def open(self, description: Description) -> "PreTrainedModel":
         return description.transformer or load_transformer(description.name, auto=_auto(settings_of_start(description)))

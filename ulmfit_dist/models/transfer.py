@@ -43,7 +43,8 @@ def remap(rows: Tensor, matches: Tensor) -> Tensor:
 # %% ../../nbs/api/models/transfer.ipynb #31d16aae
 def check_same_text(bundle: Description, tokenizer: TextTokenizer, backwards: bool) -> None:
     "Refuse a corpus that is cut or read in another way than the bundle's was."
-    if changed := differences(bundle.tokenizer.spec, tokenizer.spec, "in the model", "in the corpus"):
+    changed = differences(bundle.tokenizer.spec, tokenizer.spec, "in the model", "in the corpus")
+    if changed:
         raise MismatchError(
             f"The corpus has another tokenizer than {bundle.name}: {changed}. "
             f"Prepare it with --like {bundle.path or 'BUNDLE'}."
@@ -73,7 +74,8 @@ def transfer(
     "Give `model` the bundle's encoder and, between language models, its decoder."
     check_same_text(bundle, tokenizer, backwards)
     encoder, weights = encoder_of(model), bundle.encoder
-    if changed := differences(architecture(weights), architecture(weights_of(encoder)), "there", "here"):
+    changed = differences(architecture(weights), architecture(weights_of(encoder)), "there", "here")
+    if changed:
         raise MismatchError(
             f"The architecture differs from that of {bundle.name}: {changed}. Leave out size and config (--size, "
             "--config)."
@@ -156,7 +158,9 @@ def take_head(start: Description, old_model: nn.Module, family: Startable, model
     if labels.kind == "regression":
         return
     known = match_classes(labels.classes, old_labels.classes)
-    if added := [name for name in labels.classes if name not in known]:
+    added = [name for name in labels.classes if name not in known]
+    if added:
         say(f"New classes: {some_of(added)}.")
-    if lost := [name for name in old_labels.classes if name not in known.values()]:
+    lost = [name for name in old_labels.classes if name not in known.values()]
+    if lost:
         say(f"The corpus lacks {some_of(lost)}, which the model will forget. Prepare it with --like to keep them.")

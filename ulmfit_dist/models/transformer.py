@@ -79,7 +79,8 @@ def causal_groups(model: nn.Module) -> list[list[nn.Parameter]]:
 # %% ../../nbs/api/models/transformer.ipynb #304b0dfa
 def fit_to_corpus(hf: "PreTrainedModel", vocab_size: int, seq_len: int, reserved: int = 0) -> None:
     "Grow the embedding to `vocab_size`, and refuse blocks longer than the model's positions."
-    positions = (limit := positions_of(hf)) and limit - reserved
+    limit = positions_of(hf)
+    positions = limit and limit - reserved
     if seq_len < 2:
         raise UlmfitError("A block of one token has nothing to predict. Raise seq_len (--seq-len).")
     if positions and seq_len > positions:

@@ -99,14 +99,15 @@ class Checkpoints:
         for leftover in self.root.glob(f".{'[0-9]' * 8}{PARTIAL}"):
             shutil.rmtree(leftover, ignore_errors=True)
         numbers = itertools.count(max((int(folder.name) for folder in self._folders()), default=0) + 1)
-        folder = next(folder for n in numbers if not (folder := self.root / f"{n:08}").exists())
+        folder = next(self.root / f"{n:08}" for n in numbers if not (self.root / f"{n:08}").exists())
         content: dict[str, Any] = {"number": folder.name, "position": position, "identity": identity}
         staged = _in_transit(folder)
         try:
             for name, value in parts.items():
                 tensors: dict[str, Tensor] = {}
                 tree = pack(value, tensors)
-                save_tensors(file := staged / f"{name}.safetensors", tensors)
+                file = staged / f"{name}.safetensors"
+                save_tensors(file, tensors)
                 content[name] = {"tree": tree, "digest": file_digest(file)}
             write_manifest(staged, "checkpoint", FORMAT_VERSION, content | {"digest": fingerprint(content)})
             with writing(folder):
@@ -189,7 +190,8 @@ class Writer:
     def write(self, work: Callable[[T], str], value: T) -> None:
         "`work(value)`, as `value` is now."
         self.wait()
-        if (copy := _copied(value, self.budgeted)) is None:
+        copy = _copied(value, self.budgeted)
+        if copy is None:
             self.name = work(value)
         else:
             self.pending = self.thread.submit(work, copy)

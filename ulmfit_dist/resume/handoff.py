@@ -43,7 +43,8 @@ class EncoderHandoff(TextCallback, TrackerCallback):
         return runner
 
     def before_fit(self) -> None:
-        if fit := self.runner.real_fit:
+        fit = self.runner.real_fit
+        if fit:
             bundle_from(self.learn).manifest()  # Whatever would stop the writing stops the fit before it starts
             on_main(self.runner.group, lambda: check_bundle_folder(self.folder))
             fit.check_loss = check_loss

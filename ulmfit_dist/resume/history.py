@@ -50,7 +50,8 @@ class History:
         self.corpus = self.corpus_outside = path
         if path is not None and Path(path).anchor == run.anchor:
             corpus = Path(path).resolve()
-            self.corpus = Path(os.path.relpath(corpus, run := run.resolve())).as_posix()
+            run = run.resolve()
+            self.corpus = Path(os.path.relpath(corpus, run)).as_posix()
             if corpus.is_relative_to(run) or corpus.parent.name == "corpora" and run.is_relative_to(corpus.parents[1]):
                 self.corpus_outside = None
 

@@ -28,8 +28,7 @@ from .folder import check_run_folder, sole_writer
 from .history import PLACE, History
 from .saver import Saver, check_loss, open_saver
 from ..storage import PathLike, is_json_with, read_json, write_json
-from ..train.callbacks import TextCallback
-from ..train.runner import FitState, Runner
+from ..train.runner import FitGuard, FitState, Runner
 
 # %% ../../nbs/api/resume/resumable.ipynb #45742198
 @contextmanager
@@ -46,7 +45,7 @@ def requests_on_signals(requests: Requests) -> Iterator[list[int]]:
             received.append(number)
 
     names = ("SIGTERM", "SIGINT", "SIGUSR1") if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, handle) for name in names if (number := getattr(signal, name, None))}
+    before = {number: signal.signal(number, handle) for number in signal.Signals if number.name in names}
     try:
         yield received
     finally:
@@ -59,7 +58,7 @@ def leave(received: list[int]) -> None:
     raise KeyboardInterrupt if signal.SIGINT in received else SystemExit(128 + signal.SIGTERM)
 
 # %% ../../nbs/api/resume/resumable.ipynb #eefcbd17
-class Resumable(TextCallback):
+class Resumable(FitGuard):
     "Save the whole state of training in the folder `path`, and continue from it."
 
     order = EarlyStoppingCallback.order + 30  # After everything that changes what it saves
@@ -109,24 +108,27 @@ class Resumable(TextCallback):
             leave(saver.received)
 
     def before_fit(self) -> None:
-        if saver := self.saver:
+        saver = self.saver
+        if saver:
             saver.fit.check_loss = check_loss
             if saver.found:
                 saver.restore(saver.found)
 
     def before_train(self) -> None:
-        if self.saver and (found := self.saver.found) and found["position"]["step"]:
+        found = self.saver.found if self.saver else None
+        if found and found["position"]["step"]:  # In mid-epoch, after fastai has reset these for a new one
             self.learn.pct_train = found["state"]["pct_train"]
             for metric, running in zip(self.learn.metrics, found["state"]["metrics"]):
                 vars(metric).update(running)
 
     def after_train(self) -> None:
-        if self.saver and (found := self.saver.found):
-            self.learn.recorder.log = found["state"]["log"] or self.learn.recorder.log
+        if self.saver and self.saver.found:
+            self.learn.recorder.log = self.saver.found["state"]["log"] or self.learn.recorder.log
             self.saver.found = None
 
     def after_batch(self) -> None:
-        if not (saver := self.saver) or not saver.runner.loop:
+        saver = self.saver
+        if not saver or not saver.runner.loop:
             return
         learn = self.learn
         agreed = saver.fit.workspace.reducer.agreed
@@ -143,7 +145,8 @@ class Resumable(TextCallback):
         saver.tick(self.every_minutes)
 
     def after_epoch(self) -> None:
-        if saver := self.saver:
+        saver = self.saver
+        if saver:
             saver.record_epoch()
             if saver.fit.paused_at is not None:
                 saver.save(self.learn.epoch, saver.fit.step, validated=True)
@@ -151,7 +154,8 @@ class Resumable(TextCallback):
                 saver.save(self.learn.epoch + 1, 0)
 
     def after_fit(self) -> None:
-        if saver := self.saver:
+        saver = self.saver
+        if saver:
             saver.record_epoch()  # Early stopping ends the fit before this callback's `after_epoch`
             saver.save(self.learn.n_epoch, 0, finished=True)
             saver.wait()
@@ -226,7 +230,8 @@ class RunLog(Callback):
     def _pass_on(self, last: int) -> None:
         "Log the steps up to `last`. The mark moves first, so a kill may lose a line and cannot repeat one."
         done = self.marks.get(self.kind, 0)
-        if new := {step: values for step, values in entries(self.source.history).items() if done < step <= last}:
+        new = {step: values for step, values in entries(self.source.history).items() if done < step <= last}
+        if new:
             self.marks[self.kind] = max(new)
             write_json(self.file, self.marks)
             for step, values in new.items():

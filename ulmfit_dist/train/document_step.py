@@ -8,7 +8,6 @@ __all__ = ['NO_ROOM', 'DocumentStep']
 # %% ../../nbs/api/train/document_step.ipynb #bda0f56e
 import itertools
 from functools import cached_property
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -16,8 +15,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..data.layout import seed_of
 from ..devices import give_up, retried
-from ..distributed.group import copy_from_main, sum_over
-from ..distributed.reducer import Route
+from ..distributed.group import all_reduce_sum, broadcast_from_main
+from ..distributed.reducer import ReductionPlan
 from ..models.family import DocumentBody, DocumentFamily
 from ..tensors import seeded
 from .memory import BatchShape, Plan
@@ -77,7 +76,7 @@ class DocumentStep(Step):
 
     def predict(self) -> object:
         context = self.context
-        self.summed = sum_over(context.layout, self.attempt(self._read))
+        self.summed = all_reduce_sum(context.layout, self.attempt(self._read))
         with seeded(seed_of(*context.key, "head"), context.device):
             changed = retried(lambda: self.graphs.run(self._head), give_up(NO_ROOM, after=0))
         self.is_cut_off = context.static
@@ -85,7 +84,7 @@ class DocumentStep(Step):
         if not context.training:  # Machines may round differently, and every rank must reach the same metrics
             context.reducer.begin(self.parameters, training=False)
             context.reducer.finish(context.layout)
-            copy_from_main(context.layout, [part for part in tree_leaves(self.pred) if isinstance(part, Tensor)])
+            broadcast_from_main(context.layout, [part for part in tree_leaves(self.pred) if isinstance(part, Tensor)])
         return self.pred
 
     def loss(self, pred: object, targets: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
@@ -101,7 +100,9 @@ class DocumentStep(Step):
         def local(plan: Plan) -> None:
             if next(tries):  # A failed attempt has used up the body's activations
                 self._read(plan)
-            sums = context.reducer.begin(self.parameters, True, route=Route(context.layout, self.family.overlaps))
+            sums = context.reducer.begin(
+                self.parameters, True, reduction=ReductionPlan(context.layout, self.family.overlaps)
+            )
             # First, since a callback's term may reach any parameter
             self._take_back(scaled, None, [self.total, self.pred if self.is_cut_off else self.features])
             # Whatever multiplies the loss multiplies AR and TAR too
@@ -120,6 +121,10 @@ class DocumentStep(Step):
 
     def end(self) -> None:
         # A capture must not meet the autograd graphs of an eager step, whose nodes remember their stream
-        self.output = self.features = self.total = self.pred = cast(Tensor, None)
+        self._forget()
         self.graphs.end([self._encode, self._head, self._backward])
-        self.output = self.features = cast(Tensor, None)
+        self._forget()
+
+    def _forget(self) -> None:
+        for name in "output", "features", "total", "pred":
+            vars(self).pop(name, None)

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from ..devices import give_up, retried
-from ..distributed.sharding import BLOCK, LARGE, Moments, Shares
+from ..distributed.sharding import BLOCK, LARGE, Moments, ShardedOptimizerState
 from ..errors import UlmfitError
 from ..models.family import TokenFamily
 from ..models.registry import family_of
@@ -129,7 +129,7 @@ def can_fuse(opt: Optimizer) -> bool:
     return _is_plain_adam(opt) and opt.param_lists[0][0].device.type in ("cpu", "cuda")
 
 
-def _piece(opt: Optimizer, parameter: Tensor, shares: Shares | None) -> Piece:
+def _piece(opt: Optimizer, parameter: Tensor, shares: ShardedOptimizerState | None) -> Piece:
     weight, grad, state = parameter.detach(), cast(Tensor, parameter.grad), opt.state[parameter]
     if not (shares and shares.takes(parameter)):
         return Piece(weight, grad, state)
@@ -138,7 +138,7 @@ def _piece(opt: Optimizer, parameter: Tensor, shares: Shares | None) -> Piece:
 
 
 @torch.no_grad()
-def step_optimizer(opt: Optimizer, bits: int = 32, shares: Shares | None = None) -> list[Moments]:
+def step_optimizer(opt: Optimizer, bits: int = 32, shares: ShardedOptimizerState | None = None) -> list[Moments]:
     "`opt.step()`, in one pass over each tensor where that gives the same update. Gives the states that it has fused."
     if not can_fuse(opt):
         retried(opt.step, give_up(NO_ROOM, after=0))  # Half a step cannot be taken again
@@ -157,11 +157,11 @@ def step_optimizer(opt: Optimizer, bits: int = 32, shares: Shares | None = None)
     for hypers, pieces in wide.items():
         retried(partial(_adam, pieces, hypers, vars(opt).get("found_inf")), give_up(NO_ROOM))
     if shares:
-        shares.hand_round(p for p in trained if shares.takes(p))
+        shares.all_gather_params(p for p in trained if shares.takes(p))
     return [piece.state for pieces in wide.values() for piece in pieces]
 
 
-def whole_state(opt: Optimizer, shares: Shares | None, keeps: bool = True) -> dict[str, Any]:
+def whole_state(opt: Optimizer, shares: ShardedOptimizerState | None, keeps: bool = True) -> dict[str, Any]:
     "`opt.state_dict()` as one process would have it. With `shares`, every rank must call it."
     saved = opt.state_dict()
     if shares:
@@ -230,7 +230,8 @@ class Muon(TextCallback):
 
     def _matrices(self) -> set[Tensor]:
         family = family_of(self.learn)
-        return set(family.hidden_matrices(self.learn.model)) if isinstance(family, TokenFamily) else set()
+        is_lstm = isinstance(family, TokenFamily) and family.is_fastai
+        return {p for p in self.learn.model[0].rnns.parameters() if p.ndim == 2} if is_lstm else set()
 
     def before_fit(self) -> None:
         if not self._matrices():

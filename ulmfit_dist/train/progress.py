@@ -45,7 +45,8 @@ class Pace(Callback):
             f"{(self._tokens() - self.tokens_before) / seconds:,.0f} tokens/s, {tqdm.format_interval(left)} left, "
             f"peak {show_size(peak_memory(learn.xb[0].device))}"
         )
-        if bar := vars(getattr(learn, "progress", self)).get("pbar"):
+        bar = vars(getattr(learn, "progress", self)).get("pbar")
+        if bar:
             bar.comment = f"{float(learn.smooth_loss):.4f}, {self.status}"
 
 # %% ../../nbs/api/train/progress.ipynb #ece7dc04

@@ -14,13 +14,14 @@ from torch import Tensor, nn
 
 from ..data.texts import IGNORE
 from ..distributed.context import StepContext
-from ..models.family import TokenFamily, backward_through
+from ..models.family import RecurrentState, TokenFamily, backward_through
 from ..models.general import rnn_parts, whole_penalty
 from ..models.keyed import has_hooks, keyed
 from ..models.registry import AnyFamily
+from ..storage import fingerprint
 from .graphs import Graphs
 from .loss import LossFunction
-from .memory import BatchShape, Needs, Plan, Planner
+from .memory import BatchShape, MemoryEstimate, Plan, Planner
 
 # %% ../../nbs/api/train/step.ipynb #b752729b
 T = TypeVar("T")
@@ -35,6 +36,7 @@ class Step:
     "Takes batches through a model, and in training leaves their gradients in its parameters."
 
     n_tokens = 0  # In the batch in hand
+    state: RecurrentState | None = None  # What a language model's rows start from; after a step, what they end with
 
     def __init__(
         self,
@@ -43,7 +45,7 @@ class Step:
         context: StepContext,
         loss_function: LossFunction,
         planner: Planner,
-        needs: Callable[[int], Needs],  # For rows of so many tokens
+        needs: Callable[[int], MemoryEstimate],  # For rows of so many tokens
     ) -> None:
         self.model = model
         self.family = family
@@ -52,7 +54,7 @@ class Step:
         self.planner = planner
         self.needs = needs
         self.parameters = list(model.parameters())
-        self.frozen = tuple(p.requires_grad for p in self.parameters)
+        self.frozen = fingerprint([p.requires_grad for p in self.parameters])[:6]
         self.captures = context.on_gpu and context.training and family.captures and is_plain(model)
         self.graphs = Graphs(context)
 

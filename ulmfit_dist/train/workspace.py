@@ -23,7 +23,7 @@ from ..data.loaders import Adoption
 from ..distributed.context import Cut, MaskKeys, StepContext
 from ..distributed.group import from_each
 from ..distributed.reducer import Reducer
-from ..distributed.sharding import Shares
+from ..distributed.sharding import ShardedOptimizerState
 from ..environment import say
 from ..errors import UlmfitError
 from ..models.family import TokenFamily, Traits
@@ -32,7 +32,7 @@ from ..models.registry import AnyFamily, family_of
 from .callbacks import AccumulateGradients, ChunkedLoss, SampledSoftmax, StepOptions, last_of
 from .document_step import DocumentStep
 from .loss import Passthrough, adds_up, inclusion_chances
-from .memory import Needs, Planner, needs_of, room_on
+from .memory import MemoryEstimate, Planner, estimate_memory, room_on
 from .optimizer import UnsureUpdate, can_fuse
 from .step import Step, WholeStep
 from .token_step import LossOptions, TokenStep, need_logits
@@ -45,10 +45,15 @@ class Workspace:
     traits: dict[Hashable, Traits] = field(default_factory=dict)  # Of the model, in training and in evaluation
     chances: Tensor | None = None  # For the sampled softmax
     optimizer_bits: int = 32
-    shares: Shares | None = None  # Where the optimizer's state is shared out
+    sharded: ShardedOptimizerState | None = None  # Where the optimizer's state is shared out
     unsure: UnsureUpdate | None = None  # The last update, in fp16 on a GPU
     steps: dict[bool, tuple[object, Step]] = field(default_factory=dict)  # By `training`, with what each was built for
     parts: tuple[list[nn.Module], list[nn.Parameter]] | None = None  # The model's, during one pass
+
+    def release(self) -> None:
+        "Give back the memory of the steps and the gradients."
+        self.steps.clear()
+        self.reducer.release()
 
     def end_pass(self) -> None:
         "Let go of the steps' tensors, unless a CUDA graph needs them for the next epoch."
@@ -64,11 +69,12 @@ def new_workspace(learn: Learner, adoption: Adoption | None, measures: bool = Tr
     follows = bool(settings and (micro_bs == "auto" or settings.max_memory))
     workspace = Workspace(Planner(None if micro_bs == "auto" else micro_bs, None, follows, on_gpu))
     reducer = workspace.reducer
-    if options := last_of(learn, StepOptions):
+    options = last_of(learn, StepOptions)
+    if options:
         reducer.dtype = torch.bfloat16 if options.reduce_precision == "bf16" else None
         workspace.optimizer_bits = options.optimizer_bits
 
-    def room(needs: Needs) -> int:
+    def room(needs: MemoryEstimate) -> int:
         states = [t for state in getattr(learn.opt, "state", {}).values() for t in state.values()]
         device = next(learn.model.parameters()).device
         tensors = [t for t in (*states, reducer.storage) if isinstance(t, Tensor) and t.device == device]
@@ -90,21 +96,23 @@ def settle_optimizer(learn: Learner, workspace: Workspace, layout: Layout) -> No
     if not layout.shared:
         return
     if asked is None:
-        needs = needs_of(learn.model, family_of(learn), 1, bits=workspace.optimizer_bits)
+        needs = estimate_memory(learn.model, family_of(learn), 1, bits=workspace.optimizer_bits)
         room = room_on(next(learn.model.parameters()).device, None, needs.weights)
         budget = getattr(last_of(learn, AccumulateGradients), "max_memory", None)
         asked = bool(budget) or needs.weights + needs.training > room / 2
-    workspace.shares = Shares(layout) if any(from_each(layout, asked)) else None
+    workspace.sharded = ShardedOptimizerState(layout) if any(from_each(layout, asked)) else None
 
 # %% ../../nbs/api/train/workspace.ipynb #12a68ca3
 def _context(learn: Learner, key: tuple[int, ...], ids: Tensor, layout: Layout, reducer: Reducer) -> StepContext:
     training = learn.training and bool(learn.yb)
     context = StepContext(key, len(ids), ids.device, training, layout, reducer)
     context.rnn_outputs = last_of(learn, RNNCallback) is not None
-    if regulariser := last_of(learn, RNNRegularizer):
+    regulariser = last_of(learn, RNNRegularizer)
+    if regulariser:
         context.alpha = regulariser.alpha
         context.beta = regulariser.beta
-    if precision := last_of(learn, MixedPrecision):
+    precision = last_of(learn, MixedPrecision)
+    if precision:
         context.half = torch.float16 if precision.amp_mode == AMPMode.FP16 else torch.bfloat16
     return context
 
@@ -166,10 +174,10 @@ def _build(learn: Learner, workspace: Workspace, context: StepContext, ids: Tens
     elif not traits.keyable or traits.own_masks and family.fuses_attention and context.on_gpu:
         context.mask_keys = MaskKeys.MICRO_BATCH
     chunked = last_of(learn, ChunkedLoss) is not None
-    shares = context.layout.world_size if workspace.shares else 1
+    shares = context.layout.world_size if workspace.sharded else 1
     rounded = context.layout.shared and workspace.reducer.dtype is not None
     needs = partial(
-        needs_of, model, family, chunked=chunked, bits=workspace.optimizer_bits, shares=shares, rounded=rounded
+        estimate_memory, model, family, chunked=chunked, bits=workspace.optimizer_bits, shares=shares, rounded=rounded
     )
     arguments = model, family, context, learn.loss_func, workspace.planner, needs
     if traits.cut is Cut.NONE and family.is_opaque:
