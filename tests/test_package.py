@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 from harness import CPU, ROOT, wait_until, weather
 
-ORDER = "errors environment storage locks options devices corpus sample tensors data distributed models".split()
-ORDER += "bundle predict train resume compat learner report recipe launch cli all".split()
+ORDER = "errors environment progress storage locks options devices corpus sample tensors data distributed".split()
+ORDER += "models bundle predict train resume compat learner report recipe launch cli all".split()
 
 
 def test_imports_point_down():
@@ -68,9 +68,8 @@ def installed(tmp_path_factory):
 def test_a_tutorial_works_as_its_page_shows_it(installed, tutorial):
     folder, notebook = installed("wheel"), json.loads(tutorial.read_text(encoding="utf-8"))
     notebook["cells"] = [cell for cell in notebook["cells"] if "| hide" not in "".join(cell["source"])]
-    Path("tutorial.ipynb").write_text(text := json.dumps(notebook))
-    extra = "[transformers]" * ("pip install '.[transformers]'" in text)
-    run_in(folder, "pip", "install", "--no-compile", "nbclient", "ipykernel", f"{next(folder.glob('*.whl'))}{extra}")
+    Path("tutorial.ipynb").write_text(json.dumps(notebook))
+    run_in(folder, "pip", "install", "--no-compile", "nbclient", "ipykernel", next(folder.glob("*.whl")))
     run_in(folder, "jupyter-execute", "--inplace", "tutorial.ipynb")
     cells = json.loads(Path("tutorial.ipynb").read_text(encoding="utf-8"))["cells"]
     assert all(cell["execution_count"] for cell in cells if cell["cell_type"] == "code")

@@ -13,11 +13,13 @@ from fastai.text.all import (
     TextDataLoaders,
     awd_lstm_lm_config,
     language_model_learner,
+    load_learner,
 )
-from harness import MICRO, flat, gap, on_ranks, python, recorded, small_classifier, small_lm, steps
+from harness import MICRO, flat, gap, on_ranks, python, recorded, small_classifier, small_lm, steps, weather
 
 from ulmfit_dist.all import (
     EncoderHandoff,
+    Predictor,
     UlmfitError,
     bundle_from,
     clas_dls,
@@ -31,6 +33,7 @@ from ulmfit_dist.all import (
     load_bundle,
     prepare_corpus,
 )
+from ulmfit_dist.bundle.store import amend_head
 
 FRAME = docstrings(per_library=60)
 
@@ -228,3 +231,18 @@ def test_exports_open_where_only_fastai_is(corpus):
     for name, (label, probabilities, rows, text) in json.loads(Path("found.json").read_text()).items():
         (our_label, _, ours), row = expected[name]
         assert label == our_label and gap(probabilities, ours) < 1e-6 and rows == [row] * 3 and text
+
+
+@pytest.mark.filterwarnings("ignore:load_learner")
+@pytest.mark.parametrize("kind, y_range", [("single", None), ("single", (-4, 4)), ("multi", None)])
+def test_an_export_predicts_as_its_calibrated_bundle_does(kind, y_range):
+    rows = [(text, [label, "any"] if kind == "multi" else label) for text, label in weather()]
+    corpus = prepare_corpus(rows, "c", workers=1)
+    bundle_from(small_classifier(corpus, y_range=y_range)).save("b")
+    bundle_from(small_classifier(corpus, y_range=y_range, backwards=True)).save("b/backward")
+    amend_head(Path("b"), {"temperature": 0.05} | ({"thresholds": [0.0, 1.0, 0.0]} if kind == "multi" else {}))
+    folders = [export_fastai("b", f"stock{backwards}", backwards) for backwards in (False, True)]
+    labels, _, outputs = zip(*(load_learner(folder / "export.pkl").predict("mild day") for folder in folders))
+    assert gap(sum(outputs) / 2, Predictor("b").probabilities("mild day")[0]) < 1e-5
+    if kind == "multi":
+        assert list(labels[0]) == list(labels[1]) == Predictor("b").predict("mild day")[0]["label"] == ["any", "up"]

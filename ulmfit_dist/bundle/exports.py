@@ -17,6 +17,7 @@ import cloudpickle
 import torch
 from fastai.data.core import DataLoaders, Datasets, TfmdLists
 from fastai.data.transforms import Categorize, EncodedMultiCategorize, RegressionSetup
+from fastai.layers import SigmoidRange
 from fastai.learner import Learner
 from fastai.text.core import Tokenizer
 from fastai.text.data import LMDataLoader, Numericalize, Pad_Chunk, SortedDL, reverse_text
@@ -32,6 +33,18 @@ from ..models.lstm_defaults import encoder_of
 from ..storage import PathLike, atomic, file_digest, is_json_with, not_ours, read_json, write_json
 
 # %% ../../nbs/api/bundle/exports.ipynb #9e8dfcf4
+@torch.no_grad()
+def _divide_logits(model: SequentialRNN, temperature: float) -> None:
+    "Change the head of the classifier `model` to give its logits over `temperature`."
+    last = [layer for layer in model[1].modules() if isinstance(layer, torch.nn.Linear | SigmoidRange)][-1]
+    if isinstance(last, SigmoidRange):
+        last.low /= temperature
+        last.high /= temperature
+    else:
+        for parameter in last.parameters():
+            parameter /= temperature
+
+
 def _stock_learner(bundle: Bundle, model: SequentialRNN) -> Learner:
     "A learner made of fastai's classes alone, over one placeholder text."
     tokenizer = Tokenizer(bundle.tokenizer.to_fastai(), bundle.tokenizer.rules)
@@ -73,12 +86,9 @@ def _earlier_export(folder: Path) -> dict[str, list[str]]:
         for name in FILES
         if (folder / name).exists()
     }
-    if (folder / RECEIPT).is_file():
-        written = read_json(folder / RECEIPT)
-    else:  # The first release left no list
-        written = (
-            found if len(found) == len(FILES) and is_json_with(folder / "config.json", "n_hid", "pad_token") else {}
-        )
+    # An export without a receipt is known by having all of the files
+    is_whole = len(found) == len(FILES) and is_json_with(folder / "config.json", "n_hid", "pad_token")
+    written = read_json(folder / RECEIPT) if (folder / RECEIPT).is_file() else found if is_whole else {}
     for name, (digest,) in found.items():
         if digest not in written.get(name, []):
             raise not_ours(folder / name)
@@ -101,12 +111,17 @@ def export_fastai(
             f"{bundle.name} averages two models, and fastai's files hold one. Export it with backwards=False, "
             "and to another folder with backwards=True, and average their predictions."
         )
+    head = bundle.head or {}  # The forward model's calibration is that of both directions
     bundle = bundle.backward_model if backwards and bundle.backward_model else bundle
     if backwards not in (None, bundle.backwards):
         raise UlmfitError(f"{bundle.name} has no model for backwards={backwards}. Leave that out.")
     digests = _earlier_export(folder)
     model = bundle.model()
+    if "temperature" in head:
+        _divide_logits(model, head["temperature"])
     learn = _stock_learner(bundle, model)
+    if "thresholds" in head:
+        learn.loss_func.thresh = torch.tensor(head["thresholds"], dtype=torch.float64)
     learn.dls = learn.dls.new_empty()
     config = ({} if bundle.head else awd_lstm_lm_config) | bundle.config
     writers: list[Callable[[BinaryIO], object]] = [

@@ -12,16 +12,16 @@ import tarfile
 import tempfile
 from contextlib import redirect_stdout
 from pathlib import Path
-from types import ModuleType
 from typing import cast
 
+import huggingface_hub as hub
 import torch
 from fastai.data.external import URLs, fastai_cfg, untar_data
 
 from .imports import import_fastai, is_fastai_model
 from .store import Bundle, read_bundle
 from ..environment import say
-from ..errors import UlmfitError, hub_trouble, require
+from ..errors import UlmfitError, hub_trouble
 from ..locks import locked
 from ..models.pretrained import is_transformer
 from ..storage import PathLike, fingerprint, has_manifest
@@ -35,7 +35,7 @@ def is_hub_id(name: str) -> bool:
 
 def _download(repo_id: str) -> Path:
     try:
-        path = Path(require("huggingface_hub", "hub").snapshot_download(repo_id))
+        path = Path(hub.snapshot_download(repo_id))
     except Exception as error:
         raise UlmfitError(
             f"{repo_id} is not a path here, and could not be had from the Hub: {hub_trouble(error)}."
@@ -129,7 +129,7 @@ _BUNDLE_FILE = re.compile(
 )
 
 
-def _push(hub: ModuleType, bundle: Bundle, folder: Path, repo_id: str, private: bool) -> str:
+def _push(bundle: Bundle, folder: Path, repo_id: str, private: bool) -> str:
     api = hub.HfApi()
     api.create_repo(repo_id, private=private, exist_ok=True)
     there = api.list_repo_files(repo_id)
@@ -143,9 +143,9 @@ def _push(hub: ModuleType, bundle: Bundle, folder: Path, repo_id: str, private: 
         (folder / "README.md").write_bytes(model_card(bundle, repo_id).encode())
     files = {file.relative_to(folder).as_posix(): file for file in sorted(folder.rglob("*")) if file.is_file()}
     files = {name: file for name, file in files.items() if not file.name.endswith("trained_on.npy")}
-    operations = [hub.CommitOperationDelete(name) for name in sorted(earlier - set(files))]
-    operations += [hub.CommitOperationAdd(name, file) for name, file in files.items()]
-    return str(api.create_commit(repo_id, operations, commit_message="Upload the bundle"))
+    deleted = [hub.CommitOperationDelete(name) for name in sorted(earlier - set(files))]
+    added = [hub.CommitOperationAdd(name, file) for name, file in files.items()]
+    return str(api.create_commit(repo_id, [*deleted, *added], commit_message="Upload the bundle"))
 
 
 def push_bundle(
@@ -154,12 +154,11 @@ def push_bundle(
     private: bool = True,  # Whether a new repository is private
 ) -> str:
     "Upload a bundle with a model card, and give the address of the commit."
-    hub = require("huggingface_hub", "hub")
     bundle = load_bundle(bundle)
     with tempfile.TemporaryDirectory() as temporary:
         folder = bundle.save(temporary)
         try:
-            return _push(hub, bundle, folder, repo_id, private)
+            return _push(bundle, folder, repo_id, private)
         except UlmfitError:
             raise
         except Exception as error:

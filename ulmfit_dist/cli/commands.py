@@ -89,7 +89,7 @@ def _generate(bundle: str, prompt: str = "", *, sampling: Sampling) -> None:
 # %% ../../nbs/api/cli/commands.ipynb #6ac33af7
 def _inspect(path: str, others: Sequence[str] = (), json: bool = False) -> None:
     if others:
-        from ulmfit_dist.report.comparison import compare_runs, format_comparison
+        from ulmfit_dist.report.review import compare_runs, format_comparison
 
         comparison = compare_runs([path, *others])
         return _result(comparison if json else format_comparison(comparison))
@@ -106,15 +106,12 @@ def _inspect(path: str, others: Sequence[str] = (), json: bool = False) -> None:
 
         facts = read_bundle(path).summary()
         return _result(facts if json else "\n".join(f"{name:<12} {value}" for name, value in facts.items()))
-    from ulmfit_dist.report.html import check_report_path
-    from ulmfit_dist.report.page import write_report
-    from ulmfit_dist.report.review import format_review, review_run
+    from ulmfit_dist.report.review import format_review, review_run, write_report
 
     review = review_run(path)
     _result(review if json else format_review(review))
     try:
-        check_report_path(page := Path(path) / "report.html")
-        say(f"Wrote {write_report(review, page)}")
+        say(f"Wrote {write_report(review, Path(path) / 'report.html')}")
     except UlmfitError as error:  # The review is the result, and it stands without its page
         say(f"No report was written. {error}")
 

@@ -8,8 +8,6 @@ __all__ = ['plan_tokenizer', 'Precedent', 'classes_of', 'prepare', 'prepare_corp
 # %% ../../nbs/api/corpus/prepare.ipynb #13b5cb4a
 import os
 import pickle
-import sys
-import threading
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -21,7 +19,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from . import shards
 from .assemble import ShardIndex, count_vocab, draw, key_of, write_corpus
@@ -51,10 +48,11 @@ from ulmfit_dist.corpus.tokenizers.subwords import (
     without_rare_pieces,
 )
 from .tokenizers.vocab import Screen, scrubbed
-from ..environment import is_main, say
+from ..environment import say
 from ..errors import MismatchError, UlmfitError, check_choice
 from ..options.fields import keywords
 from ..options.groups import Reading, Tokenizing
+from ..progress import Progress
 from ..storage import PathLike, fingerprint, is_json_with, read_json, write_json, writing
 
 # %% ../../nbs/api/corpus/prepare.ipynb #f69be410
@@ -274,12 +272,6 @@ def _versions(kind: str) -> list[Any]:
     libraries = {"spacy": ["fastai", "spacy"], "sentencepiece": ["fastai", "sentencepiece"], "custom": ["fastai"]}
     return [FORMAT_VERSION, *map(version, libraries.get(kind, []))]
 
-
-class _Bar(tqdm):
-    "A progress bar that starts no thread before the fork, and does not fix multiprocessing's start method."
-
-    monitor_interval, _lock = 0, threading.RLock()
-
 # %% ../../nbs/api/corpus/prepare.ipynb #ec0848ed
 def _jobs(
     text: _Text, tokenizer: TextTokenizer, shop: StagingDir, ledger: ShardIndex, scrubs: bool
@@ -287,8 +279,7 @@ def _jobs(
     "Read `text` into `ledger`, yielding the shards that are not yet tokenized."
     vocab = None if isinstance(tokenizer, WordTokenizer) else tokenizer.vocab
     recipe = fingerprint([tokenizer.spec, vocab, _versions(tokenizer.spec["kind"])])
-    watched = is_main() and (sys.stderr.isatty() or "ipykernel" in sys.modules)
-    with _Bar(desc="Tokenizing", unit="B", unit_scale=True, disable=not watched, leave=False, delay=1) as bar:
+    with Progress("Tokenizing", unit="B", unit_scale=True) as progress:
         for shard in shards.group(text):
             tokenized = shard
             if scrubs:
@@ -298,7 +289,7 @@ def _jobs(
             ledger.add(path.name, shard)
             if not path.exists():
                 yield shards.Job(path, tokenized.texts, first)
-            bar.update(sum(map(len, shard.texts)))
+            progress.update(sum(map(len, shard.texts)))
 
 # %% ../../nbs/api/corpus/prepare.ipynb #f375a148
 def _empty(source: Source) -> UlmfitError:

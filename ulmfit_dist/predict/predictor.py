@@ -42,9 +42,9 @@ from ulmfit_dist.predict.rows import (
     reader_for,
     results_file,
     source_of,
-    with_progress,
     write_results,
 )
+from ..progress import Progress
 from ..storage import PathLike
 
 # %% ../../nbs/api/predict/predictor.ipynb #79e11a02
@@ -60,20 +60,20 @@ class Predictor:
     ) -> None:
         self._classifier = Classifier(bundle)
         self._bundle = self._classifier.bundles[0]
-        self._meaning = self._classifier.postprocessor
+        self._postprocessor = self._classifier.postprocessor
         tokenizer = self._bundle.tokenizer
         self._known = KnownWords(tokenizer.vocab, [tokenizer.unk_id, tokenizer.pad_id, tokenizer.eos_id])
         self._turn = threading.Lock()
-        self.classes: list[str] = list(self._meaning.classes)  # In the order of `probabilities`' columns
+        self.classes: list[str] = list(self._postprocessor.classes)  # In the order of `probabilities`' columns
 
     def __repr__(self) -> str:
-        return f"Predictor({self._meaning.kind}: {some_of(self.classes)})"
+        return f"Predictor({self._postprocessor.kind}: {some_of(self.classes)})"
 
     @keywords("predict")
     def predict(self, texts: object, *, predicting: Predicting, reading: Reading) -> list[Result]:
         "A `label` and a `probability` for each of `texts`."
-        check_results(predicting, self._meaning, texts)
-        results = list(with_progress(results_of(self, texts, predicting, reading)))
+        check_results(predicting, self._postprocessor, texts)
+        results = list(Progress("Predicting", results_of(self, texts, predicting, reading)))
         if predicting.out is not None:
             write_results(results, fields_of(predicting), cast(PathLike, predicting.out))
         return results
@@ -93,7 +93,7 @@ class Predictor:
         "The words of `text` that mattered, each as `word` and `weight`, the heaviest first."
         if not isinstance(text, str):
             raise UlmfitError("explain takes one text. For several, use predict(texts, explain=True).")
-        return explanation(text, self._meaning, lambda texts: self._logits(self._bundle.tokenizer.encode(texts)))
+        return explanation(text, self._postprocessor, lambda texts: self._logits(self._bundle.tokenizer.encode(texts)))
 
     def _groups(self, texts: object, reading: Reading, keep: Column | None = None) -> Iterator[list[Document]]:
         reader = reader_for(self._bundle, replace(reading, label_col=False), keep)
@@ -111,7 +111,7 @@ class Predictor:
     def _outputs(self, group: list[Document], bs: int) -> tuple[np.ndarray, dict[int, np.ndarray]]:
         ids = self._encode(group)
         outputs = np.full((len(group), len(self.classes)), np.nan, np.float32)
-        outputs[list(ids)] = self._meaning.outputs(self._logits(list(ids.values()), bs))
+        outputs[list(ids)] = self._postprocessor.outputs(self._logits(list(ids.values()), bs))
         return outputs, ids
 
     def _vectors(self, group: list[Document], bs: int) -> np.ndarray:
@@ -124,9 +124,9 @@ class Predictor:
 
     def _result(self, document: Document, outputs: np.ndarray, ids: np.ndarray | None, asked: Predicting) -> Result:
         result = {f"input_{name}" if name in OWN_FIELDS else name: cell for name, cell in (document.kept or {}).items()}
-        result |= MISSING if ids is None else self._meaning.result(outputs, asked.min_probability)
+        result |= MISSING if ids is None else self._postprocessor.result(outputs, asked.min_probability)
         if asked.top:
-            result["top"] = [] if ids is None else self._meaning.top(outputs, asked.top)
+            result["top"] = [] if ids is None else self._postprocessor.top(outputs, asked.top)
         if asked.explain:
             result["words"] = self.explain(document.text) if document.text else []
         return result if ids is None else result | self._known.flag(ids)
@@ -157,11 +157,11 @@ def vectors_of(predictor: Predictor, texts: object, predicting: Predicting, read
 def predict_source(bundle: PathLike, source: PathLike, *, predicting: Predicting, reading: Reading) -> None:
     "The command `predict`."
     predictor, rows = Predictor(bundle), source_of(source)
-    check_results(predicting, predictor._meaning, rows)
+    check_results(predicting, predictor._postprocessor, rows)
     results = results_of(predictor, rows, predicting, reading)
     if predicting.out is not None:
-        return write_results(with_progress(results), fields_of(predicting), cast(PathLike, predicting.out))
-    for result in results if sys.stdout.isatty() else with_progress(results):
+        return write_results(Progress("Predicting", results), fields_of(predicting), cast(PathLike, predicting.out))
+    for result in results if sys.stdout.isatty() else Progress("Predicting", results):
         print(json_line(result))
 
 
@@ -174,7 +174,7 @@ def embed_source(
     blocks = vectors_of(Predictor(bundle), rows, predicting, reading)
     with results_file(file) as partial, ExitStack() as stack:
         array = GrowingArray(partial, next(blocks), stack)
-        for vector in with_progress(chain.from_iterable(blocks)):
+        for vector in Progress("Embedding", chain.from_iterable(blocks)):
             array.append(vector[None])
     say(f"Wrote {array.rows:,} vectors of {array.like.shape[1]:,} numbers to {file}.")
 

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
+from typing import Any
 
 import numpy as np
 
@@ -36,14 +36,14 @@ from ..options.fields import keywords
 from ..options.groups import Predicting, Reading, Tokenizing
 from ..predict.classify import Classifier
 from ..predict.postprocess import Postprocessor
-from ..predict.rows import check_out, groups_of_documents, reader_for, source_of, with_progress
-from .evaluation_page import evaluation_parts, measure_rows
-from .html import check_report_path, shown, write_page
-from .scores import Answers, by_class, columns_text, mistakes, scores
+from ..predict.rows import check_out, groups_of_documents, reader_for, source_of
+from ..progress import Progress
+from .page import check_report_path, columns_text, measure_rows, shown, write_page
+from .scores import Scorer
 from ..storage import PathLike
 
 # %% ../../nbs/api/report/evaluation.ipynb #add6b6a7
-Evaluation = dict[str, object]
+Evaluation = dict[str, Any]
 
 
 def _cautions(trained_on: int, of_those: str, unseen: list[str], left_out: int) -> Evaluation:
@@ -55,72 +55,62 @@ def _cautions(trained_on: int, of_those: str, unseen: list[str], left_out: int) 
     return dict(trained_on=trained_on, unseen_labels=unseen, left_out=left_out, warnings=list(filter(None, warnings)))
 
 # %% ../../nbs/api/report/evaluation.ipynb #6ae356d9
-def _settle_labels(book: LabelEncoder, postprocessor: Postprocessor, name: str) -> None:
-    "Read the labels in `book` as the model's."
-    if postprocessor.kind == "single":  # Among numbers, 'NA' is no label, unless the model has such a class
-        classes = set(postprocessor.classes)
-        missing = missing_among(classes | {label for label in book.labels if isinstance(label, str)}) - classes
-        book.labels = [None if isinstance(label, str) and label in missing else label for label in book.labels]
-    book.settle(postprocessor.kind, known=postprocessor.classes)
-    if book.kind is None or not book.labelled.any():
+def _settle_labels(encoder: LabelEncoder, model: Postprocessor, name: str) -> None:
+    "Read the labels in `encoder` as those of `model`."
+    if model.kind == "single":  # Among numbers, 'NA' is no label, unless the model has such a class
+        classes = set(model.classes)
+        missing = missing_among(classes | {label for label in encoder.labels if isinstance(label, str)}) - classes
+        encoder.labels = [None if isinstance(label, str) and label in missing else label for label in encoder.labels]
+    encoder.settle(model.kind, known=model.classes)
+    if encoder.kind is None or not encoder.labelled.any():
         raise UlmfitError(f"{name} has no labelled text to score. Check --label-col; predict labels text without.")
-    if postprocessor.kind == "regression" and len(book.classes) != len(postprocessor.classes):
+    if model.kind == "regression" and len(encoder.classes) != len(model.classes):
         raise UlmfitError(
-            f"The model gives {len(postprocessor.classes)} number(s), and {name} has {len(book.classes)}. "
-            "Check --label-col."
+            f"The model gives {len(model.classes)} number(s), and {name} has {len(encoder.classes)}. Check --label-col."
         )
-    if postprocessor.kind != "regression" and not book.follows:
+    if model.kind != "regression" and not encoder.follows:
         raise UlmfitError(
-            f"The model knows none of the labels in {name} ({some_of(book.classes)}). "
-            f"Its classes are {some_of(postprocessor.classes)}. Check --label-col."
+            f"The model knows none of the labels in {name} ({some_of(encoder.classes)}). "
+            f"Its classes are {some_of(model.classes)}. Check --label-col."
         )
 
 
-def _classifier_evaluation(
-    bundle: Bundle, source: Source, reading: Reading, bs: int
-) -> tuple[Evaluation, Answers | None]:
-    classifier, book = Classifier(bundle), LabelEncoder()
-    post = classifier.postprocessor
+def _evaluate_classifier(bundle: Bundle, source: Source, reading: Reading, bs: int) -> tuple[Evaluation, Scorer | None]:
+    classifier = Classifier(bundle)
+    postprocessor = classifier.postprocessor
+    encoder = LabelEncoder()
     numbers, outputs, hashes, keys, openings = [], [], [], [], []
     n_rows = 0
-    for group in groups_of_documents(with_progress(reader_for(bundle, reading).read(source))):
+    for group in groups_of_documents(Progress("Scoring", reader_for(bundle, reading).read(source))):
         n_rows += len(group)
         group = [one for one in group if one.text is not None and one.label is not None]
         texts = [str(one.text) for one in group]
-        numbers += book.number((one.label for one in group), (one.where for one in group)).tolist()
+        numbers += encoder.number((one.label for one in group), (one.where for one in group)).tolist()
         outputs.append(classifier.outputs(bundle.tokenizer.encode(texts), bs).numpy())
         hashes += [hash_text(repair(text).encode()) for text in texts]
         keys += [key_of(repair(text)) for text in texts]
         openings += [text[:300] + "…" * (len(text) > 300) for text in texts]
-    _settle_labels(book, post, source.name)
-    is_labelled = book.labelled[numbers]
+    _settle_labels(encoder, postprocessor, source.name)
+    is_labelled = encoder.labelled[numbers]
     is_learned = is_among(np.array(hashes, np.uint64), np.array(keys, np.uint64), labels_learned(bundle))
     rows = np.flatnonzero(is_labelled & ~is_learned)
     n_labelled = int(is_labelled.sum())
     result: Evaluation = {"n": n_labelled, "scored": len(rows)}
     of_those = "and are not scored" if len(rows) else "so there is no score. Pass texts that the model has not seen"
-    unseen = book.classes[len(post.classes) :]
+    unseen = encoder.classes[len(postprocessor.classes) :]
     cautions = _cautions(n_labelled - len(rows), of_those, unseen, n_rows - n_labelled)
     if not len(rows):
         return result | {"intervals": {}, "classes": [], "mistakes": []} | cautions, None
-    answers = Answers(post, book.classes, np.concatenate(outputs)[rows], book.targets[numbers][rows])
-    result |= {**scores(answers), "classes": by_class(answers)}
-    result["mistakes"] = mistakes(answers, lambda row: openings[rows[row]], 25)
-    return result | cautions, answers
+    scorer = Scorer(postprocessor, encoder.classes, np.concatenate(outputs)[rows], encoder.targets[numbers][rows])
+    mistakes = scorer.mistakes(lambda row: openings[rows[row]], 25)
+    return result | scorer.measures() | {"classes": scorer.by_class(), "mistakes": mistakes} | cautions, scorer
 
 # %% ../../nbs/api/report/evaluation.ipynb #bea3c012
-def _trained_on(bundle: Bundle) -> np.ndarray:
-    "A language model's training texts. One of the first release lists none, but its run's corpus may be there."
-    if bundle.trained_on is not None:
-        return bundle.trained_on
-    corpus = bundle.corpus()
-    return corpus.train.keys if corpus else NO_TEXTS
-
-
-def _language_model_evaluation(bundle: Bundle, source: Source, reading: Reading) -> Evaluation:
+def _evaluate_language_model(bundle: Bundle, source: Source, reading: Reading) -> Evaluation:
     texts = (one.text for one in reader_for(bundle, replace(reading, label_col=False)).read(source))
     with tempfile.TemporaryDirectory() as folder:
-        rows, everything = Source([texts], source.name), Reading(valid_pct=0)
+        rows = Source([texts], source.name)
+        everything = Reading(valid_pct=0)
         corpus = prepare(rows, None, Path(folder) / "corpus", bundle.tokenizer, everything, Tokenizing(), 0, quiet=True)
         n_tokens = corpus.train.n_tokens
         dls = lm_dls(corpus, max(1, min(16, n_tokens // 2000)), backwards=bundle.backwards, path=folder)
@@ -137,7 +127,11 @@ def _language_model_evaluation(bundle: Bundle, source: Source, reading: Reading)
             **measures,
             intervals=dict.fromkeys(measures),
         )
-        trained_on = int(is_among(corpus.train.hashes, corpus.train.keys, _trained_on(bundle)).sum())
+        learned = bundle.trained_on
+        if learned is None:  # Not every stored bundle lists its texts, but its run's corpus may be there
+            its_corpus = bundle.corpus()
+            learned = its_corpus.train.keys if its_corpus else NO_TEXTS
+        trained_on = int(is_among(corpus.train.hashes, corpus.train.keys, learned).sum())
         return result | _cautions(trained_on, "so the scores are too good", [], 0)
 
 # %% ../../nbs/api/report/evaluation.ipynb #7cb610f0
@@ -151,20 +145,21 @@ def evaluate_bundle(
     predicting: Predicting,
 ) -> Evaluation:
     "The scores of `bundle` on `source`, but for texts whose labels it has learned."
-    model, rows = load_bundle(bundle), source_of(source)
+    model = load_bundle(bundle)
+    rows = source_of(source)
     if out is not None:
         check_out(out, [".html", ".htm"], rows)
         check_report_path(Path(out))
-    answers = None
+    scorer = None
     if model.labels:
-        result, answers = _classifier_evaluation(model, rows, reading, predicting.bs)
+        result, scorer = _evaluate_classifier(model, rows, reading, predicting.bs)
     else:
-        result = _language_model_evaluation(model, rows, reading)
-    for line in cast(list[str], result["warnings"]):
+        result = _evaluate_language_model(model, rows, reading)
+    for line in result["warnings"]:
         say(f"Warning: {line}")
     if out is not None:
         title = f"{model.path or 'The model'} on {rows.name.replace('The source', 'the source')}"
-        say(f"Wrote {write_page(title, evaluation_parts(result, answers), out)}")
+        say(f"Wrote {write_page(out, title, result=result, scorer=scorer)}")
     return result
 
 

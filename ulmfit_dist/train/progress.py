@@ -6,7 +6,6 @@
 __all__ = ['Pace', 'TerminalProgress', 'to_terminal']
 
 # %% ../../nbs/api/train/progress.ipynb #df85a7ff
-import sys
 import time
 from typing import Any
 
@@ -16,8 +15,9 @@ from fastai.learner import Learner
 from tqdm import tqdm
 
 from ..devices import peak_memory
-from ..environment import is_main, say
+from ..environment import say
 from ..options.fields import show_size
+from ..progress import Progress
 from .runner import runner_of
 
 # %% ../../nbs/api/train/progress.ipynb #b818abb0
@@ -56,12 +56,10 @@ class TerminalProgress(Pace):
     bar: Any = None
 
     def _open(self, what: str) -> None:
-        learn, self.said_at = self.learn, time.monotonic()
-        hidden = not (is_main() and sys.stderr.isatty())
+        learn = self.learn
         layout = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}"
         title = f"Epoch {getattr(learn, 'epoch', 0) + 1}/{learn.n_epoch}{what}"
-        self.bar = tqdm(total=len(learn.dl), desc=title, leave=False, disable=hidden, bar_format=layout, delay=0.5)
-        self.title = title
+        self.bar = Progress(title, total=len(learn.dl), bar_format=layout)
 
     def before_train(self) -> None:
         super().before_train()
@@ -74,12 +72,8 @@ class TerminalProgress(Pace):
         super().after_batch()
         learn = self.learn
         note = f"loss {float(learn.smooth_loss):.3f}, {self.status}" if learn.training else ""
-        if not self.bar.disable:
-            self.bar.set_postfix_str(note, refresh=False)
-            self.bar.update(learn.iter + 1 - self.bar.n)
-        elif time.monotonic() - self.said_at > 60:
-            say(f"{self.title}: step {learn.iter + 1} of {learn.n_iter} {note}")
-            self.said_at = time.monotonic()
+        self.bar.set_postfix_str(note, refresh=False)
+        self.bar.update(learn.iter + 1 - self.bar.n)
 
     def after_train(self) -> None:
         self.bar.close()
