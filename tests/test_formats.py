@@ -10,11 +10,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from fastai.learner import load_learner
 from harness import ROOT, cli, contents, gap, python, recorded
 
 from ulmfit_dist.all import (
     Corpus,
     ModuleClassifier,
+    Muon,
     Resumable,
     UlmfitError,
     fit_ulmfit,
@@ -137,6 +139,27 @@ def test_a_bundle_of_format_2_and_a_runs_record(monkeypatch):
     shutil.copytree(ROOT / "tests/formats/1/interrupted/words", "words")
     assert "--wd is 0.2 there" in cli("lm words run --epochs 1", 2)
     assert json.loads(cli(expected["command"])) == expected["result"]
+
+
+LONG_TEXT = "sunny mild clear " * 20 + "foggy bleak damp " * 9
+
+
+@pytest.mark.skipif(version("transformers") < "5", reason="the samples were written by transformers 5")
+@pytest.mark.parametrize("generation", [2, 3])
+def test_a_transformer_classifiers_bundle_reads_a_long_text_as_it_did(generation):
+    folder = ROOT / f"tests/formats/{generation}/models"
+    expected = json.loads((folder / "expected.json").read_text())["bundle"]
+    assert next(predict_texts(folder / "bundle", [LONG_TEXT])) == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="fastai's exports hold the bytecode of one Python")
+@pytest.mark.skipif(version("transformers") < "5", reason="the samples pickle the classes of transformers 5")
+def test_the_exports_of_the_second_release_load_and_predict():
+    folder = ROOT / "tests/formats/2/models"
+    lm, masked, sequence = (load_learner(folder / f"{name}.pkl") for name in ("lm", "masked", "sequence"))
+    assert isinstance(lm.muon, Muon) and lm.predict("the day", 2).startswith("the day")
+    assert masked.model(torch.tensor([[9, 10]])).shape == (1, 2, 300)
+    assert gap(sequence.predict(LONG_TEXT)[2], json.loads((folder / "expected.json").read_text())["sequence"]) < 1e-5
 
 
 def test_newer_formats_are_refused(expected):

@@ -138,7 +138,7 @@ def retire_backward_model(path: Path) -> None:
         say(f"The backward model in {path} belongs to an earlier model. It is now {aside.name}, and is not used.")
 
 # %% ../../nbs/api/bundle/store.ipynb #4848f616
-FORMAT_VERSION = 2  # The newest that is read; each family writes the oldest that can hold it
+FORMAT_VERSION = 3  # The newest that is read; each family writes the oldest that can hold it
 
 
 @dataclass(eq=False, repr=False)

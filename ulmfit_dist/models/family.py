@@ -208,7 +208,7 @@ class Family(Generic[M]):
 
     name: str  # The `kind` in a bundle, and the `model` in a checkpoint
     task: Task
-    format_version = 2  # Of its bundles; the first release knew only its own three kinds
+    format_version = 2  # Of its bundles: the oldest whose readers know this kind
     is_fastai = False  # Whether stock fastai has the same model
     overlaps = False  # Whether one backward pass adds to each gradient once, so that it can be sent on arrival
     captures = False  # Whether its body can be recorded in a CUDA graph

@@ -248,6 +248,7 @@ LSTM_ONLY = ("lin_ftrs", "ps", "seq_len", "alpha", "beta")
 
 class TransformerClassifier(SavedByTransformers, Startable[SequenceClassifier], ModuleClassifier):
     name = "sequence"
+    format_version = 3  # A reader of 2 would cut a long document where this one reads it in windows
 
     def owns(self, model: nn.Module) -> bool:
         return isinstance(model, SequenceClassifier)

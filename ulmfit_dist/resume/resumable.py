@@ -27,7 +27,7 @@ from ..errors import DivergedError, UlmfitError, check_positive, require
 from .folder import check_run_folder, sole_writer
 from .history import PLACE, History
 from .saver import Saver, check_loss, open_saver
-from ..storage import PathLike, is_json_with, read_json, write_json
+from ..storage import PathLike, is_json_with, not_ours, read_json, write_json
 from ..train.runner import FitGuard, FitState, Runner
 
 # %% ../../nbs/api/resume/resumable.ipynb #45742198
@@ -216,9 +216,9 @@ class RunLog(Callback):
         self.sent_at = 0.0
 
     def __enter__(self) -> "RunLog":
-        self.marks: dict[str, Any] = (
-            read_json(self.file) if is_json_with(self.file, "id") else {"id": uuid.uuid4().hex[:12]}
-        )
+        if self.file.exists() and not is_json_with(self.file, "id"):
+            raise not_ours(self.file)
+        self.marks: dict[str, Any] = read_json(self.file) if self.file.exists() else {"id": uuid.uuid4().hex[:12]}
         write_json(self.file, self.marks)
         self.send = self.stack.enter_context(LOGS[self.kind](self.file.parent, self.marks["id"]))
         return self
