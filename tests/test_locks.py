@@ -12,7 +12,7 @@ import pytest
 from harness import wait_until
 
 from ulmfit_dist import locks
-from ulmfit_dist.corpus.shards import open_workshop
+from ulmfit_dist.corpus.shards import open_staging_dir
 from ulmfit_dist.data.layout import Layout
 from ulmfit_dist.errors import UlmfitError
 from ulmfit_dist.resume.folder import sole_writer
@@ -75,11 +75,11 @@ def test_a_lock_that_was_never_written_blocks_nobody():
 
 def test_another_machines_scratch_stays_until_long_after_its_death():
     def scratch_after_a_visit():
-        with open_workshop(Path("corpus")):
+        with open_staging_dir(Path("corpus")):
             pass
         return list(Path("corpus").glob(".prepare/run-*"))
 
-    with on_another_machine(lambda: open_workshop(Path("corpus"))):
+    with on_another_machine(lambda: open_staging_dir(Path("corpus"))):
         (scratch,) = scratch_after_a_visit()
     os.utime(scratch / "lease", (0, time.time() - 3600))
     assert not scratch_after_a_visit()

@@ -124,7 +124,8 @@ def adopt_slurm() -> None:
     "Describe a task of a plain `srun` in torchrun's variables."
     if is_launched() or not is_slurm_task():
         return
-    if missing := [name for name in _STEP if f"SLURM_{name}" not in os.environ]:
+    missing = [name for name in _STEP if f"SLURM_{name}" not in os.environ]
+    if missing:
         raise UlmfitError(
             f"This is one of several SLURM tasks, but SLURM_{missing[0]} is not set, so it cannot find the others. "
             "Use srun with one task on each node, and torchrun in it."
@@ -207,7 +208,8 @@ def available_ram(root: Path = Path("/")) -> int:
         mount = root / "sys/fs/cgroup" / controller
         rooms += [_cgroup_room(mount / folder) for folder in (Path(group), *Path(group).parents)]
     per_cpu = int(os.environ.get("SLURM_MEM_PER_CPU", 0)) * int(os.environ.get("SLURM_CPUS_ON_NODE", 0))
-    if megabytes := int(os.environ.get("SLURM_MEM_PER_NODE", per_cpu)):  # Some clusters enforce it without cgroups
+    megabytes = int(os.environ.get("SLURM_MEM_PER_NODE", per_cpu))  # Some clusters enforce it without cgroups
+    if megabytes:
         rooms.append((megabytes << 20) - local_world_size() * psutil.Process().memory_info().rss)
     return max(0, min(room for room in rooms if room is not None))
 

@@ -96,11 +96,10 @@ def has_manifest(folder: PathLike, kind: str) -> bool:
 def is_json_with(path: PathLike, *keys: str) -> bool:
     "Whether `path` holds a JSON object with all of `keys`, which is how our files are told from a user's."
     try:
-        return (
-            os.path.getsize(path) < 1 << 28 and isinstance(found := read_json(path), dict) and set(keys) <= set(found)
-        )
+        found = read_json(path) if os.path.getsize(path) < 1 << 28 else None  # A user's may be of any size
     except (OSError, DamagedError):
         return False
+    return isinstance(found, dict) and set(keys) <= set(found)
 
 
 def not_ours(path: PathLike) -> UlmfitError:

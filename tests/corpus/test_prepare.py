@@ -170,7 +170,7 @@ def test_custom_rules_and_tokenizers_go_through_fastai(texts, tmp_path, small_sh
     assert plain.tokenizer.spec == {"kind": "spacy", "lang": "sv"}
 
     pickled = pickle.dumps(prepare_corpus(texts, tmp_path, rules=[drop_vowels]).tokenizer)
-    monkeypatch.setattr("ulmfit_dist.corpus.tokenizers.stock._SEEN", {})
+    monkeypatch.setattr("ulmfit_dist.corpus.tokenizers.rules._SEEN", {})
     with pytest.raises(UlmfitError, match="your own drop_vowels"):
         assert load_tokenizer(tmp_path).rules
     assert pickle.loads(pickled).rules == [drop_vowels]

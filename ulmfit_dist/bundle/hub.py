@@ -113,7 +113,7 @@ def model_card(bundle: Bundle, repo_id: str) -> str:
     )
 
 
-_UNSIGNED = re.compile(  # As the first release wrote it
+_UNSIGNED = re.compile(  # A card that was pushed without a signature
     r"---\nlibrary_name: ulmfit_dist\n.*\ntags: \[fastai, ulmfit]\n---\n\n# \S+\n\n"
     r"A model trained with ulmfit_dist.\n\n(\|.*\|\n)+\n```sh\nulmfit-dist .*\n```\n"
 )

@@ -115,12 +115,12 @@ def import_fastai(
         vocab = read_vocab(vocab or _only(folder, "*.pkl", "vocabulary"))
     tokens = list(vocab)  # type: ignore[arg-type]
     homes = [folder, folder.parent] if folder.name in ("fwd", "bwd") else [folder]
-    sp_model = sp_model or next((p for home in homes if (p := home / "spm" / "spm.model").is_file()), None)
+    sp_model = sp_model or next(filter(Path.is_file, (home / "spm" / "spm.model" for home in homes)), None)
     if sp_model is None and "▁xxbos" in tokens:
         raise UlmfitError(f"The vocabulary of {file} holds SentencePiece pieces. Pass its spm.model as sp_model.")
     weights = _language_model_weights(read_state(file), file)
-    if len(tokens) != len(weights["0.encoder.weight"]):
-        rows = len(weights["0.encoder.weight"])
+    rows = len(weights["0.encoder.weight"])
+    if len(tokens) != rows:
         raise MismatchError(f"{file} has {rows:,} embedding rows, but the vocabulary has {len(tokens):,} tokens.")
     backwards = folder.name.endswith("bwd") if backwards is None else backwards
     bundle = Bundle(LSTMLanguageModel.name, {}, from_fastai(tokens, lang, sp_model), weights, backwards, path=file)

@@ -76,7 +76,7 @@ def _manifest_in(path: Path) -> dict[str, Any]:
 
 
 def verify_weights(path: Path, manifest: dict[str, Any]) -> dict[str, str]:
-    "The digests of the weights in `path`, which must be those that `manifest` lists. The first release listed none."
+    "The digests of the weights in `path`, which must be those that `manifest` lists, if it lists any."
     wanted = manifest.get("digests", {})
     found = {name: file_digest(path / name) if (path / name).is_file() else "" for name in wanted}
     if found not in (wanted, manifest.get("replacing")):
@@ -133,7 +133,7 @@ def publishing(path: Path, manifest: dict[str, Any], first: Callable[[], None] =
 def retire_backward_model(path: Path) -> None:
     "Rename the backward model of the bundle at `path` out of use, if there are both."
     if has_manifest(path, "bundle") and has_manifest(backward_folder(path), "bundle"):
-        aside = next(name for n in itertools.count(1) if not (name := path / f"backward.unused{n}").exists())
+        aside = next(itertools.filterfalse(Path.exists, (path / f"backward.unused{n}" for n in itertools.count(1))))
         backward_folder(path).rename(aside)
         say(f"The backward model in {path} belongs to an earlier model. It is now {aside.name}, and is not used.")
 
@@ -228,12 +228,6 @@ class Bundle(Description):
 MOST_HASHES = 100_000  # That a language model keeps
 
 
-def _some_hashes(hashes: np.ndarray) -> np.ndarray:
-    if len(hashes) <= MOST_HASHES:
-        return np.unique(hashes)
-    return np.unique(hashes[hashes < np.uint64(2**64 * MOST_HASHES // len(hashes))])
-
-
 def read_hashes(file: Path) -> np.ndarray | None:
     with suppress(OSError, ValueError, EOFError):
         return np.load(file)
@@ -275,7 +269,9 @@ def bundle_from(
     inherited = vars(learn).get("start_trained_on", NO_TEXTS)
     if not isinstance(family, DocumentFamily):
         keys = getattr(texts.documents, "keys", None) if texts else None
-        bundle.trained_on = None if keys is None else _some_hashes(keys)
+        if keys is not None and len(keys) > MOST_HASHES:  # Hashes are spread evenly, so the lowest are a fair sample
+            keys = keys[keys < np.uint64(2**64 * MOST_HASHES // len(keys))]
+        bundle.trained_on = None if keys is None else np.unique(keys)
         bundle.start_trained_on = inherited if len(inherited) else None
     else:
         own = texts.identities if texts else None

@@ -178,7 +178,8 @@ def _run(command: str, options: dict[str, Any], argv: Sequence[str]) -> int:
     for name in ("text_col", "label_col", "unlabelled"):
         if len(options.get(name, ())) == 1:
             options[name] = options[name][0]
-    if "--procs" in COMMAND_LINES[command].extras and (procs := _procs(options.pop("procs", None))) > 1:
+    procs = _procs(options.pop("procs", None)) if "--procs" in COMMAND_LINES[command].extras else 1
+    if procs > 1:
         return launch(["-m", "ulmfit_dist.cli", *argv], procs)
     status = COMMANDS[command](**options)
     sys.stdout.flush()

@@ -14,7 +14,6 @@ from itertools import chain, repeat
 
 import numpy as np
 
-from .folders import some_of
 from .formats.base import Note
 from ulmfit_dist.corpus.labels import (
     MARKS,
@@ -29,7 +28,7 @@ from ulmfit_dist.corpus.labels import (
     missing_among,
     number_readings,
 )
-from ..errors import UlmfitError
+from ..errors import UlmfitError, some_of
 
 # %% ../../nbs/api/corpus/classes.ipynb #ac42cb93
 MAX_CLASSES = 50_000
@@ -62,7 +61,8 @@ def without_missing(labels: list[Label], kind: str | None, note: Note) -> list[L
     missing = missing_among(cells) - (WORDS if kind == "single" else set())
     if missing:
         note(f"Labels: {', '.join(map(repr, sorted(missing)))} is taken for a missing label.")
-    if kind is None and (words := cells & WORDS - missing):
+    words = cells & WORDS - missing
+    if kind is None and words:
         note(f"Labels: {min(words)!r} is taken for a class; empty its cells if it means that there is no label.")
     labels = [_respelled(label, dict.fromkeys(missing)) for label in labels]
     values = {as_number(cell) for cell in cells - missing}
@@ -90,7 +90,8 @@ def _with_rows(labels: list[Label], kind: str | None, column: str) -> list[Label
     present = [label for label in labels if label is not None]
     widths = {len(label) if isinstance(label, list) else 0 for label in present}
     values = set(map(as_number, _distinct_cells(present)))
-    if len(widths) != 1 or (width := widths.pop()) < 2 or any(map(math.isnan, values)):
+    width = widths.pop() if len(widths) == 1 else 0
+    if width < 2 or any(map(math.isnan, values)):
         return labels
     if kind == "regression" or (kind is None and any(value % 1 for value in values)):
         names = [f"{column} {n}" for n in range(width)]
@@ -101,12 +102,6 @@ def _with_rows(labels: list[Label], kind: str | None, column: str) -> list[Label
     return [dict(zip(names, label)) if label is not None else None for label in labels]
 
 # %% ../../nbs/api/corpus/classes.ipynb #40f85511
-def _are_codes(cells: set[str]) -> bool:
-    fractions = [cell for cell in cells if as_number(cell) % 1]
-    twins = len(set(map(as_number, fractions))) < len(fractions)
-    return twins and all(re.fullmatch(r"\d+(\.0)?|[1-9]\d*\.[1-9]\d?", cell) for cell in cells)
-
-
 def _kind_of(labels: list[Label], note: Note) -> str:
     "The kind of task that `labels` suggest."
     cells = _distinct_cells(labels)
@@ -114,9 +109,11 @@ def _kind_of(labels: list[Label], note: Note) -> str:
         return "multi"
     if any(isinstance(label, dict) for label in labels):
         return "multi" if all(as_number(cell) in (0, 1) for cell in cells) else "regression"
-    if not all(map(is_number, cells)) or not any(as_number(cell) % 1 for cell in cells):
+    fractions = [cell for cell in cells if as_number(cell) % 1]
+    if not fractions or not all(map(is_number, cells)):
         return "single"
-    if _are_codes(cells):
+    share_a_value = len(set(map(as_number, fractions))) < len(fractions)  # As the codes 1.1 and 1.10 do
+    if share_a_value and all(re.fullmatch(r"\d+(\.0)?|[1-9]\d*\.[1-9]\d?", cell) for cell in cells):
         note(
             "Labels: some differ only by a last 0, so they are taken for codes; --label-kind regression reads numbers."
         )
@@ -146,7 +143,8 @@ class LabelEncoder:
         numbers = []
         for label, place in zip(labels, chain(places, repeat("The source"))):
             key = label if label is None or isinstance(label, str) else (repr(label),)
-            numbers.append(number := self._numbers.setdefault(key, len(self.labels)))
+            number = self._numbers.setdefault(key, len(self.labels))
+            numbers.append(number)
             if number == len(self.labels):
                 self.labels.append(label)
                 self.counts.append(0)
@@ -177,19 +175,15 @@ class LabelEncoder:
             _settle_classes(self, labels, known, stored)
             if self.follows:
                 note("Labels: the classes of the model or corpus that this one is like keep their numbers.")
-            if self.follows and (new := self.classes[len(known) :]):
-                note(f"Labels: new beside those: {some_of(new)}.")
-            if twins := lookalikes(self.classes):
-                note(f"Labels: {twins[0]!r} and {twins[1]!r} are separate classes; if they are one, spell them alike.")
+            if self.follows and len(self.classes) > len(known):
+                note(f"Labels: new beside those: {some_of(self.classes[len(known) :])}.")
+            alike = lookalikes(self.classes)
+            if alike:
+                note(f"Labels: {alike[0]!r} and {alike[1]!r} are separate classes; if they are one, spell them alike.")
 
     def check_not_ids(self) -> None:
         "Refuse classes of which nearly every one has a single document."
-        if (
-            self.kind in ("single", "multi")
-            and not self.follows
-            and self.uses >= 30
-            and len(self.classes) > 0.8 * self.uses
-        ):
+        if self.kind != "regression" and not self.follows and self.uses >= 30 and len(self.classes) > 0.8 * self.uses:
             raise UlmfitError(
                 f"Nearly every document has a label of its own: there are {len(self.classes):,} classes, such as "
                 f"{self.classes[0]!r:.60}. Choose a column of classes with --label-col, pass --label-kind regression "
@@ -205,16 +199,18 @@ def _check_class_count(count: int) -> None:
         )
 
 # %% ../../nbs/api/corpus/classes.ipynb #0aa40eab
-def _with_plain_numbers(book: LabelEncoder, labels: list[Label], kind: str | None) -> list[Label]:
+def _with_plain_numbers(encoder: LabelEncoder, labels: list[Label], kind: str | None) -> list[Label]:
     "`labels`, with decimal commas and separators of thousands undone."
     cells = _distinct_cells(labels)
-    if kind not in (None, "regression") or all(map(is_number, cells)) or not (readings := number_readings(cells)):
+    needs_reading = kind in (None, "regression") and not all(map(is_number, cells))
+    readings = number_readings(cells) if needs_reading else []
+    if not readings:
         return labels
     commas = sorted(cell for cell in cells if "," in cell)
     like_lists = all(re.fullmatch(r"\d+(,\d+)*", cell) for cell in cells)
     like_lists &= not any(re.fullmatch(r"(0|[1-9]\d*),0\d+", cell) for cell in cells)  # As no list has 1,05
     if commas and (len(readings) > 1 or (like_lists and kind is None)):
-        place = next(place for label, place in zip(labels, book.places) if commas[0] in _cells(label))
+        place = next(place for label, place in zip(labels, encoder.places) if commas[0] in _cells(label))
         numbers = (
             "Write numbers without separators of thousands" if len(readings) > 1 else "Pass --label-kind regression"
         )
@@ -227,77 +223,80 @@ def _with_plain_numbers(book: LabelEncoder, labels: list[Label], kind: str | Non
     return [_respelled(label, readings[0]) for label in labels]
 
 
-def _refuse_spoilt_numbers(book: LabelEncoder, labels: list[Label]) -> None:
+def _refuse_spoilt_numbers(encoder: LabelEncoder, labels: list[Label]) -> None:
     odd = [n for n, label in enumerate(labels) if label is not None and not is_number(label)]
     fractions = sum(as_number(label) % 1 > 0 for label in labels)
-    rare = sum(book.counts[n] for n in odd) <= max(1, sum(book.counts) / 200)
+    rare = sum(encoder.counts[n] for n in odd) <= max(1, sum(encoder.counts) / 200)
     if odd and (fractions > 1 and rare or fractions > 20 and len(odd) <= 3):
         raise UlmfitError(
-            f"{book.places[odd[0]]} has the label {labels[odd[0]]!r:.60}, among numbers. Correct it or empty the cell, "
+            f"{encoder.places[odd[0]]} has the label {labels[odd[0]]!r:.60}, among numbers. Correct it or empty the cell, "
             "or pass --label-kind single if the labels are codes of classes."
         )
 
 # %% ../../nbs/api/corpus/classes.ipynb #b23b1f13
-def _settle_values(book: LabelEncoder, labels: list[Label], column: str) -> None:
+def _settle_values(encoder: LabelEncoder, labels: list[Label], column: str) -> None:
     first = next(label for label in labels if label is not None)
     width = 1 if isinstance(first, str) else max(1, len(first))
-    book.classes = (
+    encoder.classes = (
         list(first) if isinstance(first, dict) else [column if width == 1 else f"{column} {n}" for n in range(width)]
     )
-    book.targets = np.full((len(labels), width), math.nan)
+    encoder.targets = np.full((len(labels), width), math.nan)
     for number, label in enumerate(labels):
         if label is not None:
             cells = list(label.values()) if isinstance(label, dict) else _cells(label)
             if len(cells) != width or not all(cell is None or is_number(cell) for cell in cells):
                 raise UlmfitError(
-                    f"Regression needs {width} number(s) for each document, and {book.places[number]} has the label "
+                    f"Regression needs {width} number(s) for each document, and {encoder.places[number]} has the label "
                     f"{label!r:.200}. Correct it, or choose one column of classes with --label-col and --label-kind."
                 )
-            book.targets[number] = list(map(as_number, cells))
-    book.labelled = ~np.isnan(book.targets).any(axis=1)
+            encoder.targets[number] = list(map(as_number, cells))
+    encoder.labelled = ~np.isnan(encoder.targets).any(axis=1)
 
 
 def _names_in(label: Label, place: str) -> list[str]:
     "The classes that a document belongs to."
     if not isinstance(label, dict):
         return _cells(label)
-    if odd := [cell for cell in label.values() if cell is not None and as_number(cell) not in (0, 1)]:
+    odd = [cell for cell in label.values() if cell is not None and as_number(cell) not in (0, 1)]
+    if odd:
         raise UlmfitError(f"Several label columns must hold 0 or 1, and {place} has {odd[0]!r}. Check --label-col.")
     return [name for name, cell in label.items() if as_number(cell) == 1]
 
 # %% ../../nbs/api/corpus/classes.ipynb #c30124ea
-def _settle_classes(book: LabelEncoder, labels: list[Label], known: Sequence[str], stored: Sequence[str]) -> None:
-    rows = list(map(_names_in, labels, book.places))
+def _settle_classes(encoder: LabelEncoder, labels: list[Label], known: Sequence[str], stored: Sequence[str]) -> None:
+    rows = list(map(_names_in, labels, encoder.places))
     columns = next((list(label) for label in labels if isinstance(label, dict)), [])
     counts = Counter(dict.fromkeys(columns, 0))
-    for names, count in zip(rows, book.counts):
+    for names, count in zip(rows, encoder.counts):
         counts.update(dict.fromkeys(names, count))
     spellings = class_spellings(counts, [*known, *stored])
-    _check_class_count(len(classes := set(spellings.values())))
+    classes = set(spellings.values())
+    _check_class_count(len(classes))
     positions = list(map(str, range(len(classes))))
-    book.classes = positions if columns == positions else sorted(classes)
+    encoder.classes = positions if columns == positions else sorted(classes)
     old = match_classes(classes, known)
-    book.follows = bool(old)
-    if book.follows:
-        book.classes = [*known, *(name for name in book.classes if name not in old)]
+    encoder.follows = bool(old)
+    if encoder.follows:
+        encoder.classes = [*known, *(name for name in encoder.classes if name not in old)]
         spellings = {name: old.get(spelling, spelling) for name, spelling in spellings.items()}
-    book.uses = sum(
+    encoder.uses = sum(
         count * max(len(row), isinstance(label, dict) * len(columns))
-        for count, row, label in zip(book.counts, rows, labels)
+        for count, row, label in zip(encoder.counts, rows, labels)
     )
-    index = {name: n for n, name in enumerate(book.classes)}
+    index = {name: n for n, name in enumerate(encoder.classes)}
     numbers = [[index[spellings[name]] for name in row] for row in rows]
-    if book.kind == "multi":
-        if sum(book.counts) * len(index) > MAX_TARGETS:
+    if encoder.kind == "multi":
+        if sum(encoder.counts) * len(index) > MAX_TARGETS:
             raise UlmfitError(
-                f"{sum(book.counts):,} documents times {len(index):,} classes pass the limit of {MAX_TARGETS:,}. "
+                f"{sum(encoder.counts):,} documents times {len(index):,} classes pass the limit of {MAX_TARGETS:,}. "
                 "Drop the rarest classes, or check --label-col."
             )
-        book.targets = np.zeros((len(labels), len(index)), np.uint8)
-        for target, row in zip(book.targets, numbers):
+        encoder.targets = np.zeros((len(labels), len(index)), np.uint8)
+        for target, row in zip(encoder.targets, numbers):
             target[row] = 1
         return
-    if several := [place for place, row in zip(book.places, numbers) if len(row) > 1]:
+    several = [place for place, row in zip(encoder.places, numbers) if len(row) > 1]
+    if several:
         raise UlmfitError(f"{several[0]} has several labels, so --label-kind cannot be single. Pass multi.")
-    book.targets = np.array([row[0] if row else -1 for row in numbers], np.int32)
-    book.labelled = book.targets >= 0
+    encoder.targets = np.array([row[0] if row else -1 for row in numbers], np.int32)
+    encoder.labelled = encoder.targets >= 0

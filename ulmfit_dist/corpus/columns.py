@@ -49,7 +49,7 @@ def label_of(cell: object, delim: str | None, where: str) -> str | list[str] | N
     "A cell as a label, or as a list of them."
     cell = cell.tolist() if hasattr(cell, "tolist") else cell
     if isinstance(cell, (list, tuple, set)):
-        return [tidy_label(label) for item in cell if (label := text_of(item, where))]
+        return [*map(tidy_label, filter(None, (text_of(item, where) for item in cell)))]
     label = text_of(cell, where)
     if delim:
         printed = as_list((label or "").strip())
@@ -59,13 +59,9 @@ def label_of(cell: object, delim: str | None, where: str) -> str | list[str] | N
 
 def _class_name(label: str, names: Sequence[str]) -> str | None:
     "The name of a dataset's class number. The Hub marks a document that has none with -1."
-    return (
-        None
-        if label == "-1"
-        else tidy_label(names[int(label)])
-        if re.fullmatch("[0-9]{1,9}", label) and int(label) < len(names)
-        else label
-    )
+    if re.fullmatch("[0-9]{1,9}", label) and int(label) < len(names):
+        return tidy_label(names[int(label)])
+    return None if label == "-1" else label
 
 # %% ../../nbs/api/corpus/columns.ipynb #e412a8d5
 def _find(wanted: Key, names: Sequence[Key], where: str, flag: str, guess: object) -> list[Key]:
@@ -112,7 +108,8 @@ class Columns:
 
     def _label_keys(self, names: list[Key], first: Record) -> list[Key]:
         if self.reading.label_col is None:
-            if trained := _all_among(self.reading.trained_labels, names):
+            trained = _all_among(self.reading.trained_labels, names)
+            if trained:
                 return trained
             usual = {plain_name(name): name for name in names}
             named = list(first.class_names or {}) if self.class_names else []
@@ -139,7 +136,13 @@ class Columns:
         default: list[Key] = [name for name in TEXT_NAMES if name in usual]
         if not default and (len(rest) == 1 or (all(isinstance(name, Integral) for name in rest) and longest in rest)):
             default = rest if len(rest) == 1 else [longest]
-        wanted = columns_in(self.reading.text_col) or self._as_trained(names, default[:1], head[0].file)
+        wanted = columns_in(self.reading.text_col) or _all_among(self.reading.trained_text, names)
+        if not wanted:
+            trained: list[Key] = [name for name in self.reading.trained_text if isinstance(name, str)]
+            wanted = default[:1] or trained
+            if trained and default and len(names) > 1:
+                lacking = " and ".join(map(repr, trained))
+                self.note(f"Columns: the model was trained on {lacking}, which {head[0].file} lacks.")
         texts = [key for name in wanted or ["text"] for key in _find(name, names, head[0].file, "--text-col", longest)]
         labels = [name for name in labels if name not in texts or self.reading.label_col is not None]
         if len(names) > 1:
@@ -151,16 +154,6 @@ class Columns:
         if not self.chosen:
             self.chosen.update(text=texts, labels=labels)
         return texts, labels
-
-    def _as_trained(self, names: list[Key], default: list[Key], where: str) -> list[Key]:
-        "The text columns that the model was trained on, if the table has them; or else `default`."
-        trained = self.reading.trained_text
-        if found := _all_among(trained, names):
-            return found
-        named = [name for name in trained if isinstance(name, str)]
-        if named and default and len(names) > 1:
-            self.note(f"Columns: the model was trained on {' and '.join(map(repr, named))}, which {where} lacks.")
-        return default or list(named)
 
     def documents(self, records: Iterator[Record]) -> Iterator[Document]:
         "A document for each of `records`."
@@ -197,12 +190,13 @@ class Columns:
 
     def _label(self, cell: object, column: Key, record: Record) -> Label:
         label = label_of(cell, self.reading.label_delim, record.where)
-        if not self.class_names or not label or not (names := (record.class_names or {}).get(column)):
+        names = (record.class_names or {}).get(column)
+        if not self.class_names or not label or not names:
             return label
         names = [] if self.reading.label_kind == "regression" else names
         if isinstance(label, str):
             return _class_name(label, names)
-        return [name for item in label if (name := _class_name(item, names))]
+        return list(filter(None, (_class_name(item, names) for item in label)))
 
 # %% ../../nbs/api/corpus/columns.ipynb #3ee2d295
 def with_labels(texts: Iterator[Record], labels: Iterator[Record], files: str) -> Iterator[Record]:
@@ -215,7 +209,8 @@ def with_labels(texts: Iterator[Record], labels: Iterator[Record], files: str) -
                 )
             continue
         shared = [name for name in label.cells if isinstance(name, str) and name in text.cells]
-        if odd := [name for name in shared if text_of(text.cells[name], files) != text_of(label.cells[name], files)]:
+        odd = [name for name in shared if text_of(text.cells[name], files) != text_of(label.cells[name], files)]
+        if odd:
             raise UlmfitError(f"{text.where} and {label.where} differ in {odd[0]!r}. Sort the two files alike.")
         own = {name: cell for name, cell in label.cells.items() if name not in shared}
         if own and (len(own) == 1 or all(isinstance(name, int) for name in own)):  # Whatever it is called

@@ -18,9 +18,8 @@ from contextlib import suppress
 from .tokenizers.kinds import repair
 
 # %% ../../nbs/api/corpus/labels.ipynb #5323e025
-Label = (
-    str | list[str] | dict[str, str | list[str] | None] | None
-)  # A name or number; several; one for each column; none
+# A name or number; several; one for each column; none
+Label = str | list[str] | dict[str, str | list[str] | None] | None
 
 
 def tidy_label(label: str) -> str:
@@ -67,7 +66,8 @@ def as_list(cell: str) -> list[str] | None:
     items = []
     position = 0
     while position < len(inner):
-        if len(inner) > 1_000_000 or not (found := _NEXT_ITEM.match(inner, position)):
+        found = _NEXT_ITEM.match(inner, position) if len(inner) <= 1_000_000 else None
+        if not found:
             return None
         items.append(_unquoted(found[1] or found[2]))
         position = found.end()
@@ -94,7 +94,8 @@ def missing_among(cells: set[str]) -> set[str]:
     marks = marks | {cell for cell in cells if not cell.isascii() and not visible(cell)}
     others = cells - marks - WORDS
     if len(others) > 1 and all(
-        is_number(cell) or as_list(cell) is not None or _written_number(cell) for cell in others
+        is_number(cell) or as_list(cell) is not None or any(way.fullmatch(cell) for way in _CONVENTIONS.values())
+        for cell in others
     ):
         return cells - others
     return cells & marks
@@ -104,10 +105,6 @@ _CONVENTIONS = {
     ".": re.compile(r"[-+−]?(\d{1,3}([, '’]\d{3})+|\d+)(\.\d+)?"),
     ",": re.compile(r"[-+−]?(\d{1,3}([. '’]\d{3})+|\d+)(,\d+)?"),
 }
-
-
-def _written_number(cell: str) -> bool:
-    return any(pattern.fullmatch(cell) for pattern in _CONVENTIONS.values())
 
 
 def number_readings(cells: set[str]) -> list[dict[str, str]]:
@@ -152,6 +149,6 @@ def lookalikes(classes: list[str]) -> tuple[str, str] | None:
     seen: dict[str, str] = {}
     for name in classes:
         key = re.sub(r"^0+(?=\d)", "", unicodedata.normalize("NFKC", name).casefold().rstrip("."))
-        if (other := seen.setdefault(key, name)) != name:
-            return other, name
+        if seen.setdefault(key, name) != name:
+            return seen[key], name
     return None

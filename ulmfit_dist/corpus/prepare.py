@@ -23,11 +23,11 @@ import numpy as np
 from . import shards
 from .assemble import ShardIndex, count_vocab, draw, key_of, write_corpus
 from .columns import Document
-from .files import WORKSHOP
+from .files import STAGING_DIR
 from .formats.registry import known_formats
-from .readers import Reader, Source, is_path
-from .shards import StagingDir, open_workshop
-from .stats import Summary, describe_corpus
+from .readers import Reader, Source, is_path, once
+from .shards import StagingDir, open_staging_dir
+from .stats import describe_corpus, format_notes
 from .store import FORMAT_VERSION, Corpus
 from ulmfit_dist.corpus.tokenizers.kinds import (
     SPECIALS,
@@ -73,15 +73,16 @@ def _from_object(tok: Any, lang: str, rules: dict[str, Any]) -> TextTokenizer:
     if not callable(tok):
         raise UlmfitError(f"tok cannot be {tok!r:.60}. Pass spacy, sentencepiece, bpe, hf:NAME or a tokenizer.")
     name = name_code(tok)
-    if type(tok).__name__ == "SpacyTokenizer" and name == name_code(type(tok)(its_lang := tok.pipe.__self__.lang)):
-        return WordTokenizer({"kind": "spacy", "lang": its_lang, **rules})
+    if type(tok).__name__ == "SpacyTokenizer":
+        its_lang = tok.pipe.__self__.lang
+        if name == name_code(type(tok)(its_lang)):  # It is as fastai makes it, with no settings of the user's
+            return WordTokenizer({"kind": "spacy", "lang": its_lang, **rules})
     return WordTokenizer({"kind": "custom", "object": name, **rules})
 
 # %% ../../nbs/api/corpus/prepare.ipynb #79153ee0
 def plan_tokenizer(tokenizing: Tokenizing, like: object = None) -> TextTokenizer:
     "The tokenizer, or the plan for one, that the options ask for."
     tok = tokenizing.tok
-    lang = tokenizing.lang
     rules = tokenizing.rules
     ruled = rules_spec(rules)
     if like is not None:
@@ -90,16 +91,16 @@ def plan_tokenizer(tokenizing: Tokenizing, like: object = None) -> TextTokenizer
             raise UlmfitError(f"like cannot be {like!r:.60}. Pass a corpus, a tokenizer, or a corpus or bundle folder.")
         kind = tokenizer.spec["kind"]
         if not isinstance(tok, str):
-            _from_object(tok, lang, ruled)  # Makes a custom tokenizer known to this process
+            _from_object(tok, tokenizing.lang, ruled)  # Makes a custom tokenizer known to this process
         elif tok != "spacy" and tok.partition(":")[0] != kind:
             raise MismatchError(f"--like brings its own tokenizer, {kind}, and --tok asks for {tok}. Drop --tok.")
     elif not isinstance(tok, str):
-        tokenizer = _from_object(tok, lang, ruled)
+        tokenizer = _from_object(tok, tokenizing.lang, ruled)
     elif tok.startswith("hf:"):
         tokenizer = from_hf(tok[3:])
     else:
         check_choice("--tok", tok, ["spacy", "sentencepiece", "bpe", "hf:NAME"])
-        spec = {"kind": tok} if tok == "bpe" else {"kind": tok, "lang": lang, **ruled}
+        spec = {"kind": tok} if tok == "bpe" else {"kind": tok, "lang": tokenizing.lang, **ruled}
         tokenizer = WordTokenizer(spec) if tok == "spacy" else TextTokenizer(spec)
     if rules is not None and ruled.get("rules") != tokenizer.spec.get("rules") and (rules or like is not None):
         raise MismatchError(
@@ -121,11 +122,6 @@ class _Text:
         self.split = "both" if valid is None and valid_pct is None else "train"
         self.spool: Path | None = None
 
-    def _read(self) -> Iterator[Document]:
-        yield from self.reader.read(self.source, self.split)
-        if self.valid is not None:
-            yield from (d._replace(valid=True) for d in replace(self.reader, folders=None).read(self.valid))
-
     def __iter__(self) -> Iterator[Document]:
         if self.spool:
             with open(self.spool, "rb") as file:
@@ -134,12 +130,15 @@ class _Text:
             return
         self.skipped = 0
         composed = True
-        for document in self._read():
+        held_out = replace(self.reader, folders=None).read(self.valid) if self.valid else []
+        documents = self.reader.read(self.source, self.split)
+        for document in chain(documents, (one._replace(valid=True) for one in held_out)):
             if document.text is None:
                 self.skipped += 1
                 self.first_skipped = self.first_skipped or document.where
                 continue
-            if composed and not (composed := unicodedata.is_normalized("NFC", document.text)):
+            if composed and not unicodedata.is_normalized("NFC", document.text):
+                composed = False
                 self.reader.note(
                     f"Format: {document.where} is not in Unicode's form NFC, as when accents are separate characters. "
                     "Text is not normalised, so such words differ from their usual spelling."
@@ -163,26 +162,12 @@ class _Text:
 def _finished(path: Path, recipe: str | None) -> Corpus | None:
     "The corpus at `path`, if it is whole and was made by `recipe`."
     with suppress(UlmfitError):
-        if (corpus := Corpus(path)).manifest["recipe"] == recipe:
+        corpus = Corpus(path)
+        if corpus.manifest["recipe"] == recipe:
             if corpus.train.unchecked or corpus.valid.unchecked:  # So that preparing again mends a large corpus too
                 corpus.verify(whole=True)
             return corpus
     return None
-
-
-def _unchanged(path: Path, stamp: str | None) -> tuple[Corpus | None, str]:
-    "The corpus at `path` and what was understood then, if its files and options had this `stamp`."
-    with suppress(UlmfitError):
-        if stamp and stamp in (last := read_json(path / WORKSHOP / "stamp.json")):
-            return _finished(path, last[stamp]), last.get("understood", "")
-    return None, ""
-
-
-def _began_on_class_numbers(path: Path, trained_on: str | None) -> bool:
-    "Whether a run began on the corpus at `path` before datasets' class names were read, and must go on without them."
-    with suppress(UlmfitError):
-        return trained_on is not None and not Corpus(path).manifest.get("class_names")
-    return False
 
 # %% ../../nbs/api/corpus/prepare.ipynb #2cccd239
 class Precedent(NamedTuple):
@@ -191,21 +176,7 @@ class Precedent(NamedTuple):
     classes: Sequence[str] = ()  # They keep their numbers, if the source has any of them
     words: Sequence[str] = ()  # They stay in a vocabulary that is counted
     by_chance: bool = False  # Whether the split ignores the classes
-    joins_copies: bool | None = (
-        None  # Whether respelled copies share a side; by default, as in the corpus that is there
-    )
-
-
-def _joined_copies(path: Path) -> bool:
-    with suppress(UlmfitError):
-        return Corpus(path).joins_copies
-    return True
-
-
-def _was_split_by_chance(path: Path) -> bool:
-    with suppress(UlmfitError):
-        return "by_class" not in Corpus(path).manifest
-    return False
+    joins_copies: bool | None = None  # Whether respelled copies share a side; by default, as in the corpus there
 
 
 def classes_of(like: object) -> list[str]:
@@ -232,16 +203,16 @@ class _Settings(NamedTuple):
 # %% ../../nbs/api/corpus/prepare.ipynb #21c2cb23
 def _sample(text: _Text, scratch: Path, settings: _Settings) -> tuple[list[str], list[str]]:
     "What a subword model learns from, which does not validate unless nothing else is left; and that by document."
-    seed, screen = settings.seed, settings.screen
+    screen = settings.screen
 
     def texts(documents: Iterable[Document], share: float) -> Iterator[str]:
         for shard in shards.group(islice(documents, screen.n_real if screen else None)):
-            chosen = ~np.array(shard.valid) & (draw(shard.hashes, seed) >= share)
+            chosen = ~np.array(shard.valid) & (draw(shard.hashes, settings.seed) >= share)
             kept = [data.decode() for data, keep in zip(shard.texts, chosen) if keep]
             yield from scrubbed(kept) if screen else kept
 
-    sample = sample_passages(texts(text.first_reading(scratch), settings.share), seed)
-    sample = sample or sample_passages(texts(text, 0), seed)
+    sample = sample_passages(texts(text.first_reading(scratch), settings.share), settings.seed)
+    sample = sample or sample_passages(texts(text, 0), settings.seed)
     if not sample:
         raise _empty(text.source)
     documents = sampled_parts(texts(text, 0), sample) if screen else []
@@ -249,20 +220,19 @@ def _sample(text: _Text, scratch: Path, settings: _Settings) -> tuple[list[str],
 
 
 def _train(
-    shop: StagingDir, spec: dict[str, Any], sample: list[str], documents: list[str], settings: _Settings
+    staging: StagingDir, spec: dict[str, Any], sample: list[str], documents: list[str], settings: _Settings
 ) -> Path:
     "The folder of a subword tokenizer for `sample`, which only one run trains. Any `documents` screen its pieces."
     bpe = spec["kind"] == "bpe"
     max_vocab = settings.max_vocab
-    min_freq = settings.min_freq
-    folder = shop.shards / fingerprint([spec, sample, max_vocab, bpe and min_freq, *documents])
-    with shop.lock():
+    folder = staging.shards / fingerprint([spec, sample, max_vocab, bpe and settings.min_freq, *documents])
+    with staging.lock():
         if not folder.exists():
             say(f"Training {spec['kind']} on {sum(map(len, sample)):,} characters.")
-            trained = train_bpe(sample, max_vocab, min_freq) if bpe else train_pieces(sample, spec, max_vocab)
+            trained = train_bpe(sample, max_vocab, settings.min_freq) if bpe else train_pieces(sample, spec, max_vocab)
             trained = without_rare_pieces(trained, documents) if documents else trained
-            trained.save(shop.scratch / folder.name)
-            os.replace(shop.scratch / folder.name, folder)
+            trained.save(staging.scratch / folder.name)
+            os.replace(staging.scratch / folder.name, folder)
     return folder
 
 # %% ../../nbs/api/corpus/prepare.ipynb #0d80a84d
@@ -274,9 +244,9 @@ def _versions(kind: str) -> list[Any]:
 
 # %% ../../nbs/api/corpus/prepare.ipynb #ec0848ed
 def _jobs(
-    text: _Text, tokenizer: TextTokenizer, shop: StagingDir, ledger: ShardIndex, scrubs: bool
+    text: _Text, tokenizer: TextTokenizer, staging: StagingDir, index: ShardIndex, scrubs: bool
 ) -> Iterator[shards.Job]:
-    "Read `text` into `ledger`, yielding the shards that are not yet tokenized."
+    "Read `text` into `index`, yielding the shards that are not yet tokenized."
     vocab = None if isinstance(tokenizer, WordTokenizer) else tokenizer.vocab
     recipe = fingerprint([tokenizer.spec, vocab, _versions(tokenizer.spec["kind"])])
     with Progress("Tokenizing", unit="B", unit_scale=True) as progress:
@@ -285,8 +255,9 @@ def _jobs(
             if scrubs:
                 texts = scrubbed(shard.texts, " xxunk " if tokenizer.uses_rules else " ")
                 tokenized = shard._replace(texts=[*map(str.encode, texts)])
-            path, first = shop.shards / f"{tokenized.name(recipe)}.npz", ledger.documents + 1
-            ledger.add(path.name, shard)
+            path = staging.shards / f"{tokenized.name(recipe)}.npz"
+            first = index.documents + 1
+            index.add(path.name, shard)
             if not path.exists():
                 yield shards.Job(path, tokenized.texts, first)
             progress.update(sum(map(len, shard.texts)))
@@ -295,53 +266,38 @@ def _jobs(
 def _empty(source: Source) -> UlmfitError:
     return UlmfitError(f"{source.name} is empty: it holds no text. Check the path, --text-col and --format.")
 
-
-def _check_documents(text: _Text, ledger: ShardIndex) -> None:
-    "Refuse a source that gave nothing to work with, and say what was skipped."
-    for source, count in (text.source, ledger.documents - ledger.set_aside), (text.valid, ledger.set_aside):
+# %% ../../nbs/api/corpus/prepare.ipynb #074d76b7
+def _settle(text: _Text, index: ShardIndex, settings: _Settings, stored_classes: list[str]) -> str:
+    "Decide the split and the labels, now that all of `text` has been read, and return a digest of it all."
+    encoder = index.encoder
+    reader = text.reader
+    for source, count in (text.source, index.documents - index.set_aside), (text.valid, index.set_aside):
         if source is not None and not count:
             raise _empty(source)
-    wanted = text.reader.reading.label_col
-    if wanted is not None and wanted is not False and len(ledger.book.labels) == 1:
+    column = reader.reading.label_col
+    if column is not None and column is not False and len(encoder.labels) == 1:
         raise UlmfitError(
-            f"No document has a label in the column {wanted!r}. Check --label-col, and --delimiter or --format."
+            f"No document has a label in the column {column!r}. Check --label-col, and --delimiter or --format."
         )
     if text.skipped:
-        text.reader.note(
-            f"Left out: rows or files without text. Skipped {text.skipped:,} of {text.skipped + ledger.documents:,}, "
+        reader.note(
+            f"Left out: rows or files without text. Skipped {text.skipped:,} of {text.skipped + index.documents:,}, "
             f"the first at {text.first_skipped}."
         )
-
-# %% ../../nbs/api/corpus/prepare.ipynb #074d76b7
-def _settle(text: _Text, ledger: ShardIndex, settings: _Settings, stored_classes: list[str]) -> str:
-    "Decide the split and the labels, now that all of `text` has been read, and return a digest of it all."
-    _check_documents(text, ledger)
-    book = ledger.book
-    reader = text.reader
     if settings.precedent.joins_copies and settings.share:
-        ledger.join_copies()
-    ledger.hold_out(0 if ledger.set_aside else settings.share, reader.note)
-    column = reader.reading.label_col
+        index.join_copies()
+    index.hold_out(0 if index.set_aside else settings.share, reader.note)
     name = column if isinstance(column, str) else "label"
-    book.settle(settings.label_kind, name, reader.note, settings.precedent.classes, stored_classes)
+    encoder.settle(settings.label_kind, name, reader.note, settings.precedent.classes, stored_classes)
     if not settings.precedent.by_chance:
-        ledger.stratify(settings.share)
+        index.stratify(settings.share)
     if not reader.by_folder:  # A folder for each document is a way to keep text, not a mistake
-        book.check_not_ids()
-    return fingerprint([ledger.digest.hexdigest(), ledger.threshold, book.labels, book.classes, text.skipped])
-
-# %% ../../nbs/api/corpus/prepare.ipynb #31011564
-def _columns(reader: Reader) -> dict[str, object]:
-    "How a table was read, which a model remembers."
-    chosen = {
-        side: [key if isinstance(key, int) else str(key).strip() for key in keys]
-        for side, keys in reader.columns.items()
-    }
-    return chosen | {"label_delim": reader.reading.label_delim}
+        encoder.check_not_ids()
+    return fingerprint([index.digest.hexdigest(), index.threshold, encoder.labels, encoder.classes, text.skipped])
 
 # %% ../../nbs/api/corpus/prepare.ipynb #2acd0fd8
 def _make(
-    shop: StagingDir,
+    staging: StagingDir,
     text: _Text,
     tokenizer: TextTokenizer,
     settings: _Settings,
@@ -350,35 +306,38 @@ def _make(
     trained_on: str | None,
 ) -> tuple[str, bool]:
     "Tokenize what is missing, and write the corpus unless it is there. Gives its recipe, and if its split was drawn."
-    ledger = ShardIndex(shop.scratch / "ledger", settings.seed)
-    before = set(os.listdir(shop.shards))
+    index = ShardIndex(staging.scratch / "index", settings.seed)
+    before = set(os.listdir(staging.shards))
     keep = set()
     if type(tokenizer) is TextTokenizer:
-        trained = _train(shop, tokenizer.spec, *_sample(text, shop.scratch, settings), settings)
+        trained = _train(staging, tokenizer.spec, *_sample(text, staging.scratch, settings), settings)
         tokenizer = load_tokenizer(trained)
         keep.add(trained.name)
     cutter = WordTokenizer(tokenizer.spec) if isinstance(tokenizer, WordTokenizer) else tokenizer
     workers = shards.default_workers() if tokenizing.workers is None else tokenizing.workers
-    shards.run_jobs(_jobs(text, tokenizer, shop, ledger, bool(settings.screen)), cutter, workers, tokenizing.executor)
-    recipe = fingerprint([options, _settle(text, ledger, settings, classes_of(shop.path))])
-    with shop.lock():
-        if not _finished(shop.path, recipe):
+    shards.run_jobs(_jobs(text, tokenizer, staging, index, bool(settings.screen)), cutter, workers, tokenizing.executor)
+    recipe = fingerprint([options, _settle(text, index, settings, classes_of(staging.path))])
+    with staging.lock():
+        if not _finished(staging.path, recipe):
             vocab = tokenizer.vocab or count_vocab(
-                shop, ledger, settings.max_vocab, settings.min_freq, settings.precedent.words, settings.screen
+                staging, index, settings.max_vocab, settings.min_freq, settings.precedent.words, settings.screen
             )
             tokenizer = type(tokenizer)(tokenizer.spec, vocab, tokenizer.model)
+            facts = {"recipe": recipe, "skipped": text.skipped, "class_names": text.reader.class_names}
+            facts |= {} if settings.precedent.by_chance else {"by_class": index.by_class}
+            facts |= {"joins_copies": settings.precedent.joins_copies, "set_aside": index.set_aside}
+            facts |= {"screened": True} if settings.screen else {}
+            facts["columns"] = {  # How a table was read, which a model remembers
+                side: [key if isinstance(key, int) else str(key).strip() for key in keys]
+                for side, keys in text.reader.columns.items()
+            } | {"label_delim": text.reader.reading.label_delim}
             try:
-                facts = {"recipe": recipe, "skipped": text.skipped, "class_names": text.reader.class_names}
-                facts |= {} if settings.precedent.by_chance else {"by_class": ledger.by_class}
-                facts |= {"joins_copies": settings.precedent.joins_copies, "set_aside": ledger.set_aside}
-                facts |= {"screened": True} if settings.screen else {}
-                facts["columns"] = _columns(text.reader)
-                write_corpus(shop, ledger, tokenizer, facts, trained_on)
+                write_corpus(staging, index, tokenizer, facts, trained_on)
             except MismatchError:
-                shop.keep = before
+                staging.keep = before
                 raise
-    shop.keep = keep | {name for name, _ in ledger.shards}
-    return recipe, not ledger.set_aside
+    staging.keep = keep | {name for name, _ in index.shards}
+    return recipe, not index.set_aside
 
 # %% ../../nbs/api/corpus/prepare.ipynb #efa6a93e
 @shards.heap_frozen()
@@ -400,16 +359,20 @@ def prepare(
     if reading.valid_pct and valid:
         raise UlmfitError("--valid and --valid-pct both say what to validate on. Pass one of them.")
     path = path.expanduser().absolute()
-    summary = Summary()
-    reader = Reader.of(reading, tokenizer.uses_rules if mark_fields is None else mark_fields, summary.note)
+    notes: list[str] = []
+    reader = Reader.of(reading, tokenizer.uses_rules if mark_fields is None else mark_fields, once(notes.append))
     reader = replace(reader, workers=tokenizing.workers, executor=tokenizing.executor)
-    reader.class_names = not _began_on_class_numbers(path, trained_on)
+    precedent = precedent or Precedent()
+    joins_copies = True
+    with suppress(UlmfitError):  # A corpus that is there keeps the way it was split, for the runs that began on it
+        earlier = Corpus(path)
+        joins_copies = earlier.joins_copies
+        precedent = precedent._replace(by_chance=precedent.by_chance or "by_class" not in earlier.manifest)
+        reader.class_names = trained_on is None or bool(earlier.manifest.get("class_names"))
+    if precedent.joins_copies is None:
+        precedent = precedent._replace(joins_copies=joins_copies)
     text = _Text(reader, source, valid, reading.valid_pct)
     share = float(0.1 if reading.valid_pct is None and valid is None else reading.valid_pct or 0)
-    precedent = precedent or Precedent()
-    precedent = precedent._replace(by_chance=precedent.by_chance or _was_split_by_chance(path))
-    if precedent.joins_copies is None:
-        precedent = precedent._replace(joins_copies=_joined_copies(path))
     settings = _Settings(
         int(tokenizing.max_vocab),
         int(tokenizing.min_freq),
@@ -423,14 +386,18 @@ def prepare(
     stamps = [one.stamp() for one in text.sources]
     formats = [format.name for format in known_formats()]
     stamp = fingerprint([options, repr(reading), formats, stamps]) if all(stamps) else None
-    corpus, understood = _unchanged(path, stamp)
+    corpus = None
+    with suppress(UlmfitError):  # With the same files and options as last time, the source is not read at all
+        last = read_json(path / STAGING_DIR / "stamp.json")
+        corpus = _finished(path, last[stamp]) if stamp in last else None
+        understood = last.get("understood", "")
     if corpus is None:
-        with open_workshop(path) as shop:
-            recipe, drawn = _make(shop, text, tokenizer, settings, tokenizing, options, trained_on)
-        with writing(path), shop.lock():  # Last, since no later run tidies a corpus that has its stamp
+        with open_staging_dir(path) as staging:
+            recipe, drawn = _make(staging, text, tokenizer, settings, tokenizing, options, trained_on)
+        with writing(path), staging.lock():  # Last, since no later run tidies a corpus that has its stamp
             corpus = Corpus(path)
-            understood = summary.text(describe_corpus(corpus, drawn))
-            write_json(shop.root / "stamp.json", {stamp: recipe, "understood": understood} if stamp else {})
+            understood = format_notes([*describe_corpus(corpus, drawn), *notes])
+            write_json(staging.root / "stamp.json", {stamp: recipe, "understood": understood} if stamp else {})
     if not quiet:
         say(f"Read {source.name.replace('The source', 'the source')}:\n{understood}")
     return corpus

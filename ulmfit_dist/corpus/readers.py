@@ -14,7 +14,7 @@ from concurrent.futures import Executor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import TypeGuard, cast
+from typing import TypeGuard
 
 from .columns import Columns, Document, kept_cells, kept_keys, label_of, text_of, with_labels
 from .files import File, is_archive, local_file, open_bytes, suffix_of, walk
@@ -25,7 +25,6 @@ from ulmfit_dist.corpus.folders import (
     folder_names,
     may_list_classes,
     part_named,
-    some_of,
     table_suffixes,
 )
 from .formats.arrow import is_splits, memory_records
@@ -37,7 +36,7 @@ from .formats.wikipedia import WikiExtractor, Wikipedia, WikiText
 from .labels import MARKS
 from .shards import map_in_workers
 from ..environment import say
-from ..errors import UlmfitError
+from ..errors import UlmfitError, some_of
 from ..options.fields import keywords
 from ..options.groups import Reading
 from ..storage import PathLike, fingerprint
@@ -46,13 +45,6 @@ from ..storage import PathLike, fingerprint
 def is_path(source: object) -> TypeGuard[PathLike]:
     "Whether `source` names something on disk."
     return isinstance(source, (str, os.PathLike))
-
-
-def _existing(source: PathLike) -> str:
-    "The path `source`, which must exist."
-    if not os.path.exists(path := os.path.expanduser(source)):
-        raise UlmfitError(f"There is no file or folder {path:.300}. Check the path; texts are passed in a list.")
-    return path
 
 # %% ../../nbs/api/corpus/readers.ipynb #f92600fa
 def _are_paths(strings: Sequence[str]) -> bool:
@@ -89,7 +81,12 @@ class Source:
 
     @classmethod
     def of(cls, given: object, role: str = "The source") -> "Source":
-        members = [_existing(part) if is_path(part) else part for part in _parts_of(given)]
+        members = [os.path.expanduser(part) if is_path(part) else part for part in _parts_of(given)]
+        for path in members:
+            if isinstance(path, str) and not os.path.exists(path):
+                raise UlmfitError(
+                    f"There is no file or folder {path:.300}. Check the path; texts are passed in a list."
+                )
         return cls(members, str(given) if is_path(given) else role)
 
     @property
@@ -175,18 +172,22 @@ class Reader:
             yield document._replace(label=None) if entry.part == "unsup" and document.label == "-1" else document
 
     def _documents(self, entry: Entry) -> Iterator[Document]:
+        may_lack_labels = self.may_lack_labels or entry.part not in ("", "train")
+        columns = Columns(self.reading, self.mark_fields, self.note, self.class_names, may_lack_labels, self.columns)
         if not isinstance(entry.data, File):
             self.note(f"Format: {type(entry.data).__name__} in memory.")
-            yield from self._columns(entry).documents(memory_records(entry.data, f"The {entry.name}"))
-        elif entry.labels and (records := _parallel_records(self, entry.data, entry.labels)):
-            yield from self._columns(entry).documents(records)
+            yield from columns.documents(memory_records(entry.data, f"The {entry.name}"))
+        elif entry.labels and not _lists_classes(self, entry.data, entry.labels):
+            self.note(f"Format: {entry.data.name}, with its labels in {entry.labels.name}.")
+            rows = _parallel_rows(self, entry.data, "text"), _parallel_rows(self, entry.labels, "label")
+            yield from columns.documents(with_labels(*rows, f"{entry.data.where} and {entry.labels.name}"))
         else:
             with open_bytes(entry.data) as stream:
                 file = OpenFile(entry.data, stream, self.reading, self.note, entry.whole, self._map)
                 format = format_named(self.format) if self.format else format_of(file)
                 self.note(f"Format: {format.name}.")
                 if format.has_columns:
-                    yield from self._columns(entry).documents(iter(format.records(file)))
+                    yield from columns.documents(iter(format.records(file)))
                 else:
                     label = None if isinstance(format, (WikiText, WikiExtractor, Wikipedia, FastText)) else entry.label
                     keep = kept_keys(self.reading, PLAIN_COLUMNS, file.where)
@@ -194,10 +195,6 @@ class Reader:
                         document = self._plain_document(record, label)
                         cells = {"label": label, "file": entry.name, **record.cells} if keep else {}
                         yield document._replace(kept=kept_cells(cells, keep)) if keep else document
-
-    def _columns(self, entry: Entry) -> Columns:
-        may_lack_labels = self.may_lack_labels or entry.part not in ("", "train")
-        return Columns(self.reading, self.mark_fields, self.note, self.class_names, may_lack_labels, self.columns)
 
     def _plain_document(self, record: Record, folder: str | None) -> Document:
         where = record.where
@@ -250,7 +247,8 @@ def _sides(reader: Reader, entries: list[Entry], split: str, where: str) -> tupl
     if any(map(part_named, folder_names(reader.folders))):
         return entries, held
     keep = {"train", "unsup", held}
-    if left := sorted({entry.part or entry.name for entry in entries if entry.part not in keep}):
+    left = sorted({entry.part or entry.name for entry in entries if entry.part not in keep})
+    if left:
         reader.note(f"Left out: {some_of(left)} in {where}; --folders chooses otherwise.")
     return [entry for entry in entries if entry.part in keep], held
 
@@ -262,9 +260,10 @@ def _without_notes(reader: Reader, entries: list[Entry]) -> list[Entry]:
         return entries
     notes = []
     for entry in entries:
-        if entry.whole and not entry.part and not entry.labels and suffix_of(entry.name) not in suffixes:
-            with open_bytes(file := cast(File, entry.data)) as stream:
-                if isinstance(format_of(OpenFile(file, stream, reader.reading, _silent, whole=True)), Files):
+        is_table = entry.labels or suffix_of(entry.name) in suffixes
+        if isinstance(entry.data, File) and entry.whole and not entry.part and not is_table:
+            with open_bytes(entry.data) as stream:
+                if isinstance(format_of(OpenFile(entry.data, stream, reader.reading, _silent, whole=True)), Files):
                     notes.append(entry)
     looking = (
         replace(reader, reading=replace(reader.reading, label_col=None))
@@ -291,20 +290,16 @@ def _parallel_rows(reader: Reader, file: File, column: str) -> Iterator[Record]:
             )
 
 
-def _parallel_records(reader: Reader, texts: File, labels: File) -> Iterator[Record] | None:
-    "The records of two parallel files, or None if `labels` is only a list of the classes."
-    if may_list_classes(labels):
-        names = [repr(record.cells) for record in _parallel_rows(reader, labels, "label") if any(record.cells.values())]
-        if (
-            len(set(names))
-            == len(names)
-            < sum(1 for _ in islice(_parallel_rows(reader, texts, "text"), len(names) + 2)) - 1
-        ):
-            reader.note(f"Left out: {labels.where}, which is taken for a list of the classes.")
-            return None
-    reader.note(f"Format: {texts.name}, with its labels in {labels.name}.")
-    rows = _parallel_rows(reader, texts, "text"), _parallel_rows(reader, labels, "label")
-    return with_labels(*rows, f"{texts.where} and {labels.name}")
+def _lists_classes(reader: Reader, texts: File, labels: File) -> bool:
+    "Whether `labels` is only a list of the classes: no name comes twice, and there are clearly more texts."
+    if not may_list_classes(labels):
+        return False
+    names = [repr(record.cells) for record in _parallel_rows(reader, labels, "label") if any(record.cells.values())]
+    n_texts = sum(1 for _ in islice(_parallel_rows(reader, texts, "text"), len(names) + 2))
+    is_list = len(set(names)) == len(names) < n_texts - 1
+    if is_list:
+        reader.note(f"Left out: {labels.where}, which is taken for a list of the classes.")
+    return is_list
 
 # %% ../../nbs/api/corpus/readers.ipynb #f5734ae3
 def once(tell: Note = say) -> Note:

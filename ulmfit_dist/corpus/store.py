@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from .tokenizers.kinds import TextTokenizer, load_tokenizer
-from ..errors import DamagedError, MismatchError, UlmfitError
+from ..errors import DamagedError, MismatchError, UlmfitError, some_of
 from ..storage import PathLike, file_digest, read_json, read_manifest
 
 # %% ../../nbs/api/corpus/store.ipynb #2c4e8f30
@@ -81,7 +81,7 @@ class Split(Sequence):
     def _check(self, parts: Iterable[int]) -> None:
         "Refuse to read from `parts` unless they are as they were written."
         for part in self.unchecked.intersection(parts):
-            if "parts" not in self._digests:  # An earlier release's corpus has only the whole file's digest
+            if "parts" not in self._digests:  # Not every stored corpus has a digest for each part
                 if file_digest(self.file) != self._digests["whole"]:
                     raise _damaged(self.file)
                 return self.unchecked.clear()
@@ -180,8 +180,7 @@ class Corpus:
         facts = {"train": repr(self.train), "valid": repr(self.valid)}
         facts["vocabulary"] = f"{len(self.vocab):,} tokens ({self.tokenizer.spec['kind']})"
         if self.label_kind:
-            more = f" and {len(self.classes) - 5:,} more" if len(self.classes) > 5 else ""
-            facts["labels"] = f"{', '.join(self.classes[:5])}{more} ({self.label_kind})"
+            facts["labels"] = f"{some_of(self.classes)} ({self.label_kind})"
         return facts
 
     def __repr__(self) -> str:

@@ -15,12 +15,11 @@ import torch
 from fastai.text.models.core import SequentialRNN
 from torch import Tensor, nn
 
-from ..corpus.folders import some_of
 from ..corpus.labels import match_classes
 from ..corpus.tokenizers.kinds import TextTokenizer
 from ..data.texts import Labels
 from ..environment import say
-from ..errors import MismatchError, differences
+from ..errors import MismatchError, differences, some_of
 from .family import Description, Startable
 from .lstm_defaults import architecture, encoder_of
 from ..tensors import load_weights, weights_of

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 
 from ..errors import UlmfitError
 from .fields import SWITCH, TEXT, Options, Rule, number, one_of, option, parse_size, whole
+from ..storage import PathLike
 
 # %% ../../nbs/api/options/groups.ipynb #177dcb09
 FORMATS = (
@@ -278,7 +279,7 @@ class Predicting(Options):
         only=("predict",),
     )
     explain: bool = option(False, "also give the words that mattered", SWITCH, only=("predict",))
-    out: object = option(
+    out: PathLike | None = option(
         None, "write a .csv, .jsonl or .parquet file instead of printing", metavar="FILE", only=("predict",)
     )
 

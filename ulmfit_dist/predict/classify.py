@@ -34,12 +34,14 @@ class Classifier:
 
     def __init__(self, bundle: Bundle | PathLike) -> None:
         bundle = load_bundle(bundle)
-        if (labels := bundle.labels) is None or not isinstance(family := bundle.family, DocumentFamily):
+        labels = bundle.labels
+        if labels is None or not isinstance(bundle.family, DocumentFamily):
             raise UlmfitError(f"{bundle.name} is a language model, which has no labels. Run classify --from it first.")
         self.labels: Labels = labels
         self.postprocessor = Postprocessor.of(bundle.head or {})
-        self.family = family
-        self.bundles, self.device = [bundle], checked(local_device())
+        self.family = bundle.family
+        self.bundles = [bundle]
+        self.device = checked(local_device())
         other = bundle.backward_model
         if other:
             same_classes = other.labels is not None and other.labels.classes == labels.classes
@@ -75,7 +77,8 @@ class Classifier:
 
         def make_room() -> None:
             nonlocal bs
-            if not (bs := min(bs, len(documents)) // 2):
+            bs = min(bs, len(documents)) // 2
+            if not bs:
                 raise UlmfitError(
                     "Out of memory with one document at a time. For the CPU, set CUDA_VISIBLE_DEVICES= (empty)."
                 )
@@ -95,9 +98,6 @@ class Classifier:
     def outputs(self, documents: list[np.ndarray], bs: int = 64, n_tokens: int = TOKENS) -> Tensor:
         "Probabilities, or regression values."
         return torch.from_numpy(self.postprocessor.outputs(self.logits(documents, bs, n_tokens)))
-
-    def result(self, output: Tensor) -> Result:
-        return self.postprocessor.result(output.numpy())
 
 # %% ../../nbs/api/predict/classify.ipynb #2fd1954f
 _ALONE = r"\u0e00-\u0eff\u3040-\u9fff"  # Scripts without spaces, where each character counts as a word

@@ -21,7 +21,6 @@ from ..bundle.hub import load_bundle
 from ..bundle.store import Bundle, labels_learned
 from ..corpus.assemble import key_of
 from ..corpus.classes import LabelEncoder
-from ..corpus.folders import some_of
 from ..corpus.labels import missing_among
 from ..corpus.prepare import prepare
 from ..corpus.readers import Source
@@ -30,7 +29,7 @@ from ..corpus.store import NO_TEXTS, is_among
 from ..corpus.tokenizers.kinds import repair
 from ..data.loaders import lm_dls
 from ..environment import say
-from ..errors import UlmfitError
+from ..errors import UlmfitError, some_of
 from ..learner import lm_learner
 from ..options.fields import keywords
 from ..options.groups import Predicting, Reading, Tokenizing

@@ -10,7 +10,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import IO, Any, TypeGuard, cast
+from typing import IO, Any, TypeGuard
 
 import pyarrow as pa
 
@@ -24,14 +24,15 @@ def _names_in(feature: object) -> Sequence[str] | None:
     if isinstance(feature, list):
         return _names_in(feature[0]) if feature else None
     fields = feature if isinstance(feature, Mapping) else getattr(feature, "__dict__", {})
-    if isinstance(names := fields.get("names"), list):
-        return list(map(str, names))
+    if isinstance(fields.get("names"), list):
+        return list(map(str, fields["names"]))
     return _names_in(fields["feature"]) if "feature" in fields else None
 
 
 def class_names_in(features: Mapping[str, object]) -> dict[Key, Sequence[str]]:
     "The class names of each column that has them."
-    return {column: names for column, feature in features.items() if (names := _names_in(feature))}
+    found = {column: _names_in(feature) for column, feature in features.items()}
+    return {column: names for column, names in found.items() if names}
 
 
 def batch_records(batches: Iterable[pa.RecordBatch], schema: pa.Schema, where: str) -> Iterator[Record]:
@@ -127,7 +128,7 @@ def is_splits(source: object) -> TypeGuard[Mapping]:
 
 def memory_records(source: object, where: str) -> Iterator[Record]:
     "The rows of a DataFrame, a dataset, an Arrow table, a dict of columns, or an iterable of strings, pairs or dicts."
-    table = cast(Any, source)
+    table: Any = source  # Told by its methods, since its library may not be installed
     names = None
     if hasattr(source, "itertuples"):
         columns = list(table.columns)

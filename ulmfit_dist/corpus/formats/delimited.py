@@ -207,7 +207,8 @@ class Delimited(Format):
     def dialect(self, head: list[str], file: OpenFile) -> Dialect:
         "How `file`, which starts with `head`, is written. Excel's line that names the delimiter is blanked."
         stated = file.reading.delimiter and DELIMITERS.get(file.reading.delimiter, file.reading.delimiter)
-        if head and (excel := re.fullmatch(r'"?sep=([^"\0])"?\W*', head[0])):
+        excel = re.fullmatch(r'"?sep=([^"\0])"?\W*', head[0]) if head else None
+        if excel:
             stated = stated or excel[1]
             head[0] = ""
         quote = self.quote if file.reading.quote is None else re.sub("(?i)none", "", file.reading.quote)
@@ -220,12 +221,11 @@ class Delimited(Format):
         lines = unfenced(file.lines())
         head = list(islice(lines, _HEAD))
         dialect = self.dialect(head, file)
-        known = known_names(file.reading)
-        if file.reading.delimiter and not any(
-            dialect.delimiter in line for line in islice(filter(str.strip, head), 20)
-        ):
-            if other := next((sign for sign in self.delimiters if has_names(head, sign, known)), None):
-                raise UlmfitError(f"The header of {file.where} is separated by {other!r}. Check --delimiter.")
+        opening = islice(filter(str.strip, head), 20)
+        if file.reading.delimiter and not any(dialect.delimiter in line for line in opening):
+            for other in self.delimiters:
+                if has_names(head, other, known_names(file.reading)):
+                    raise UlmfitError(f"The header of {file.where} is separated by {other!r}. Check --delimiter.")
         file.note(f"Format: {dialect}.")
         advice = (
             f"Put quotes around cells that contain {dialect.delimiter!r}, "

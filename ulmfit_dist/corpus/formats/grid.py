@@ -91,9 +91,8 @@ def find_header(rows: list[Row], reading: Reading) -> tuple[int, bool]:
         return first, True
     if reading.every_row:
         return 0, False
-    if first and rows[first][0] > rows[first - 1][0] + 1 + "".join(head[first - 1]).count(
-        "\n"
-    ):  # Set off by a blank row
+    # A title is set off by a blank row
+    if first and rows[first][0] > rows[first - 1][0] + 1 + "".join(head[first - 1]).count("\n"):
         return first, False
     return next(number for number, row in enumerate(head) if len(row) >= full), False
 
@@ -113,10 +112,6 @@ def _without_total(rows: Iterable[Row], note: Note, place: str) -> Iterator[Row]
             yield last
 
 # %% ../../../nbs/api/corpus/formats/grid.ipynb #ff408f50
-def _is_blank(cells: list[str]) -> bool:
-    return cells != [""] and not any(map(str.strip, cells))
-
-
 def _with_blank_lines(rows: Iterable[Row], n_columns: int) -> Iterator[Row]:
     "`rows`, where a blank line, which has no cells, is either left out or an empty cell."
     waiting: list[Row] = []
@@ -138,7 +133,7 @@ def grid_records(
 ) -> Iterator[Record]:
     "The records of a table, keyed by name, or by position where it has no header."
     rows, ahead = tee(rows)
-    head = list(islice((row for row in ahead if not _is_blank(row[1])), 100))
+    head = list(islice(((n, cells) for n, cells in ahead if cells == [""] or any(map(str.strip, cells))), 100))
     del ahead  # Or it would hold on to every row
     if not head:
         return
@@ -149,7 +144,7 @@ def grid_records(
         taken: Counter[str] = Counter()
         names = []
         for position, name in enumerate(map(str.strip, first)):
-            names.append(name + " " * taken[name] if name else position)  # Keeps twins apart
+            names.append(name + " " * taken[name] if name else position)  # Keeps equal names apart
             taken[name] += 1
     elif file.reading.header is None:
         file.note("Columns: there seems to be no header, so they are numbered from 0; --header says that there is.")
@@ -177,7 +172,8 @@ def _cell_text(cell: object) -> str:
 def _sheet_rows(sheet: CalamineSheet, blanks: bool = False) -> Iterator[Row]:
     "The rows of `sheet`; blank ones only with `blanks`."
     for number, cells in enumerate(sheet.iter_rows() if sheet.start else [], 1):
-        if cells.count("") < len(cells) and any(map(str.strip, row := list(map(_cell_text, cells)))):
+        row = list(map(_cell_text, cells)) if cells.count("") < len(cells) else []  # A sheet may be mostly empty
+        if any(map(str.strip, row)):
             yield number, row
         elif blanks:
             yield number, [""] * len(cells) if len(cells) > 1 else []
@@ -185,7 +181,8 @@ def _sheet_rows(sheet: CalamineSheet, blanks: bool = False) -> Iterator[Row]:
 # %% ../../../nbs/api/corpus/formats/grid.ipynb #16095aef
 def _merit(sheet: CalamineSheet, reading: Reading) -> tuple[int, int]:
     "How many known names the header of `sheet` has, and whether it has no column, one or several."
-    if not (head := list(islice(_sheet_rows(sheet), 100))):
+    head = list(islice(_sheet_rows(sheet), 100))
+    if not head:
         return 0, 0
     known = known_names(reading)
     top, named = find_header(head, reading)
@@ -197,7 +194,8 @@ def _choose_sheet(book: CalamineWorkbook, file: OpenFile) -> str:
     sheets = [sheet for sheet in book.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
     names = [sheet.name for sheet in sheets]
     listing = f"Its sheets are: {', '.join(names)}. Pass --sheet with one."
-    if (wanted := file.reading.sheet) is not None:
+    wanted = file.reading.sheet
+    if wanted is not None:
         found = [name for name in names if name == wanted]
         found += [name for name in names if isinstance(wanted, str) and plain_name(name) == plain_name(wanted)]
         found += [name for position, name in enumerate(names) if str(position) == str(wanted)]
@@ -211,7 +209,8 @@ def _choose_sheet(book: CalamineWorkbook, file: OpenFile) -> str:
     best = [name for name in visible if merits[name] == max(merits.values())]
     if not best or (len(best) > 1 and any(merits[best[0]])):
         raise UlmfitError(f"More than one sheet of {file.where} could be the table. {listing}")
-    if others := [repr(name) for name in visible if name != best[0] and any(merits[name])]:
+    others = [repr(name) for name in visible if name != best[0] and any(merits[name])]
+    if others:
         file.note(f"Left out: the sheet(s) {', '.join(others)} of {file.where}; --sheet chooses another.")
     return best[0]
 

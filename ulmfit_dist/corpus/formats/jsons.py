@@ -12,7 +12,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from itertools import chain
-from typing import cast
 
 import ijson
 
@@ -72,8 +71,8 @@ class _Events:
 # %% ../../../nbs/api/corpus/formats/jsons.ipynb #c0d05e5f
 def _values(text: str, where: str, line: int) -> list[object]:
     "The JSON values in `text`, which starts on `line`."
-    if text.endswith(("]", "}")) and (body := text[:-1].rstrip()).endswith(","):  # A comma after the last item
-        text = body[:-1] + text[-1]
+    if text.endswith(("]", "}")) and text[:-1].rstrip().endswith(","):  # A comma after the last item
+        text = text[:-1].rstrip()[:-1] + text[-1]
     try:
         return [_DECODER.decode(text)]
     except RecursionError:
@@ -118,18 +117,17 @@ def _rows_in_object(value: dict, file: OpenFile) -> Iterable[object]:
     wanted = set(map(plain_name, columns_in(file.reading.text_col) or [*TEXT_NAMES, *file.reading.trained_text]))
     texts = [cells for key, cells in value.items() if plain_name(key) in wanted]
     inner = list(value.values())
-    if isinstance(columns := value.get("columns"), list) and isinstance(data := value.get("data"), list):
-        if all(isinstance(row, list) for row in data):  # pandas' "split"
-            return (dict(zip(map(str, columns), row)) for row in data)
+    if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
+        if all(isinstance(row, list) for row in value["data"]):  # pandas' "split"
+            return (dict(zip(map(str, value["columns"]), row)) for row in value["data"])
     has_table = any(isinstance(rows[0], dict) and wanted & set(map(plain_name, rows[0])) for _, rows in _arrays(value))
     if texts and isinstance(texts[0], str) and not has_table:
         return [value]
     if inner and all(isinstance(cells, dict) for cells in inner) and not has_table:
-        if (
-            texts or not all(map(str.isdigit, value)) and all(key.isdigit() for cells in inner for key in cells)
-        ):  # "columns"
+        # pandas' "columns", or else its "index"
+        if texts or not all(map(str.isdigit, value)) and all(key.isdigit() for cells in inner for key in cells):
             return ({name: cells.get(key) for name, cells in value.items()} for key in inner[0])
-        return inner  # "index"
+        return inner
     if inner and all(isinstance(cells, list) and not any(isinstance(cell, dict) for cell in cells) for cells in inner):
         if texts or columns_in(file.reading.label_col):
             return rows_of_columns(value, file.where)
@@ -180,9 +178,10 @@ def _is_value(line: str) -> bool:
 
 def _line_records(file: OpenFile) -> Iterator[Record]:
     for number, line in enumerate(unfenced(file.lines()), 1):
-        for value in _values(text, file.where, number) if (text := line.strip().strip(",\ufeff")) else []:
-            several = isinstance(value, list) and all(isinstance(row, dict) for row in value)
-            yield from (Record(_cells(row), file.where, number) for row in (cast(list, value) if several else [value]))
+        text = line.strip().strip(",\ufeff")
+        for value in _values(text, file.where, number) if text else []:
+            rows = value if isinstance(value, list) and all(isinstance(row, dict) for row in value) else [value]
+            yield from (Record(_cells(row), file.where, number) for row in rows)
 
 
 def _whole_rows(file: OpenFile) -> Iterable[object]:

@@ -26,7 +26,8 @@ class TextFormat(Format):
     def records(self, file: OpenFile) -> Iterator[Record]:
         for run in self.runs(enumerate(file.lines(), 1)):
             number, first = next(run)
-            if text := join_parts(chain([first], (line for _, line in run)), file.where).strip():
+            text = join_parts(chain([first], (line for _, line in run)), file.where).strip()
+            if text:
                 yield Record({"text": text}, file.where, number)
 
 # %% ../../../nbs/api/corpus/formats/plain.ipynb #12b79fc4
@@ -72,8 +73,8 @@ class Lines(Format):
 
     def records(self, file: OpenFile) -> Iterator[Record]:
         for number, line in enumerate(file.lines(), 1):
-            if (text := line.strip()) or file.reading.every_row:
-                yield Record({"text": text}, file.where, number)
+            if line.strip() or file.reading.every_row:
+                yield Record({"text": line.strip()}, file.where, number)
 
 
 def is_markup(file: OpenFile) -> bool:

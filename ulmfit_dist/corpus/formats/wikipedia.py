@@ -39,7 +39,8 @@ def _without_extensions(text: str) -> str:
         position = found.end()
         closing = f"</{found[1].lower()}\\s*>" if found[1] else "-->|\\Z"
         if not found[0].endswith("/>") and closing not in unclosed:
-            if end := re.compile(closing, re.I).search(text, position):
+            end = re.compile(closing, re.I).search(text, position)
+            if end:
                 position = end.end()
             else:
                 unclosed.add(closing)
@@ -200,7 +201,8 @@ class _Dump:
         if tag in ("title", "ns", "redirect", "model", "text") and self.depth <= 3:
             self.page[tag] = "".join(self.parts)
         elif tag == "namespace":
-            self.namespaces[name := "".join(self.parts).casefold()] = self.key
+            name = "".join(self.parts).casefold()
+            self.namespaces[name] = self.key
             if self.key in ("-2", "6", "14"):  # Media, files and categories
                 self.hidden |= {name}
         elif tag == "page" and self.is_article():

@@ -23,7 +23,7 @@ import numpy as np
 from .rules import RULES, apply_rules, find_code, name_code, pack_code, unpack_code
 from .stock import fastai_text
 from .words import Tokens, WordCutter, number_tokens, stock_spacy
-from ...errors import DamagedError, UlmfitError, hub_trouble, model_file, require
+from ...errors import DamagedError, UlmfitError, hub_trouble, model_file
 from ...storage import PathLike, atomic, read_json, write_json
 
 # %% ../../../nbs/api/corpus/tokenizers/kinds.ipynb #d0f11ce1
@@ -53,10 +53,11 @@ class _TokenizerData:
 
     def __init__(self, spec: dict[str, Any], vocab: Sequence[str] = (), model: bytes = b"") -> None:
         self.spec = {**spec, "model": hashlib.sha256(model).hexdigest()[:16]} if model else spec
-        self.vocab, self.model = list(vocab), model
-        self.unk_id, self.pad_id, self.eos_id = (
-            spec.get(f"{name}_id", n) for name, n in [("unk", 0), ("pad", 1), ("eos", None)]
-        )
+        self.vocab = list(vocab)
+        self.model = model
+        self.unk_id = spec.get("unk_id", 0)
+        self.pad_id = spec.get("pad_id", 1)
+        self.eos_id = spec.get("eos_id")
 
     def save(self, folder: PathLike) -> None:
         "Write the tokenizer to `folder/tokenizer`."
@@ -84,7 +85,8 @@ class TextTokenizer(_TokenizerData):
         "The ids of each of `texts`."
         if isinstance(texts, str):
             raise UlmfitError("encode takes a list of texts. Pass [text] for one.")
-        if not (texts := [repair(text) for text in texts]):
+        texts = [repair(text) for text in texts]
+        if not texts:
             return []
         ids, lengths, types = self.cut(texts)
         ids = ids if types is None else self.ids_of(types)[ids]
@@ -213,7 +215,9 @@ class HubTokenizer(TextTokenizer):
     model_file = "tokenizer.json"
 
     def _build(self) -> Any:
-        return require("tokenizers", "transformers").Tokenizer.from_str(self.model.decode())
+        from tokenizers import Tokenizer
+
+        return Tokenizer.from_str(self.model.decode())
 
     def cut(self, texts: Sequence[str]) -> Tokens:
         encodings = self.engine().encode_batch_fast(list(texts), add_special_tokens=False)
@@ -225,19 +229,25 @@ class HubTokenizer(TextTokenizer):
         return text.replace(self.vocab[self.spec["eos_id"]], "\n").removesuffix("\n")
 
     def to_hf(self) -> Any:
+        from transformers import PreTrainedTokenizerFast
+
         ids = {name: self.spec.get(f"{name}_id") for name in ("bos", "eos", "unk", "pad")}
         named = {f"{name}_token": self.vocab[n] for name, n in ids.items() if n is not None}
-        return require("transformers", "transformers").PreTrainedTokenizerFast(tokenizer_object=self._build(), **named)
+        return PreTrainedTokenizerFast(tokenizer_object=self._build(), **named)
 
 # %% ../../../nbs/api/corpus/tokenizers/kinds.ipynb #07b9896d
 def from_hf(tokenizer: Any, kind: str = "hf", flag: str = "--tok") -> TextTokenizer:
     "A `TextTokenizer` from a `transformers` or `tokenizers` tokenizer, or from the name or folder of one."
-    if isinstance(name := tokenizer, str):
-        auto = require("transformers", "transformers").AutoTokenizer
+    from tokenizers import Tokenizer  # An ONNX export carries this module, and may have neither library
+
+    if isinstance(tokenizer, str):
+        from transformers import AutoTokenizer
+
+        name = tokenizer
         for file in "config.json", "tokenizer_config.json", "tokenizer.json":
             model_file(name, file, flag)
         try:
-            tokenizer = auto.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
         except (OSError, ValueError, TypeError, ImportError) as error:
             raise UlmfitError(f"Could not load the tokenizer {name!r}: {hub_trouble(error)}. Check {flag}.") from error
         # Without the files, transformers makes one that has only special tokens
@@ -249,12 +259,13 @@ def from_hf(tokenizer: Any, kind: str = "hf", flag: str = "--tok") -> TextTokeni
     backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
     if not hasattr(backend, "to_str"):
         raise UlmfitError(f"{type(tokenizer).__name__} has no tokenizer.json form. Pass a fast tokenizer.")
-    backend = require("tokenizers", "transformers").Tokenizer.from_str(backend.to_str())
+    backend = Tokenizer.from_str(backend.to_str())
     backend.no_padding()
     backend.no_truncation()
     ids = {f"{name}_id": getattr(tokenizer, f"{name}_token_id", None) for name in ("bos", "eos", "unk", "pad")}
     ends = [ids["eos_id"], *map(backend.token_to_id, ["<|endoftext|>", "</s>", "<eos>", "[EOS]", "[SEP]"])]
-    if (end := next((n for n in ends if n is not None), None)) is None:
+    end = next((n for n in ends if n is not None), None)
+    if end is None:
         raise UlmfitError("This tokenizer has no end-of-text token to put between documents. Set its eos_token.")
     vocab = [backend.id_to_token(n) or f"<unused {n}>" for n in range(max(backend.get_vocab().values()) + 1)]
     return HubTokenizer({"kind": kind, **ids, "eos_id": end}, vocab, backend.to_str().encode())
@@ -284,7 +295,8 @@ def remove_tokenizer(folder: Path) -> None:
 def load_tokenizer(folder: PathLike) -> TextTokenizer:
     "The tokenizer of a corpus, a bundle, or a run that holds a bundle."
     places = [Path(folder).expanduser() / inner for inner in ("tokenizer", "bundle/tokenizer")]
-    if (place := next((place for place in places if place.is_dir()), None)) is None:
+    place = next((place for place in places if place.is_dir()), None)
+    if place is None:
         problem = "holds no tokenizer" if Path(folder).exists() else "does not exist"
         raise UlmfitError(f"{folder} {problem}. Pass the folder of a corpus, a bundle or a finished run.")
     spec, vocab = read_json(place / "spec.json"), read_json(place / "vocab.json")

@@ -11,14 +11,16 @@ import heapq
 import io
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+
+import tokenizers
 
 from .kinds import SPECIALS, PieceTokenizer, TextTokenizer, from_hf, repair
 from .rules import apply_rules
 from .vocab import SEVERAL
-from ...errors import UlmfitError, require
+from ...errors import UlmfitError
 
 # %% ../../../nbs/api/corpus/tokenizers/subwords.ipynb #8bf78b1a
 SAMPLE_CHARACTERS = 10_000_000
@@ -30,7 +32,8 @@ def _passages(text: str) -> Iterator[str]:
     start = 0
     while start < len(text):
         end = start + _PASSAGE
-        if end < len(text) and (space := text.rfind(" ", start + _PASSAGE // 2, end)) > 0:
+        space = text.rfind(" ", start + _PASSAGE // 2, end)
+        if end < len(text) and space > 0:
             end = space
         yield text[start:end]
         start = end
@@ -62,21 +65,17 @@ def _size_and_coverage(texts: list[str], max_vocab: int) -> tuple[int, float]:
     coverage = min(0.99999 if len(letters) < 500 else 0.9998, sum(letters[: max(0, size - 16) * 7 // 8]) / sum(letters))
     return size, coverage
 
-
-def _on_new_thread(function: Callable[..., object], **arguments: Any) -> None:
-    "Call `function` on a thread of its own. OpenMP keeps a pool for each thread, and a pool that is forked hangs."
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(function, **arguments).result()
-
 # %% ../../../nbs/api/corpus/tokenizers/subwords.ipynb #bd0956a7
 def train_pieces(sample: list[str], spec: dict[str, Any], max_vocab: int) -> TextTokenizer:
     "A SentencePiece tokenizer for `sample`, after the rules in `spec`."
     from sentencepiece import SentencePieceTrainer
 
     texts = [" ".join(text.split()) for text in apply_rules(sample, TextTokenizer(spec).rules)]
-    (size, coverage), model = _size_and_coverage(texts, max_vocab), io.BytesIO()
-    try:
-        _on_new_thread(
+    size, coverage = _size_and_coverage(texts, max_vocab)
+    model = io.BytesIO()
+    # On a thread of its own: OpenMP keeps a pool for each thread, and a pool that is forked hangs
+    with ThreadPoolExecutor(1) as thread:
+        training = thread.submit(
             SentencePieceTrainer.train,
             sentence_iterator=iter(texts),
             model_writer=model,
@@ -92,6 +91,8 @@ def train_pieces(sample: list[str], spec: dict[str, Any], max_vocab: int) -> Tex
             num_threads=4,  # Fixed, since the order of sums, and so the model, depends on it
             minloglevel=2,
         )
+    try:
+        training.result()
     except (RuntimeError, ValueError) as error:
         raise UlmfitError(
             f"SentencePiece could not learn {size} pieces from this text. Raise --max-vocab, or give it more text. "
@@ -110,14 +111,13 @@ def _from_model(spec: dict[str, Any], model: bytes) -> TextTokenizer:
 # %% ../../../nbs/api/corpus/tokenizers/subwords.ipynb #ccfbca83
 def train_bpe(sample: list[str], max_vocab: int, min_freq: int) -> TextTokenizer:
     "A byte-level BPE tokenizer for `sample`."
-    library = require("tokenizers", "transformers")
     if max_vocab < 257:
         raise UlmfitError(f"A byte-level BPE has at least 257 tokens, and --max-vocab is {max_vocab}. Raise it.")
-    byte_level = library.pre_tokenizers.ByteLevel
-    tokenizer = library.Tokenizer(library.models.BPE())
+    byte_level = tokenizers.pre_tokenizers.ByteLevel
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.pre_tokenizer = byte_level(add_prefix_space=False)
-    tokenizer.decoder = library.decoders.ByteLevel()
-    trainer = library.trainers.BpeTrainer(
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=max_vocab,
         min_frequency=min_freq,
         special_tokens=["<|endoftext|>"],
@@ -154,4 +154,4 @@ def without_rare_pieces(tokenizer: TextTokenizer, documents: list[str]) -> TextT
     dropped = {left + right for left, right in bpe["merges"]} - kept
     bpe["merges"] = [pair for pair in bpe["merges"] if set(pair) <= kept and "".join(pair) in kept]
     bpe["vocab"] = {token: n for n, token in enumerate(token for token in tokenizer.vocab if token not in dropped)}
-    return from_hf(require("tokenizers", "transformers").Tokenizer.from_str(json.dumps(whole)), "bpe")
+    return from_hf(tokenizers.Tokenizer.from_str(json.dumps(whole)), "bpe")

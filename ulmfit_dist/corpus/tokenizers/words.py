@@ -153,7 +153,8 @@ class WordMemory:
         missing = list(compress(count(), map(operator.not_, found)))
         new = [words[n] for n in missing]
         shapeless = list(filter(_SHAPELESS.search, new)) if self.stand_ins is not None else new
-        if self.stand_ins is not None and (shaped := list(filterfalse(set(shapeless).__contains__, new))):
+        shaped = list(filterfalse(set(shapeless).__contains__, new))
+        if self.stand_ins is not None and shaped:
             shapes, runs = self.stand_ins.shapes(shaped)
             unseen = list(filterfalse(self.templates.__contains__, dict.fromkeys(shapes)))
             self.templates.update(

@@ -110,7 +110,8 @@ class ExportedModel:
         "A result for each of `texts`, as `ulmfit-dist predict` gives it."
         self.postprocessor.check_asked(top, min_probability)
         texts = [texts] if isinstance(texts, str) else list(texts)
-        if wrong := [text for text in texts if text is not None and not isinstance(text, str)]:
+        wrong = [text for text in texts if text is not None and not isinstance(text, str)]
+        if wrong:
             raise UlmfitError(f"{wrong[0]!r:.60} is not a text. Pass strings, with None where one is missing.")
         present = {row: text for row, text in enumerate(texts) if text and not text.isspace()}
         documents = self.tokenizer.encode(present.values())

@@ -93,7 +93,8 @@ FLOORS = ["numpy>=2.0.2", "onnxruntime>=1.19.2", "pyarrow>=17.0.0", "psutil>=6.0
 
 def check_exportable(tokenizer: TextTokenizer) -> None:
     names = [*tokenizer.spec.get("rules", []), *filter(None, [tokenizer.spec.get("object")])]
-    if own := [name.rpartition("-")[0] for name in names if name not in RULES]:
+    own = [name.rpartition("-")[0] for name in names if name not in RULES]
+    if own:
         raise UlmfitError(
             f"This model's tokenizer uses your own {own[0]}, which a bundle does not hold, so it cannot be exported. "
             "Serve it with Predictor, or apply that code to the text yourself and train without it."
