@@ -15,7 +15,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from ulmfit_dist.cli import main
-from ulmfit_dist.cli.flags import make_parser
+from ulmfit_dist.cli.commands import make_parser
 
 LINES = {
     "prepare": "prepare t.csv OUT --workers 1",

@@ -16,7 +16,7 @@ from ulmfit_dist.corpus.prepare import prepare_corpus
 from ulmfit_dist.corpus.store import Corpus
 from ulmfit_dist.corpus.tokenizers import vocab
 from ulmfit_dist.corpus.tokenizers.kinds import from_fastai, load_tokenizer
-from ulmfit_dist.corpus.tokenizers.subwords import sample_passages
+from ulmfit_dist.corpus.tokenizers.vocab import sample_passages
 from ulmfit_dist.errors import DamagedError, UlmfitError
 
 

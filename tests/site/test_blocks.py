@@ -16,7 +16,7 @@ import pytest
 from bs4 import BeautifulSoup
 from harness import ROOT, python
 
-from ulmfit_dist.cli.flags import make_parser
+from ulmfit_dist.cli.commands import make_parser
 
 pytestmark = pytest.mark.site
 PAGES = [

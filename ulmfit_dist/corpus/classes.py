@@ -229,8 +229,8 @@ def _refuse_spoilt_numbers(encoder: LabelEncoder, labels: list[Label]) -> None:
     rare = sum(encoder.counts[n] for n in odd) <= max(1, sum(encoder.counts) / 200)
     if odd and (fractions > 1 and rare or fractions > 20 and len(odd) <= 3):
         raise UlmfitError(
-            f"{encoder.places[odd[0]]} has the label {labels[odd[0]]!r:.60}, among numbers. Correct it or empty the cell, "
-            "or pass --label-kind single if the labels are codes of classes."
+            f"{encoder.places[odd[0]]} has the label {labels[odd[0]]!r:.60}, among numbers. Correct it or empty "
+            "the cell, or pass --label-kind single if the labels are codes of classes."
         )
 
 # %% ../../nbs/api/corpus/classes.ipynb #b23b1f13

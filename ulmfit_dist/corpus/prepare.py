@@ -40,14 +40,15 @@ from ulmfit_dist.corpus.tokenizers.kinds import (
     rules_spec,
 )
 from .tokenizers.rules import name_code
-from ulmfit_dist.corpus.tokenizers.subwords import (
+from ulmfit_dist.corpus.tokenizers.vocab import (
+    Screen,
     sample_passages,
     sampled_parts,
+    scrubbed,
     train_bpe,
     train_pieces,
     without_rare_pieces,
 )
-from .tokenizers.vocab import Screen, scrubbed
 from ..environment import say
 from ..errors import MismatchError, UlmfitError, check_choice
 from ..options.fields import keywords

@@ -28,9 +28,8 @@ from ulmfit_dist.corpus.folders import (
     table_suffixes,
 )
 from .formats.arrow import is_splits, memory_records
-from .formats.base import Key, Note, OpenFile, Record
+from .formats.base import FastText, Files, Key, Note, OpenFile, Record
 from .formats.grid import PLAIN_COLUMNS
-from .formats.plain import FastText, Files
 from .formats.registry import format_named, format_of
 from .formats.wikipedia import WikiExtractor, Wikipedia, WikiText
 from .labels import MARKS

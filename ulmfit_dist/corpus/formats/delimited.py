@@ -16,7 +16,7 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from ..files import MAX_DOCUMENT
-from .base import Format, OpenFile, Record, unfenced
+from .base import Format, OpenFile, Record, is_markup, unfenced
 from ulmfit_dist.corpus.formats.grid import (
     LABEL_NAMES,
     PLAIN_COLUMNS,
@@ -28,7 +28,6 @@ from ulmfit_dist.corpus.formats.grid import (
     like_names,
     plain_name,
 )
-from .plain import is_markup
 from ...errors import UlmfitError
 from ...options.groups import DELIMITERS
 

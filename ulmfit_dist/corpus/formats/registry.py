@@ -10,11 +10,10 @@ from functools import cache
 from importlib.metadata import entry_points
 
 from .arrow import Arrow, Parquet
-from .base import Format, OpenFile
+from .base import FastText, Files, Format, Lines, OpenFile, Paragraphs, is_markup
 from .delimited import Delimited, DelimitedText
 from .grid import Workbook
 from .jsons import Json
-from .plain import FastText, Files, Lines, Paragraphs, is_markup
 from .wikipedia import WikiExtractor, Wikipedia, WikiText
 from ...errors import UlmfitError, check_choice
 

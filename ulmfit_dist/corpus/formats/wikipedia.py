@@ -17,8 +17,7 @@ from mwparserfromhell.parser import CTokenizer, tokens
 from mwparserfromhell.parser.tokenizer import Tokenizer
 
 from ..files import MAX_NESTING, check_size
-from .base import Format, OpenFile, Record
-from .plain import TextFormat
+from .base import Format, OpenFile, Record, TextFormat
 from ...errors import UlmfitError
 
 # %% ../../../nbs/api/corpus/formats/wikipedia.ipynb #36664bad
