@@ -240,7 +240,7 @@ def test_hugging_face_tokenizers_keep_their_ids(texts, tmp_path, small_shards):
     theirs(texts[:2], truncation=True, max_length=4)  # Leaves truncation switched on inside the object
     for tok in theirs, f"hf:{tmp_path / 'hf'}":
         check_hugging_face(theirs, tok, texts, tmp_path / "corpus")
-    with pytest.raises(UlmfitError, match="Could not load the tokenizer"):
+    with pytest.raises(UlmfitError, match="Could not load config.json of .*missing.*Check --tok"):
         prepare_corpus(texts, tmp_path / "corpus", tok=f"hf:{tmp_path / 'bpe/missing'}")
 
 
