@@ -48,7 +48,7 @@ def _no_hub(request, monkeypatch, tmp_path):
     "Only slow tests download. The others name a teacher of their own or none, since `--teacher auto` stops them."
     if not request.node.get_closest_marker("slow"):
         for name in "SHORT", "LONG", "MULTILINGUAL":
-            monkeypatch.setattr(f"ulmfit_dist.recipe.teachers.{name}", "./no/teacher")
+            monkeypatch.setattr(f"ulmfit_dist.recipe.plan.{name}", "./no/teacher")
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # For subprocesses
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "no-cache"))
 

@@ -88,11 +88,40 @@ def test_an_interrupted_classifier_keeps_its_window_and_masks_and_ends_as_it_wou
     assert "at epoch 0, step 2" in capsys.readouterr().err
 
 
-def test_a_fit_of_the_first_release_keeps_its_corpora_when_refused(samples):
-    before = contents("fit/corpora")
+def test_a_fit_of_the_first_release_is_unchanged_when_refused_and_gets_a_record_when_it_ends(samples):
+    before = contents("fit")
+    options = dict(start_from="start", lm_epochs=2, epochs=4, bs=8, fast=False)
     with pytest.raises(UlmfitError, match="trained on other text"):
-        fit_ulmfit(samples.rows()[2:], "fit", start_from="start")
+        fit_ulmfit(samples.rows()[2:], "fit", **options)
     assert all(file.read_bytes() == data for file, data in before.items())
+    for change in dict(lr=0.5), dict(balance=True):
+        with pytest.raises(UlmfitError, match="holds (another|a) run"):
+            fit_ulmfit(samples.rows(), "fit", **options | change)
+    # The same text is prepared again, which adds digests to its manifests
+    assert all(file.read_bytes() == data for file, data in before.items() if file.name != "corpus.json")
+    assert not Path("fit/run.json").exists()
+    scores = samples.finish("fit", "fit")
+    record = Path("fit/run.json").read_bytes()
+    assert samples.finish("fit", "fit") == scores and Path("fit/run.json").read_bytes() == record
+    assert "temperature" not in load_bundle("fit").head
+    with pytest.raises(UlmfitError, match="--lr is not given there"):
+        fit_ulmfit(samples.rows(), "fit", lr=0.5, **options)
+
+
+@pytest.mark.skipif(version("transformers") < "5", reason="transformers 5 saved the samples' teacher")
+@pytest.mark.parametrize("generation", [2, 3])
+def test_an_interrupted_fit_with_a_teacher_and_folds_ends_as_it_would_have(generation, capsys):
+    shutil.copytree(ROOT / f"tests/formats/{generation}/taught", ".", dirs_exist_ok=True)
+    finish = runpy.run_path(ROOT / "tests/scripts/taught.py")["finish"]
+    before = contents("run")
+    with pytest.raises(UlmfitError, match="--seed is 0 there"):
+        finish("run", seed=1)
+    assert contents("run") == before
+    expected = json.loads(Path("expected.json").read_text())
+    assert finish("run") == expected | {"train_loss": pytest.approx(expected["train_loss"], rel=1e-4)}
+    said = capsys.readouterr().err
+    assert "at epoch 0, step 3" in said and "Fine-tuning the teacher" not in said
+    assert json.loads(Path("run/run.json").read_text())["format_version"] == 2
 
 
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="fastai's exports hold the bytecode of one Python")
@@ -138,6 +167,11 @@ def test_a_bundle_of_format_2_and_a_runs_record(monkeypatch):
     assert next(predict_texts("bag", "The soup was warm.")) == pytest.approx(expected["prediction"], abs=1e-5)
     shutil.copytree(ROOT / "tests/formats/1/interrupted/words", "words")
     assert "--wd is 0.2 there" in cli("lm words run --epochs 1", 2)
+    before = contents("run")
+    shutil.copytree(ROOT / "tests/formats/1/corpus", "other")
+    longer = ["other" if word == "words" else word for word in expected["command"]] + ["--epochs", "2"]
+    assert "holds another run" in cli(longer, 2)
+    assert contents("run") == before
     assert json.loads(cli(expected["command"])) == expected["result"]
 
 

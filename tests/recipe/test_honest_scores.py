@@ -145,18 +145,18 @@ def test_a_corpus_that_is_prepared_again_keeps_an_older_split():
 @pytest.mark.parametrize("options", [{}, {"valid": coins(90, seed=1)}], ids=["folds", "validation"])
 def test_the_labels_that_score_a_teacher_do_not_choose_its_way(models, monkeypatch, options):
     "The scored labels are flipped, and the merits that choose the way must not change."
-    faculties = []
-    stock = teacher.Faculty.way
-    monkeypatch.setattr(teacher.Faculty, "way", lambda self, *name: faculties.append(self) or stock(self, *name))
+    trainers = []
+    stock = teacher.TeacherTrainer.way
+    monkeypatch.setattr(teacher.TeacherTrainer, "way", lambda self, *name: trainers.append(self) or stock(self, *name))
     fit_ulmfit(coins(18, seed=0), "run", teacher=models["sentence"], epochs=1, workers=0, **options)
-    faculty = faculties[0]
-    merits, corpus = faculty._merits, faculty.corpus
-    split, rows, name = corpus.train, faculty.folds["fold0"].held, "fold0"
+    trainer = trainers[0]
+    merits, corpus = trainer._merits, trainer.corpus
+    split, rows, name = corpus.train, trainer.folds["fold0"].held, "fold0"
     if options:
         split, rows, name = corpus.valid, corpus.valid.labelled, "tuned"
     split.targets[rows] = 1 - split.targets[rows]
-    del faculty._merits
-    assert faculty._merits[name].tolist() == merits[name].tolist()
+    del trainer._merits
+    assert trainer._merits[name].tolist() == merits[name].tolist()
 
 
 def test_evaluate_reads_missing_labels_as_fit_does():

@@ -10,7 +10,7 @@ from harness import weather
 from ulmfit_dist.all import UlmfitError, fit_ulmfit, load_bundle, predict_texts
 from ulmfit_dist.corpus.tokenizers.kinds import from_hf
 from ulmfit_dist.data.texts import Labels
-from ulmfit_dist.recipe.cues import LabelledTexts, corrected
+from ulmfit_dist.recipe.linear import LabelledTexts, corrected
 
 QUICK = dict(epochs=1, valid_pct=0, workers=0)
 SECRETS = "jane.quux@clinic.example https://quux.example/quux 4916 3857 2046 1938 or 10.77.88.99"

@@ -22,7 +22,7 @@ QUICK = dict(epochs=2, workers=0)
 @pytest.fixture
 def auto(models, monkeypatch):
     "`--teacher auto` finds a small model of our own."
-    monkeypatch.setattr("ulmfit_dist.recipe.teachers.SHORT", models["sentence"][3:])
+    monkeypatch.setattr("ulmfit_dist.recipe.plan.SHORT", models["sentence"][3:])
 
 
 def common_words_of(start):
@@ -134,7 +134,7 @@ def test_a_run_keeps_its_teachers_revision(models):
     weather(4)
     command = "-m", "ulmfit_dist.cli", *"fit t.csv run --epochs 1 --workers 0".split()
     assert "all-MiniLM-L6-v2 (90 MB), which is downloaded" in python(*command, env=env).stderr
-    assert json.loads(Path("run/run.json").read_text())["chosen"][".: plan"]["revision"] == "a" * 40
+    assert json.loads(Path("run/run.json").read_text())["plan"]["revision"] == "a" * 40
     (repository / "snapshots" / ("a" * 40)).rename(repository / "snapshots" / ("b" * 40))
     (repository / "refs/main").write_text("b" * 40)
     done = python(*command, env=env, check=False)

@@ -227,7 +227,7 @@ class Recipe(Options):
     bidirectional: bool = option(False, "train both directions and average them", SWITCH)
     self_training: int | None = option(
         None,
-        "rounds of training on guessed labels; by default 2 if labels are scarce and there is no teacher",
+        "rounds of training on pseudo-labels; by default 2 if labels are scarce and there is no teacher",
         whole(0, 100),
         "ROUNDS",
     )

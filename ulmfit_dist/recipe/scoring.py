@@ -140,7 +140,7 @@ def fit_thresholds(outputs: np.ndarray, targets: np.ndarray) -> list[float]:
 
 # %% ../../nbs/api/recipe/scoring.ipynb #f91d8c0d
 def calibrate(run: Run, corpus: Corpus, held: list[np.ndarray], learned: np.ndarray) -> None:
-    "Keep a temperature, and any thresholds, in the run's bundle. One of the first release is left as it is."
+    "Keep a temperature, and any thresholds, in the run's bundle."
     folder = run.folder / "bundle"
     unseen = unseen_rows(corpus, learned)
 
@@ -158,5 +158,5 @@ def calibrate(run: Run, corpus: Corpus, held: list[np.ndarray], learned: np.ndar
             facts["thresholds"] = fit_thresholds(postprocessor.outputs(logits), targets)
         amend_head(folder, facts)
 
-    if run.record and corpus.label_kind != "regression":
+    if run.features.calibrates and corpus.label_kind != "regression":
         on_main(run.group, work)

@@ -22,6 +22,7 @@ from ..predict.predictor import generate
 from .page import check_report_path, columns_text, shown, write_page
 from .scores import MOST_HELD_OUT, HeldOut, Scorer, advice, is_scores, predict_held_out, score_lines
 from ..resume.history import PLACE, read_metrics
+from ..resume.record import StageRecord, read_record
 from ..storage import PathLike, has_curves, has_manifest, is_run, read_json
 
 # %% ../../nbs/api/report/review.ipynb #c3e9f517
@@ -145,17 +146,17 @@ def _final_scores(run: Path, settings: dict[str, object]) -> dict[str, object]:
 
 
 def _settings(run: Path) -> dict[str, object]:
-    "Those that the run recorded, if it has a record, with the defaults that followed the data."
-    record = read_json(run / "run.json") if has_manifest(run, "run") else {}
-    settings = {"command": record.get("command"), **record.get("settings", {})}
-    chosen = record.get("chosen", {})
-    defaults = {"size": chosen.get(".: size"), "teacher": chosen.get(".: plan", {}).get("teacher")}
-    for key, values in chosen.items():
-        if key.startswith(".: arguments"):
-            defaults = values | {name: value for name, value in defaults.items() if value}
-    settings |= {name: value for name, value in defaults.items() if name in settings and settings[name] is None}
-    if record.get("added"):
-        settings["added_epochs"] = sum(record["added"])
+    "What the run was given, or else decided. A run of the first release recorded none."
+    record = read_record(run)
+    settings: dict[str, object] = {"command": None}
+    if record:
+        settings = {"command": record.command, **record.settings}
+        decided = {name: record.plan[name] for name in ("size", "teacher") if record.plan.get(name)}
+        for arguments in record.stages.get(".", StageRecord()).arguments.values():
+            decided = arguments | decided
+        settings |= {name: value for name, value in decided.items() if name in settings and settings[name] is None}
+        if record.added:
+            settings["added_epochs"] = sum(record.added)
     return settings | {"data": read_json(run / "curves.json")["fingerprint"][:8] if has_curves(run) else None}
 
 # %% ../../nbs/api/report/review.ipynb #0fdb485a
