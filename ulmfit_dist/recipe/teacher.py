@@ -8,7 +8,6 @@ __all__ = ['BLOCK', 'TEACHER_STAGES', 'OutputCache', 'Teacher', 'TeacherTrainer'
 # %% ../../nbs/api/recipe/teacher.ipynb #3bf2ff10
 import hashlib
 import shutil
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -19,7 +18,6 @@ from typing import cast
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from ..bundle.hub import load_bundle
 from ..bundle.store import Bundle, bundle_from, is_whole, labels_learned
@@ -36,6 +34,7 @@ from ..models.pretrained import settings_of_start
 from ..models.registry import family_of
 from ..options.groups import Training
 from ..predict.classify import Classifier
+from ..progress import Progress
 from .folds import MOST_FOLDS, Fold, all_of, folds_of, inner_fold, split_of
 from .linear import Head, LabelledTexts, fit_head, squared_error
 from .plan import FEW_LABELS, FitPlan
@@ -90,16 +89,12 @@ class OutputCache:
         places = {key: i for i, key in enumerate(distinct)}
         rows, found = on_main(self.group, lambda: self._saved(places))
         missing = [key for key, there in zip(distinct, found.tolist()) if not there]
-        began = time.monotonic()
-        done = 0
-        for block in _blocks(missing, distinct):
-            part = shared_out(self.group, [distinct[key] for key in block], self.compute, self.width)
-            on_main(self.group, partial(self._save, torch.tensor(block), part))
-            rows[[places[key] for key in block]] = part
-            done += len(block)
-            if done < len(missing):
-                left = tqdm.format_interval((time.monotonic() - began) * (len(missing) - done) / done)
-                say(f"The teacher has read {done:,} of {len(missing):,} texts; {left} left.")
+        with Progress("The teacher is reading", total=len(missing), unit=" texts") as progress:
+            for block in _blocks(missing, distinct):
+                part = shared_out(self.group, [distinct[key] for key in block], self.compute, self.width)
+                on_main(self.group, partial(self._save, torch.tensor(block), part))
+                rows[[places[key] for key in block]] = part
+                progress.update(len(block))
         return rows[[places[key] for key in keys]].numpy()
 
 

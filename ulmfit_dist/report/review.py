@@ -146,7 +146,7 @@ def _final_scores(run: Path, settings: dict[str, object]) -> dict[str, object]:
 
 
 def _settings(run: Path) -> dict[str, object]:
-    "What the run was given, or else decided. A run of the first release recorded none."
+    "What the run was given, or else decided. Not every stored run has a record."
     record = read_record(run)
     settings: dict[str, object] = {"command": None}
     if record:
