@@ -102,16 +102,15 @@ def hub_trouble(error: BaseException) -> str:
     return next((words for mark, words in _HUB_TROUBLES.items() if mark in marks), first_line)
 
 # %% ../nbs/api/errors.ipynb #1a385fe7
-def require(module: str, extra: str) -> ModuleType:
-    "Import an optional dependency, or say how to install it."
+def require(module: str, extra: str | None = None) -> ModuleType:
+    "Import a library that may be missing, or say how to install it."
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         if error.name != module.partition(".")[0]:
             raise
-        raise UlmfitError(
-            f"This needs {error.name}, from ulmfit_dist's optional extra [{extra}]. Run: pip install {error.name}"
-        ) from None
+        origin = f", from ulmfit_dist's optional extra [{extra}]" if extra else ""
+        raise UlmfitError(f"This needs {error.name}{origin}. Run: pip install {error.name}") from None
 
 # %% ../nbs/api/errors.ipynb #e96df70a
 def model_file(name: str, file: str, flag: str = "--from") -> Path | None:

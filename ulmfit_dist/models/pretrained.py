@@ -40,7 +40,7 @@ CAUSAL = "AutoModelForCausalLM"
 
 @contextmanager
 def _quietly() -> Iterator[ModuleType]:
-    transformers = require("transformers", "transformers")
+    transformers = require("transformers")
     logging = transformers.utils.logging
     shown = logging.is_progress_bar_enabled()
     verbosity = logging.get_verbosity()
@@ -104,7 +104,7 @@ def load_transformer(
 
 def new_transformer(config: "PretrainedConfig", auto: str = CAUSAL) -> "PreTrainedModel":
     "A model with new weights, from a `transformers` configuration."
-    return getattr(require("transformers", "transformers"), auto).from_config(config, trust_remote_code=False).float()
+    return getattr(require("transformers"), auto).from_config(config, trust_remote_code=False).float()
 
 
 def save_transformer(hf: "PreTrainedModel", tokenizer: TextTokenizer, folder: Path) -> None:

@@ -23,7 +23,7 @@ import numpy as np
 from .rules import RULES, apply_rules, find_code, name_code, pack_code, unpack_code
 from .stock import fastai_text
 from .words import Tokens, WordCutter, number_tokens, stock_spacy
-from ...errors import DamagedError, UlmfitError, hub_trouble, model_file
+from ...errors import DamagedError, UlmfitError, hub_trouble, model_file, require
 from ...storage import PathLike, atomic, read_json, write_json
 
 # %% ../../../nbs/api/corpus/tokenizers/kinds.ipynb #d0f11ce1
@@ -229,25 +229,22 @@ class HubTokenizer(TextTokenizer):
         return text.replace(self.vocab[self.spec["eos_id"]], "\n").removesuffix("\n")
 
     def to_hf(self) -> Any:
-        from transformers import PreTrainedTokenizerFast
-
         ids = {name: self.spec.get(f"{name}_id") for name in ("bos", "eos", "unk", "pad")}
         named = {f"{name}_token": self.vocab[n] for name, n in ids.items() if n is not None}
-        return PreTrainedTokenizerFast(tokenizer_object=self._build(), **named)
+        return require("transformers").PreTrainedTokenizerFast(tokenizer_object=self._build(), **named)
 
 # %% ../../../nbs/api/corpus/tokenizers/kinds.ipynb #07b9896d
 def from_hf(tokenizer: Any, kind: str = "hf", flag: str = "--tok") -> TextTokenizer:
     "A `TextTokenizer` from a `transformers` or `tokenizers` tokenizer, or from the name or folder of one."
-    from tokenizers import Tokenizer  # An ONNX export carries this module, and may have neither library
+    from tokenizers import Tokenizer  # An ONNX export carries this module, and may lack that library
 
     if isinstance(tokenizer, str):
-        from transformers import AutoTokenizer
-
         name = tokenizer
+        auto = require("transformers").AutoTokenizer
         for file in "config.json", "tokenizer_config.json", "tokenizer.json":
             model_file(name, file, flag)
         try:
-            tokenizer = AutoTokenizer.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
+            tokenizer = auto.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
         except (OSError, ValueError, TypeError, ImportError) as error:
             raise UlmfitError(f"Could not load the tokenizer {name!r}: {hub_trouble(error)}. Check {flag}.") from error
         # Without the files, transformers makes one that has only special tokens
