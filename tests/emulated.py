@@ -228,6 +228,7 @@ def _patch_tensors():
         return out
 
     def numpy(self, **kwargs):
+        self = self.cpu() if kwargs.get("force") else self
         if on_device(self):
             raise TypeError("can't convert cuda:0 device type tensor to numpy.")
         with _disable_current_modes():

@@ -88,6 +88,17 @@ def test_the_commands(precision):
     assert accuracy >= 0.5 and n_lines == 100 and "unigram" in review
 
 
+def test_a_taught_fit_and_its_evaluation(models):
+    def work():
+        weather(60)
+        cli(f"fit t.csv r --teacher {models['sentence']} --epochs 3 --valid-pct 0 --workers 1")
+        weather(40, seed=1, name="new.csv")
+        return json.loads(cli("evaluate r new.csv --json"))["accuracy"], emulated.gpu.replays
+
+    accuracy, n_replays = on_the_device(work)
+    assert accuracy > 0.8 and n_replays > 0
+
+
 def test_auto_precision_follows_the_card_and_a_run_keeps_its_own():
     weather(20)
     cli("prepare t.csv c --workers 1 --min-freq 1")
