@@ -255,7 +255,8 @@ def _factory(stock, is_method=False):
         if device is None or torch.device(device).type == "meta":
             out = stock(*args, **kwargs, **({"device": device} if device else {}))
             return placed(out, on_device(args[0])) if is_method else out
-        out = stock(*args, **kwargs)
+        is_from_meta = isinstance(args[0], Tensor) and args[0].is_meta  # As a transformer is while it loads
+        out = stock(*args, **kwargs, **({"device": CPU} if is_from_meta else {}))
         return out.to(device) if out is args[0] or "tensor" in stock.__name__ else placed(out, is_cuda(device))
 
     return lambda *args, **kwargs: make(*args or (kwargs.pop("size"),), **kwargs)
@@ -338,6 +339,8 @@ def _attention(stock):
 def emulate():
     "From now on, this process has one GPU."
     defaults.use_cuda = None
+    with torch.device("meta"):  # Which remembers torch's own factories, and would not know the ones below
+        torch.empty(0)
     _patch_tensors()
     _patch_cuda()
     for name in FACTORIES:

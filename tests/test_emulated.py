@@ -90,7 +90,7 @@ def test_the_commands(precision):
 
 def test_a_taught_fit_and_its_evaluation(models):
     def work():
-        weather(60)
+        weather(30)
         cli(f"fit t.csv r --teacher {models['sentence']} --epochs 3 --valid-pct 0 --workers 1")
         weather(40, seed=1, name="new.csv")
         return json.loads(cli("evaluate r new.csv --json"))["accuracy"], emulated.gpu.replays
