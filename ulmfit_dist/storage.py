@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['PathLike', 'PARTIAL', 'sync', 'writing', 'atomic', 'write_json', 'read_json', 'write_manifest', 'has_manifest',
-           'is_json_with', 'not_ours', 'is_run', 'has_curves', 'read_manifest', 'fingerprint', 'file_digest']
+           'is_json_with', 'not_ours', 'is_run', 'has_curves', 'read_manifest', 'fingerprint', 'folder_size',
+           'file_digest']
 
 # %% ../nbs/api/storage.ipynb #813b74f3
 import errno
@@ -138,6 +139,11 @@ def read_manifest(folder: PathLike, kind: str, version: int) -> dict[str, Any]:
 def fingerprint(value: object) -> str:
     "A short digest of anything that JSON can hold."
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def folder_size(folder: Path) -> int:
+    "The bytes of all the files under `folder`."
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
 
 
 def file_digest(path: PathLike) -> str:

@@ -52,10 +52,10 @@ from ulmfit_dist.recipe.stages import (
     train_classifier,
     train_lm,
 )
-from .teacher import TEACHER_STAGES, TeacherTrainer, folder_size
+from .teacher import TEACHER_STAGES, TeacherTrainer
 from ..report.scores import is_scores
 from ..resume.record import Run, open_run
-from ..storage import PathLike, has_curves, has_manifest, is_json_with, not_ours
+from ..storage import PathLike, folder_size, has_curves, has_manifest, is_json_with, not_ours
 
 # %% ../../nbs/api/recipe/fit.ipynb #04ff3db3
 @keywords("fit")

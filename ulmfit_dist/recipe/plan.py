@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['FEW_LABELS', 'SHORT', 'LONG', 'MULTILINGUAL', 'MEGABYTES', 'FitPlan', 'DatasetProfile', 'profile_of', 'Start',
-           'start_of', 'fetch', 'at_revision', 'teacher_start', 'make_plan', 'size_for', 'complete_plan',
-           'describe_plan']
+           'start_of', 'make_plan', 'size_for', 'complete_plan', 'describe_plan', 'fetch', 'at_revision',
+           'teacher_start']
 
 # %% ../../nbs/api/recipe/plan.ipynb #ae5b7b3b
 import re
@@ -135,68 +135,6 @@ LONG = "intfloat/e5-small-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 MEGABYTES = {SHORT: 90, LONG: 130, MULTILINGUAL: 480}
 
-
-def _snapshot(name: str, revision: str | None = None) -> Path | None:
-    file = try_to_load_from_cache(name, "config.json", revision=revision)
-    return Path(file).parent if isinstance(file, str) else None
-
-
-def _load(name: str) -> None:
-    "The weights come last, so a download that has them has all the rest."
-    sentence_settings(name)
-    from_hf(name, flag="--from")
-    load_transformer(name, auto="AutoModel")
-
-
-def _is_whole(snapshot: Path | None) -> bool:
-    with suppress(UlmfitError):
-        if snapshot:
-            _load(str(snapshot))
-            return True
-    return False
-
-
-def fetch(name: str) -> str | None:
-    "Get all the files of the model `name`, and give their revision; a folder has none."
-    if not Path(name).is_dir():
-        size = f" ({MEGABYTES[name]} MB)" if name in MEGABYTES else ""
-        say(f"The teacher is {name}{size}, which is downloaded from the Hugging Face Hub unless it is in the cache.")
-    _load(name)
-    return None if Path(name).is_dir() else getattr(_snapshot(name), "name", None)
-
-
-def at_revision(name: str, revision: str | None) -> str:
-    "'hf:' and the folder that holds that revision of the model `name`."
-    if revision is None:
-        return f"hf:{name}"
-    if not _is_whole(_snapshot(name, revision)) and fetch(name) != revision:
-        raise UlmfitError(
-            f"This run began with revision {revision} of {name}, and the Hub now has another. "
-            f"Get that one with `hf download {name} --revision {revision}`, or choose another folder."
-        )
-    return f"hf:{_snapshot(name, revision)}"
-
-# %% ../../nbs/api/recipe/plan.ipynb #522e78d9
-@contextmanager
-def _as_teacher() -> Iterator[None]:
-    "Inside the block, a starting model that cannot be had is the teacher."
-    try:
-        yield
-    except UlmfitError as error:
-        raise UlmfitError(
-            f"--teacher cannot be had. {str(error).replace('--from', '--teacher')} A model on this machine is "
-            "--teacher hf:FOLDER. To go without, which with few labels is far less accurate, pass --teacher none."
-        ) from error
-
-
-def teacher_start(plan: FitPlan, recipe: Recipe, lang: str) -> Start:
-    "The model that the plan's teacher is made from."
-    with _as_teacher():
-        teacher = recipe.teacher
-        if plan.teacher != "given":
-            teacher = at_revision(str(plan.teacher).removeprefix("hf:"), plan.revision)
-        return start_of(teacher, False, Tokenizing(lang=lang))
-
 # %% ../../nbs/api/recipe/plan.ipynb #73664964
 def make_plan(
     profile: DatasetProfile,
@@ -294,3 +232,62 @@ def describe_plan(plan: FitPlan, corpora: Corpora, n_taught: int, bidirectional:
         n_folds and f"score it by training again without each of {n_folds} fold(s) of the labels",
     ]
     return "The plan:\n" + "\n".join(f"  {i}. {step}" for i, step in enumerate(filter(None, steps), 1))
+
+# %% ../../nbs/api/recipe/plan.ipynb #c4fb5c74
+def _snapshot(name: str, revision: str | None = None) -> Path | None:
+    file = try_to_load_from_cache(name, "config.json", revision=revision)
+    return Path(file).parent if isinstance(file, str) else None
+
+
+def _load(name: str) -> None:
+    "The weights come last, so a download that has them has all the rest."
+    sentence_settings(name)
+    from_hf(name, flag="--from")
+    load_transformer(name, auto="AutoModel")
+
+
+def fetch(name: str) -> str | None:
+    "Get all the files of the model `name`, and give their revision; a folder has none."
+    if not Path(name).is_dir():
+        size = f" ({MEGABYTES[name]} MB)" if name in MEGABYTES else ""
+        say(f"The teacher is {name}{size}, which is downloaded from the Hugging Face Hub unless it is in the cache.")
+    _load(name)
+    return None if Path(name).is_dir() else getattr(_snapshot(name), "name", None)
+
+
+def at_revision(name: str, revision: str | None) -> str:
+    "'hf:' and the folder that holds that revision of the model `name`."
+    if revision is None:
+        return f"hf:{name}"
+    with suppress(UlmfitError):  # The cache may lack it, or hold only a part
+        folder = _snapshot(name, revision)
+        if folder:
+            _load(str(folder))
+            return f"hf:{folder}"
+    if fetch(name) != revision:
+        raise UlmfitError(
+            f"This run began with revision {revision} of {name}, and the Hub now has another. "
+            f"Get that one with `hf download {name} --revision {revision}`, or choose another folder."
+        )
+    return f"hf:{_snapshot(name, revision)}"
+
+# %% ../../nbs/api/recipe/plan.ipynb #1631a373
+@contextmanager
+def _as_teacher() -> Iterator[None]:
+    "Inside the block, a starting model that cannot be had is the teacher."
+    try:
+        yield
+    except UlmfitError as error:
+        raise UlmfitError(
+            f"--teacher cannot be had. {str(error).replace('--from', '--teacher')} A model on this machine is "
+            "--teacher hf:FOLDER. To go without, which with few labels is far less accurate, pass --teacher none."
+        ) from error
+
+
+def teacher_start(plan: FitPlan, recipe: Recipe, lang: str) -> Start:
+    "The model that the plan's teacher is made from."
+    with _as_teacher():
+        teacher = recipe.teacher
+        if plan.teacher != "given":
+            teacher = at_revision(str(plan.teacher).removeprefix("hf:"), plan.revision)
+        return start_of(teacher, False, Tokenizing(lang=lang))

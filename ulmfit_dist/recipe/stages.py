@@ -122,7 +122,7 @@ def _precision(learn: Learner, run: Run) -> str:
 def _fit_stages(learn: Learner, stages: list[Stage], run: Run, training: Training, rate_flag: str) -> Result:
     "Fit `stages` in turn, resumably, and give the bundle's path with the metrics of the epoch that it holds."
     folder = run.folder
-    first_to_stop = len(stages) - 1
+    first_to_stop = len(stages) - 1  # --patience leaves the frozen fits alone
     stages = stages + added_stages(run, stages[-1], len(learn.dls.train))
     monitor = "valid_loss" if training.patience else None
     check_patience(training, len(learn.dls.valid))
@@ -240,7 +240,8 @@ def _loaders(
 
 def say_unscored(corpus: Corpus, learned: np.ndarray) -> None:
     "Say why held-out labels give no score, if any do not."
-    n_valid, n_unseen = len(corpus.valid.labelled), len(unseen_rows(corpus, learned))
+    n_valid = len(corpus.valid.labelled)
+    n_unseen = len(unseen_rows(corpus, learned))
     if lacks_record(learned) and not corpus.manifest.get("set_aside"):
         say(
             "There will be no score: the starting model or the teacher does not list the texts that it learned from, "
@@ -278,17 +279,6 @@ def head_to_keep(run: Run, start: object, corpus: Corpus) -> Bundle | None:
     return None
 
 # %% ../../nbs/api/recipe/stages.ipynb #af69d534
-def _classifier_stages(learn: Learner, split: TrainingSplit | None, pretrained: bool, keeps_head: bool) -> list[Stage]:
-    family = cast(Startable, family_of(learn))
-    n_steps = len(learn.dls.train)
-    if split and split.pseudo_labelled:
-        return family.student_stages(learn.model, n_steps)
-    if split and split.soft:
-        return family.taught_stages(learn.model, n_steps)
-    stages = family.stages(learn.model, n_steps, pretrained)
-    return stages[-1:] if keeps_head else stages
-
-
 def train_classifier(
     corpus: Corpus,
     run: Run,
@@ -311,12 +301,15 @@ def train_classifier(
         getattr(starter(Task.DOCUMENT, start_from), "student_config", None) if pseudo_labelled else None
     )
     arguments = _arguments(run, corpus, defaults, training)
+
+    # No text validates whose label the start or a teacher has learned
     inherited = np.union1d(labels_learned(start_from), labels_learned(head_from))
     taught = NO_TEXTS if split is None or split.train.origins is None else split.train.origins
     dls = _loaders(corpus, run, arguments.pop("bs"), training, split, np.append(inherited, taught))
     loss = _loss(corpus, dls, arguments.pop("label_smoothing"), training.balance, soft)
     if loss:
         arguments["loss_func"] = loss
+
     learn = clas_learner(dls, start_from, seq_len=training.seq_len, **_step_options(training), **arguments)
     learn.start_trained_on = inherited
     if not run.features.reads_whole_documents:
@@ -325,8 +318,17 @@ def train_classifier(
         _standardise(learn, corpus)
     if head_from:
         with_head_of(head_from, learn)
-    learn.add_cbs(cast(Startable, family_of(learn)).callbacks())
-    stages = _classifier_stages(learn, split, start_from is not None, head_from is not None)
+    family = cast(Startable, family_of(learn))
+    learn.add_cbs(family.callbacks())
+
+    if pseudo_labelled:
+        stages = family.student_stages(learn.model, len(dls.train))
+    elif soft:
+        stages = family.taught_stages(learn.model, len(dls.train))
+    else:
+        stages = family.stages(learn.model, len(dls.train), start_from is not None)
+        if head_from:  # The frozen fits are there to train a new head
+            stages = stages[-1:]
     stages = _schedule(run, corpus, stages)
     if not pseudo_labelled:  # Self-training has its own schedule
         stages = fitted(stages, training.epochs, training.lr)

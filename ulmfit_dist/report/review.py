@@ -23,7 +23,7 @@ from .page import check_report_path, columns_text, shown, write_page
 from .scores import MOST_HELD_OUT, HeldOut, Scorer, advice, is_scores, predict_held_out, score_lines
 from ..resume.history import PLACE, read_metrics
 from ..resume.record import StageRecord, read_record
-from ..storage import PathLike, has_curves, has_manifest, is_run, read_json
+from ..storage import PathLike, folder_size, has_curves, has_manifest, is_run, read_json
 
 # %% ../../nbs/api/report/review.ipynb #c3e9f517
 def _scores(held_out: HeldOut, corpus: Corpus) -> dict[str, Any]:
@@ -168,7 +168,7 @@ def compare_runs(runs: Sequence[PathLike]) -> dict[str, list[dict]]:
             raise UlmfitError(f"{run} is not a run, and only runs are compared. Inspect it alone.")
         stages = [file.parent for file in run.rglob("metrics.jsonl") if has_curves(file.parent)]
         seconds = sum(row["seconds"] for stage in stages for row in read_metrics(stage))
-        size = sum(file.stat().st_size for file in (run / "bundle").rglob("*") if file.is_file())
+        size = folder_size(run / "bundle")
         settings = _settings(run)
         scores = _final_scores(run, settings)
         found.append(dict(path=str(run), scores=scores, seconds=round(seconds, 1), bytes=size, settings=settings))

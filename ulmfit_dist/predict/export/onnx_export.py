@@ -29,7 +29,7 @@ from ..classify import Classifier
 from .runtime import FORMAT_VERSION, ExportedModel
 from .sources import check_exportable, sources_for
 from ..postprocess import Postprocessor
-from ...storage import PathLike, is_json_with, not_ours, read_json, write_manifest, writing
+from ...storage import PathLike, folder_size, is_json_with, not_ours, read_json, write_manifest, writing
 
 # %% ../../../nbs/api/predict/export/onnx_export.ipynb #7411ec83
 def _write_model(bundle: Bundle, file: Path) -> dict[str, object]:
@@ -229,7 +229,7 @@ def export_onnx(
             if int8:
                 result["int8"] = _quantize(first, staging)
             check_script(staging, texts)
-            size = sum(file.stat().st_size for file in staging.rglob("*") if file.is_file())
+            size = folder_size(staging)
             _move_in(staging, folder)
     say(f"Wrote {folder} ({size / 1e6:,.1f} MB), and checked it against the bundle.")
     return {"folder": str(folder), "bytes": size, **result}
