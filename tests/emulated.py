@@ -15,7 +15,6 @@ import torch
 from fastcore.basics import defaults
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 FACTORIES = "arange empty eye full linspace ones rand randint randn tensor as_tensor zeros".split()
@@ -26,6 +25,24 @@ WAITS = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2")
 syncs = Counter()
 gpu = SimpleNamespace(capability=(8, 6), fraction=1.0, fractions=[], moving=False, capture=None, replays=0)
 gpu.events, gpu.in_flight = 0, []
+
+
+def leaves(value):
+    "What nested lists, tuples and dicts hold. It runs for every operator, for which torch's pytree is too slow."
+    if type(value) is dict:
+        value = list(value.values())
+    if not isinstance(value, (list, tuple)):
+        return [value]
+    return [leaf for item in value for leaf in leaves(item)]
+
+
+def map_only(kind, change, value):
+    "`value` with `change` applied to each leaf of the type `kind`."
+    if type(value) in (list, tuple):
+        return type(value)([map_only(kind, change, item) for item in value])
+    if type(value) is dict:
+        return {name: map_only(kind, change, item) for name, item in value.items()}
+    return change(value) if isinstance(value, kind) else value
 
 
 def wait(kind):
@@ -64,7 +81,7 @@ def compute(func, args, kwargs):
 
 class Rules(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        name, tensors = func.__name__.split(".")[0], [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
+        name, tensors = func.__name__.split(".")[0], [t for t in leaves((args, kwargs)) if isinstance(t, Tensor)]
         run = gpu.capture.record if gpu.capture else compute
         there = [t for t in tensors if on_device(t)]
         if not there or gpu.moving or name == "set_":
@@ -81,7 +98,7 @@ class Rules(TorchDispatchMode):
         if here or name in WAITS or name == "index" and any(t.dtype == torch.bool for t in indices):
             wait(name)
         out = run(func, args, kwargs or {})
-        for tensor in tree_leaves(out):
+        for tensor in leaves(out):
             if isinstance(tensor, Tensor):
                 placed(tensor, True)
         return out
@@ -120,33 +137,31 @@ class CUDAGraph:
             written = [given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
             if "batch_norm" in func.__name__:  # Its schema does not admit that it updates the running statistics
                 written += [given.get("running_mean"), given.get("running_var")]
-            for storage in (t.untyped_storage() for t in tree_leaves(written) if isinstance(t, Tensor)):
+            for storage in (t.untyped_storage() for t in leaves(written) if isinstance(t, Tensor)):
                 if id(storage) not in self.own and id(storage) not in self.undo:
                     self.undo[id(storage)] = storage, storage.clone()
-            inputs = tree_map_only(Tensor, lambda t: Address(t) if on_device(t) else t.clone(), (args, kwargs))
+            inputs = map_only(Tensor, lambda t: Address(t) if on_device(t) else t.clone(), (args, kwargs))
             out = compute(func, args, kwargs)
-            used = {id(t.untyped_storage()) for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)}
-            made = [
-                t if isinstance(t, Tensor) and id(t.untyped_storage()) not in used else None for t in tree_leaves(out)
-            ]
+            used = {id(t.untyped_storage()) for t in leaves((args, kwargs)) if isinstance(t, Tensor)}
+            made = [t if isinstance(t, Tensor) and id(t.untyped_storage()) not in used else None for t in leaves(out)]
             self.own |= {id(t.untyped_storage()): t.untyped_storage() for t in made if t is not None}
             if any(t is not None for t in made) or written and torch.Tag.inplace_view not in func.tags:
                 outputs = [None if t is None else Address(t) for t in made]
-                self.calls.append((func, inputs, outputs, torch.is_grad_enabled()))
+                addresses = [leaf for leaf in leaves((inputs, outputs)) if isinstance(leaf, Address)]
+                self.calls.append((func, inputs, outputs, addresses, torch.is_grad_enabled()))
         return out
 
     def replay(self):
         gpu.replays += 1
         with _disable_current_modes(), torch._C.DisableTorchFunction():
-            for func, inputs, outputs, with_grad in self.calls:
+            for func, inputs, outputs, addresses, with_grad in self.calls:
                 with torch.set_grad_enabled(with_grad):  # It decides what an LSTM keeps
-                    found = compute(func, *tree_map_only(Address, Address.tensor, inputs))
-                for output, value in zip(outputs, tree_leaves(found)):
+                    found = compute(func, *map_only(Address, Address.tensor, inputs))
+                for output, value in zip(outputs, leaves(found)):
                     if output is not None:
                         output.tensor().copy_(value)
-                for address in tree_leaves((inputs, outputs)):
-                    if isinstance(address, Address):
-                        address.forget()
+                for address in addresses:
+                    address.forget()
 
 
 @contextmanager
@@ -329,8 +344,8 @@ def _attention(stock):
     "Its C++ makes tensors of its own, where their inputs really are."
 
     def attend(*args, **kwargs):
-        (there,) = {on_device(t) for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)}
-        args, kwargs = tree_map_only(Tensor, lambda t: Move.apply(t, False, False), (args, kwargs))
+        (there,) = {on_device(t) for t in leaves((args, kwargs)) if isinstance(t, Tensor)}
+        args, kwargs = map_only(Tensor, lambda t: Move.apply(t, False, False), (args, kwargs))
         return Move.apply(stock(*args, **kwargs), there, False)
 
     return attend

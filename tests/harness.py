@@ -5,6 +5,7 @@ import io
 import multiprocessing
 import os
 import random
+import runpy
 import shlex
 import socket
 import subprocess
@@ -139,6 +140,15 @@ def python(*arguments, check=True, timeout=300, env=None):
     )
     assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return done
+
+
+def run_script(file):
+    "Run `file` as `python` would, and give what it said on stderr. For a `Job`, whose processes cost no import."
+    sys.argv = [file]
+    sys.path.insert(0, os.getcwd())
+    with redirect_stderr(said := io.StringIO()):
+        runpy.run_path(file, run_name="__main__")
+    return said.getvalue()
 
 
 def cli(line, status=0):

@@ -32,10 +32,10 @@ def release(tmp_path_factory):
     return {"PYTHONPATH": str(folder)}
 
 
-def test_every_name_argument_and_flag_is_still_there(release):
-    (old_flags, old_names), (flags, names) = (
-        json.loads(python("-c", SURFACE, env=env).stdout) for env in (release, None)
-    )
+def test_every_name_argument_and_flag_is_still_there(release, capsys):
+    old_flags, old_names = json.loads(python("-c", SURFACE, env=release).stdout)
+    exec(SURFACE, {})
+    flags, names = json.loads(capsys.readouterr().out)
     assert "register_family" in names.keys() - old_names.keys()
     for command, old in old_flags.items():
         assert set(old) <= set(flags[command]), command

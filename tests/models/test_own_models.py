@@ -36,6 +36,7 @@ from harness import (
     on_ranks,
     python,
     recorded,
+    run_script,
     small_classifier,
     small_lm,
     steps,
@@ -379,11 +380,10 @@ def test_the_gru_family_of_the_docs_needs_no_edit_to_the_package():
     Path("train.py").write_text(script)
     kill = "cbs.append(Callback(before_batch=lambda cb: cb.train_iter == 17 and os.kill(os.getpid(), 9)))\nlearn = "
     Path("killed.py").write_text(script.replace("learn = ", kill))
-    launch = ["-m", "fastai.launch", "--procs", 2]
-    assert python(*launch, "killed.py", check=False).returncode == 128 + signal.SIGKILL
-    assert "Resuming fit 0" in python(*launch, "train.py").stderr
+    assert python("-m", "fastai.launch", "--procs", 2, "killed.py", check=False).returncode == 128 + signal.SIGKILL
+    assert "Resuming fit 0" in on_ranks(2, run_script, "train.py")[0]
     os.rename("run", "resumed")
-    python(*launch, "train.py")
+    on_ranks(2, run_script, "train.py")
     assert Path("run/bundle/model.safetensors").read_bytes() == Path("resumed/bundle/model.safetensors").read_bytes()
     (frame := docstrings()).to_csv("texts.csv", index=False)
     assert "call register_family first" in cli("predict resumed texts.csv", 2)
