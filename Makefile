@@ -2,16 +2,21 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+# The tests start many interpreters, and each would compile what it imports again.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL ?= -c constraints.txt -e '.[dev]'
-FLOORS := $(shell grep -oE '[][a-z_-]+>=[0-9.]+' settings.ini | sed "s/>=/==/; s/.*/'&'/")
+FLOORS := $(shell grep -oE '[][a-z_-]+>=[0-9.][^ ]*' settings.ini | sed "s/>=/==/; s/,[^;]*//; s/.*/'&'/")
 CORE_TESTS := tests/data tests/train/test_parity.py tests/train/test_memory.py tests/train/test_layouts.py \
   tests/models tests/bundle tests/corpus/test_prepare.py tests/test_formats.py
 # Old torch draws other dropout masks and samples, so it cannot repeat the numbers stored in tests/formats.
 CORE_CASES := (not test_classifier_losses or 0-False) and not ends_as_it_would_have and not (an_export_of and muon)
+# Tests run side by side, where the libraries' threads would only wait for each other.
+ONE_THREAD := OMP_NUM_THREADS=1
+PYTEST := $(ONE_THREAD) $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 # Quarto from conda-forge must run activated. Without any Quarto, nbdev would try a download and sudo.
 QUARTO := $(if $(shell command -v quarto),,micromamba run -p $(abspath .quarto-env))
 
-.PHONY: setup constraints demo export lint test test-slow test-cuda test-oldest docs test-docs readme benchmarks quarto
+.PHONY: setup constraints demo export lint test test-quick test-full test-notebooks test-slow test-cuda test-oldest docs test-docs readme benchmarks quarto
 
 setup: $(VENV)/installed
 
@@ -44,10 +49,19 @@ lint: setup
 	  && diff -r -x __pycache__ $$copy/ulmfit_dist ulmfit_dist && rm -r $$copy \
 	  || { echo "ulmfit_dist/ is not what the notebooks export. Run: make export"; exit 1; }
 
-test: lint
-	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 1 --skip-file-re '^([_.]|lora|0[0-9]_|evaluating|serving)'  # test-docs runs the manual's
-	OMP_NUM_THREADS=1 $(BIN)/nbdev-test nbs/api/models/lora.ipynb  # Apart: peft imports bitsandbytes, which stops notebook_launcher
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m 'not slow and not site'
+test: setup
+	$(MAKE) --no-print-directory -j2 lint test-quick
+
+test-quick: setup
+	$(PYTEST) -m 'not (full or slow or site)'
+
+test-full: test-notebooks
+	$(PYTEST) -m 'full and not (slow or site)'
+
+# One worker, which imports once. test-docs runs the pages that are skipped here.
+test-notebooks: setup
+	$(ONE_THREAD) $(BIN)/nbdev-test --n-workers 1 --skip-file-re '^([_.]|lora|0[0-9]_|evaluating|serving|own_models)'
+	$(ONE_THREAD) $(BIN)/nbdev-test nbs/api/models/lora.ipynb  # Apart: peft imports bitsandbytes, which stops notebook_launcher
 
 test-slow: docs
 	$(BIN)/pytest -m slow
@@ -55,19 +69,26 @@ test-slow: docs
 test-cuda: setup
 	$(BIN)/pytest -m cuda
 
-test-oldest:
+# The tests import a small part of these, so compiling the rest would be wasted.
+.venv-oldest/floors: settings.ini
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python -m pip install -q --no-compile $(FLOORS)
+	touch $@
+
+test-oldest: .venv-oldest/floors
 	$(MAKE) setup VENV=.venv-oldest INSTALL="$(FLOORS) -e '.[test]'"
-	.venv-oldest/bin/pytest -q --disable-warnings $(CORE_TESTS) -m 'not slow and not realdata' -k '$(CORE_CASES)'
+	$(ONE_THREAD) .venv-oldest/bin/pytest -q --disable-warnings $(CORE_TESTS) -m 'not slow and not realdata' -k '$(CORE_CASES)'
 
 quarto:
 	@command -v quarto >/dev/null || test -x .quarto-env/bin/quarto || micromamba create -y -q -p $(abspath .quarto-env) -c conda-forge quarto \
 	  || { echo "The docs need Quarto. Install it, or micromamba, which fetches it."; exit 1; }
 
+# With more workers Quarto reads the whole project again for each page, which doubles the work.
 docs: setup quarto
-	$(QUARTO) $(BIN)/nbdev-docs
+	$(QUARTO) $(BIN)/nbdev-docs --n-workers 1
 
 test-docs: docs
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m 'site and not slow' tests/site
+	$(PYTEST) -m 'site and not slow' tests/site
 
 readme: setup quarto
 	for page in benchmarks index; do $(BIN)/nbdev-test --save nbs/$$page.ipynb || exit; done

@@ -19,6 +19,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import cloudpickle
+import pytest
 import torch
 from fastai.callback.core import Callback
 from fastcore.basics import defaults
@@ -37,6 +38,11 @@ _server.set_forkserver_preload(
     + [f"transformers.models.{name}.modeling_{name}" for name in ("auto", "bert", "gpt2", "roberta")]
     + ["transformers.models.auto.tokenization_auto"]
 )
+
+
+def in_full(*cases):
+    "The cases of a parametrized test that `make test` leaves to `make test-full`."
+    return [pytest.param(*case if isinstance(case, tuple) else [case], marks=pytest.mark.full) for case in cases]
 
 
 def free_port():

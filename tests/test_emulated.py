@@ -16,6 +16,8 @@ from harness import SMALL, cli, flat, gap, on_the_device, recorded, small_lm, st
 from ulmfit_dist.all import EncoderHandoff, Muon, Resumable, SampledSoftmax, generate, lm_dls, lm_learner, predict_texts
 from ulmfit_dist.cli import main
 
+pytestmark = pytest.mark.full
+
 
 def test_it_refuses_what_cuda_would_and_counts_waits():
     def work():

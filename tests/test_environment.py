@@ -70,6 +70,7 @@ def test_gpus_are_numbered_as_by_nvidia_smi(variables, visible, asked, chosen):
         environment.choose_gpus("9", 2)
 
 
+@pytest.mark.full
 def test_a_card_that_is_counted_but_unusable_says_what_to_install(corpus, cards, monkeypatch, variables):
     def too_old(device):
         raise RuntimeError("The NVIDIA driver on your system is too old (found version 11040).")
@@ -91,6 +92,7 @@ def test_loaders_built_before_the_launch_follow_the_rank(corpus, cards, monkeypa
     assert set(moves) == {torch.device("cuda", 1)}
 
 
+@pytest.mark.full
 def test_preparing_leaves_cuda_to_the_children():
     script = """if True:
         import os, torch
@@ -113,6 +115,7 @@ def test_windows_uses_one_process_and_says_why(corpus, monkeypatch, capsys):
     assert launch.main(["--procs", "2", "job.py"]) == 7 and capsys.readouterr().err.count("Windows has no NCCL") == 2
 
 
+@pytest.mark.full
 def test_macos_spawns_names_the_main_guard_and_mentions_mps(corpus):
     weather(40000)
     Path("unguarded.py").write_text(

@@ -11,6 +11,8 @@ from harness import ROOT, python
 
 from ulmfit_dist.all import BlockDataset, Corpus, docstrings
 
+pytestmark = pytest.mark.full
+
 
 def example(name, *arguments, procs=2, timeout=1500):
     launcher = ["-m", "fastai.launch", "--procs", procs] if procs else []

@@ -7,6 +7,8 @@ import subprocess
 import pytest
 from harness import ROOT, python
 
+pytestmark = pytest.mark.full
+
 RELEASE = "ebd733f"
 SURFACE = """
 import inspect, json, ulmfit_dist.all as public, ulmfit_dist.cli as cli

@@ -8,6 +8,7 @@ jobs:
       matrix:
         include:
           - {python: "3.12", target: test}
+          - {python: "3.12", target: test-full}
           - {python: "3.10", target: test-oldest}
     steps:
       - uses: actions/checkout@v4

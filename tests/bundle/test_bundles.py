@@ -43,6 +43,7 @@ def outputs(encoder, ids):
     return encoder(torch.as_tensor(ids).long()[None]).detach()
 
 
+@pytest.mark.full
 def test_a_classifier_from_a_bundle_alone_has_the_encoder(corpus):
     lm = small_lm(corpus, cbs=EncoderHandoff("bundle"))
     steps(lm, 10)
@@ -175,6 +176,7 @@ def test_importing_whole_models_and_encoders(monkeypatch):
     assert_imported(stock, "bundle")
 
 
+@pytest.mark.full
 def test_importing_old_1150_wide_weights():
     write_stock(stock := stock_lm(1150), "old")
     state = torch.load("old/lstm.pth")
@@ -185,6 +187,7 @@ def test_importing_old_1150_wide_weights():
     assert assert_imported(stock, "old").model[0].n_hid == 1150
 
 
+@pytest.mark.full
 def test_importing_folders_with_both_directions_and_sentencepiece():
     tok = SentencePieceTokenizer(vocab_sz=300, cache_dir="model/spm")
     learners = {"fwd": stock_lm(tok_tfm=tok)}
@@ -218,6 +221,7 @@ Path("found.json").write_text(json.dumps(found))
 """
 
 
+@pytest.mark.full
 def test_exports_open_where_only_fastai_is(corpus):
     pieces = prepare_corpus(FRAME, "pieces", tok="sentencepiece", max_vocab=300, workers=1)
     expected = {}
@@ -233,6 +237,7 @@ def test_exports_open_where_only_fastai_is(corpus):
         assert label == our_label and gap(probabilities, ours) < 1e-6 and rows == [row] * 3 and text
 
 
+@pytest.mark.full
 @pytest.mark.filterwarnings("ignore:load_learner")
 @pytest.mark.parametrize("kind, y_range", [("single", None), ("single", (-4, 4)), ("multi", None)])
 def test_an_export_predicts_as_its_calibrated_bundle_does(kind, y_range):

@@ -83,6 +83,7 @@ def against(hub, script):
     python("-c", head + script, env=env | dict(HF_TOKEN="stand-in", HF_HUB_DISABLE_XET="1", HF_HUB_OFFLINE="0"))
 
 
+@pytest.mark.full
 def test_a_pushed_bundle_starts_a_classifier_and_errors_are_in_words(hub, corpus):
     bundle_from(small_lm(corpus)).save("bundle")
     script = f"""
@@ -102,6 +103,7 @@ def test_a_pushed_bundle_starts_a_classifier_and_errors_are_in_words(hub, corpus
     assert b"library_name: ulmfit_dist" in hub.files["README.md"] and "tokenizer/vocab.json" in hub.files
 
 
+@pytest.mark.full
 def test_a_push_leaves_the_new_bundle_and_what_the_user_wrote(hub, corpus):
     odd = prepare_corpus([("Good", "<script>a|b"), ("Bad", "[x](http://y)\n# z")], "odd", valid_pct=0, workers=1)
     bundle_from(small_classifier(corpus)).save("both")
@@ -124,6 +126,7 @@ def test_a_push_leaves_the_new_bundle_and_what_the_user_wrote(hub, corpus):
     assert theirs.items() <= hub.files.items() and "backward/bundle.json" in hub.files
 
 
+@pytest.mark.full
 def test_pickled_weights_from_the_hub_are_refused_on_an_old_torch(hub):
     hub.files |= {"lstm.pth": b"anything", "itos.pkl": b"anything"}
     script = """

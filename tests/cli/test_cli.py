@@ -30,6 +30,7 @@ def run(capsys):
     return command
 
 
+@pytest.mark.full
 def test_from_text_to_predictions(run):
     run("prepare texts.csv text --tok sentencepiece --max-vocab 500 --workers 1")
     done = python(
@@ -80,6 +81,7 @@ def test_a_mistake_gets_one_message(run, line, message):
     assert message in run(line, 2).splitlines()[-1]
 
 
+@pytest.mark.full
 def test_on_two_processes_a_mistake_is_said_once_and_raised_on_both(corpus):
     done = python("-m", "ulmfit_dist.cli", "lm", corpus.path, "run", "--procs", 2, "--bs", 10**6, check=False)
     assert done.returncode == 2 and re.fullmatch(r".* too few for batches .*\n", done.stderr)
@@ -87,6 +89,7 @@ def test_on_two_processes_a_mistake_is_said_once_and_raised_on_both(corpus):
     assert all(isinstance(error, UlmfitError) and "no column 'Review'" in str(error) for error in errors)
 
 
+@pytest.mark.full
 def test_the_whole_recipe_in_both_directions_resumes(run):
     docstrings(["xml", "json"], 80).text.to_csv("general.csv", index=False)
     Path("more.txt").write_text("\n".join(docstrings(["unittest"], 50).text), encoding="utf-8")
@@ -105,6 +108,7 @@ def test_the_whole_recipe_in_both_directions_resumes(run):
     assert Path("run/finetune/bundle/model.safetensors").stat().st_mtime_ns == stamp
 
 
+@pytest.mark.full
 def test_self_training_guesses_only_for_unlabelled_text():
     frame = docstrings().sample(frac=1, random_state=0)
     options = dict(unlabelled=list(frame.text[45:]), valid=frame[45:105], size="tiny", lm_epochs=2, epochs=3, workers=1)
@@ -115,11 +119,13 @@ def test_self_training_guesses_only_for_unlabelled_text():
     assert len(read_metrics("run/round0")) == 3 and fit_ulmfit(frame[:45], "run", self_training=1, **options) == result
 
 
+@pytest.mark.full
 def test_doctor(run):
     found = json.loads(run("doctor --size small --vocab 30000 --json"))
     assert found["all_reduce"].startswith("works") and list(found["memory_by_micro_bs"]) == ["1", "8", "64"]
 
 
+@pytest.mark.full
 def test_text_that_the_terminal_cannot_encode_is_escaped():
     prepare_corpus([("Ein Satz.", "grün"), ("Noch einer.", "groß")], "한국어", valid_pct=0, workers=1)
     done = python("-m", "ulmfit_dist.cli", "inspect", "한국어", env={"PYTHONIOENCODING": "ascii"})

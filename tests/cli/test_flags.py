@@ -71,6 +71,7 @@ def check(command, flag, value):
         assert math.isfinite(json.loads(printed.getvalue())["train_loss"]), (flag, value)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("command", LINES)
 def test_awkward_values(command):
     own = [flag for name, flag in FLAGS if name == command]
@@ -80,6 +81,7 @@ def test_awkward_values(command):
             check(command, flag, value)
 
 
+@pytest.mark.full
 @settings(max_examples=120, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(st.sampled_from(FLAGS), st.integers(-2, 3) | st.integers() | st.floats() | st.text("ab1,.-{}:/%é ", max_size=4))
 def test_any_value(pair, value):

@@ -9,6 +9,8 @@ from harness import ROOT, on_the_device, python
 
 from ulmfit_dist.cli import selftest as trials
 
+pytestmark = pytest.mark.full
+
 
 def test_it_holds_on_a_cpu_and_names_what_it_skipped():
     done = python("-m", "ulmfit_dist.cli", "doctor", "--selftest", "--json", timeout=580)

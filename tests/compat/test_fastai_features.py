@@ -27,6 +27,8 @@ from harness import SMALL, Job, flat, gap, on_ranks, python, rank, small_classif
 from ulmfit_dist.all import ChunkedLoss, Corpus, UlmfitError
 from ulmfit_dist.distributed.context import StepContext
 
+pytestmark = pytest.mark.full
+
 kinds = pytest.mark.parametrize("kind", SMALL)
 
 

@@ -20,6 +20,8 @@ from harness import MICRO, Job, flat, gap, on_ranks, rank, recorded, steps
 
 from ulmfit_dist.all import EncoderHandoff, Resumable, UlmfitError, docstrings, predict_texts
 
+pytestmark = pytest.mark.full
+
 FRAME = docstrings(per_library=40)
 
 

@@ -81,6 +81,7 @@ def assert_same(texts, lang, stock_tokens):
         assert ours == stock, repr(text)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("lang, count", [("en", 8000), ("sv", 1500), ("de", 1500), ("ru", 1500), ("es", 1000)])
 def test_odd_text_gives_fastais_tokens(lang, count, stock_tokens):
     assert_same(odd_texts(lang, count, seed=0), lang, stock_tokens)
@@ -113,6 +114,7 @@ def test_the_memory_of_words_is_bounded(monkeypatch, texts, stock_tokens):
     assert "w3 " in known and "w2 " not in known
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("unit", ["!?", ":;", "AB", "(\"'", "今天天气很好。", "a b "])
 def test_long_runs_lose_nothing(unit):
     text = unit * (60_000 // len(unit)) + "z"
@@ -145,6 +147,7 @@ def test_languages_that_stock_fastai_cannot_cut(lang, text, tokens):
     assert our_tokens([text], lang) == [["xxbos", *tokens.split()]]
 
 
+@pytest.mark.full
 @pytest.mark.realdata
 @pytest.mark.parametrize(
     "name, lang",

@@ -183,6 +183,7 @@ def test_a_dump_in_parts_gives_its_articles():
     assert [text for text, _ in read("ru")] == [None, "Пруд\n\nПруд — водоём.", "Река\n\nСтало"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("tok", ["spacy", "sentencepiece"])
 def test_workers_do_not_change_a_dumps_corpus(tok, texts, small_shards, monkeypatch):
     monkeypatch.setattr("ulmfit_dist.corpus.files.BLOCK", 20_000)
@@ -192,6 +193,7 @@ def test_workers_do_not_change_a_dumps_corpus(tok, texts, small_shards, monkeypa
     assert prepare_corpus("wiki.xml.bz2", "c", tok=tok, workers=2).fingerprint == plain.fingerprint
 
 
+@pytest.mark.full
 @pytest.mark.realdata
 @pytest.mark.parametrize("name, count", [("pages-articles1.xml-p10p30302", 106), ("tables.xml", 5)])
 def test_real_dumps_give_prose(data, name, count):

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import zstandard
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the caps are Linux's")
+pytestmark = [pytest.mark.full, pytest.mark.skipif(sys.platform != "linux", reason="the caps are Linux's")]
 
 CAPPED = """
 import resource, sys

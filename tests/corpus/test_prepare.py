@@ -39,6 +39,7 @@ def test_vocabulary_ids_and_counts_are_fastais(texts, tmp_path, small_shards, st
     assert (corpus.train.take(positions) == np.concatenate(corpus.train[:])[positions]).all()
 
 
+@pytest.mark.full
 def test_counts_are_exact_when_they_spill_twice_over(tmp_path):
     parts = [Counter(f"w{n}" for n in np.random.default_rng(seed).zipf(1.1, 2000)) for seed in range(10)]
     tables = (vocab.count_table(list(p), vocab.hash_tokens(list(p)), list(p.values())) for p in parts)
@@ -159,6 +160,7 @@ def drop_vowels(text):
     return text.replace("a", "").replace("e", "")
 
 
+@pytest.mark.full
 def test_custom_rules_and_tokenizers_go_through_fastai(texts, tmp_path, small_shards, monkeypatch):
     texts, special = texts[:200], SpacyTokenizer(special_toks=["a.b"])
     cases = [(SpacyTokenizer(), [drop_vowels]), (BaseTokenizer("a"), None), (BaseTokenizer("e"), None), (special, None)]
@@ -176,6 +178,7 @@ def test_custom_rules_and_tokenizers_go_through_fastai(texts, tmp_path, small_sh
     assert pickle.loads(pickled).rules == [drop_vowels]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("tok", ["spacy", "sentencepiece", "bpe"])
 def test_a_tokenizer_outlives_its_corpus(tok, texts, tmp_path, small_shards):
     folder = tmp_path / "a folder with spaces"
@@ -195,6 +198,7 @@ def test_a_tokenizer_outlives_its_corpus(tok, texts, tmp_path, small_shards):
     assert (cut_alike.vocab == corpus.vocab) == (tok != "spacy")
 
 
+@pytest.mark.full
 def test_sentencepiece_agrees_with_stock_fastai_both_ways(texts, tmp_path):
     texts = [*texts[:300], "WOW!!!! No no no <unk>"]
     ours = prepare_corpus(texts, tmp_path / "ours", tok="sentencepiece").tokenizer
@@ -250,6 +254,7 @@ def test_hugging_face_is_optional(tmp_path, monkeypatch):
         prepare_corpus(["a"], tmp_path, tok="hf:gpt2")
 
 
+@pytest.mark.full
 @pytest.mark.hub
 def test_a_tokenizer_from_the_hub(texts, tmp_path):
     try:

@@ -145,6 +145,7 @@ def test_bad_files_are_refused_with_the_cause(name, content, options, message, t
         read(tmp_path, name, content, **options)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "encoding, text", [("cp1252", "café “x”"), ("cp1251", "привет"), ("cp949", "한국어"), ("utf-8", "한국어")]
 )

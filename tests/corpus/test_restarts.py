@@ -19,7 +19,7 @@ from ulmfit_dist.corpus.tokenizers.kinds import WordTokenizer
 from ulmfit_dist.errors import UlmfitError
 
 FORK = multiprocessing.get_context("fork")
-pytestmark = pytest.mark.usefixtures("small_shards")
+pytestmark = [pytest.mark.full, pytest.mark.usefixtures("small_shards")]
 
 
 def contents(folder):

@@ -17,6 +17,7 @@ def numbered(lengths, backwards=False):
     return Texts(InMemory(np.split(np.arange(sum(lengths)) + 2, np.cumsum(lengths)[:-1])), backwards=backwards)
 
 
+@pytest.mark.full
 @seeded
 @given(documents, st.integers(1, 20), st.integers(1, 12), st.integers(1, 8), st.booleans(), st.integers(0, 3))
 def test_every_token_is_a_target_once_and_rows_continue(lengths, bs, seq_len, world_size, backwards, epoch):

@@ -19,6 +19,8 @@ from harness import CPU, ROOT, Job, free_port, gap, python, rank, small_lm, step
 from ulmfit_dist.distributed import watchdog
 from ulmfit_dist.distributed.group import join_group, on_main
 
+pytestmark = pytest.mark.full
+
 TRAIN = ROOT / "tests" / "scripts" / "train.py"
 LAUNCH = ["-m", "fastai.launch", "--procs", 2]
 

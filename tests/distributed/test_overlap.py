@@ -9,6 +9,8 @@ from ulmfit_dist.all import SampledSoftmax, clas_dls, clas_learner, docstrings, 
 from ulmfit_dist.distributed import reducer as exchange
 from ulmfit_dist.models import lstm_layers
 
+pytestmark = pytest.mark.full
+
 
 def spied():
     "Each all-reduce's size and type, and whether a backward pass was going on. Buckets are small from now on."

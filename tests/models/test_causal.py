@@ -7,6 +7,8 @@ from harness import flat, gap, on_ranks, python, recorded, steps
 
 from ulmfit_dist.all import EncoderHandoff, Resumable, SampledSoftmax, UlmfitError, generate, lm_dls, lm_learner
 
+pytestmark = pytest.mark.full
+
 NO_DROPOUT = dict(attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
 
 

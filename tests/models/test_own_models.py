@@ -60,6 +60,8 @@ from ulmfit_dist.all import (
     prepare_corpus,
 )
 
+pytestmark = pytest.mark.full
+
 
 class SameHead(PoolingLinearClassifier):
     def forward(self, pair):

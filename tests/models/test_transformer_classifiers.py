@@ -28,6 +28,8 @@ from ulmfit_dist.all import (
 )
 from ulmfit_dist.train.runner import runner_of
 
+pytestmark = pytest.mark.full
+
 FRAME = docstrings(per_library=40)
 NO_DROPOUT = dict(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
 TEXTS = ["Close it.", "Write the record to the stream, and flush it. " * 9]

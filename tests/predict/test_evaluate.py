@@ -13,6 +13,8 @@ from sklearn.preprocessing import MultiLabelBinarizer
 
 from ulmfit_dist.all import Predictor, bundle_from, docstrings, evaluate_bundle, load_bundle, prepare_corpus
 
+pytestmark = pytest.mark.full
+
 
 def by_sklearn(kind, truth, lines):
     guesses = [line["label"] for line in lines]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import ROOT, cli, contents, small_classifier, small_lm, steps
+from harness import ROOT, cli, contents, in_full, small_classifier, small_lm, steps
 
 from ulmfit_dist.all import Predictor, UlmfitError, bundle_from, docstrings, export_onnx, prepare_corpus
 from ulmfit_dist.predict.export.runtime import ExportedModel
@@ -59,12 +59,13 @@ def lstm_with(tok, max_len=40):
     return bundle_from(learn)
 
 
-@pytest.mark.parametrize("tok, max_len", [("spacy", 40), ("sentencepiece", 40), ("bpe", None)])
+@pytest.mark.parametrize("tok, max_len", [("spacy", 40), *in_full(("sentencepiece", 40), ("bpe", None))])
 def test_each_tokenizer_with_a_window_and_without(tok, max_len):
     export_onnx(bundle := lstm_with(tok, max_len), "out")
     assert_as_bundle(bundle)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind, options", [("single", {"bidirectional": True}), ("multi", {}), ("regression", {})])
 def test_each_kind_of_label_and_both_directions(trained, kind, options):
     cli(f"export {trained(kind, **options)} out")
@@ -72,6 +73,7 @@ def test_each_kind_of_label_and_both_directions(trained, kind, options):
     assert_as_bundle(trained(kind, **options))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["bert", "roberta", "sentence", "gpt2"])
 def test_transformers(trained, models, name):
     export_onnx(run := trained(start_from=models[name]), "out")
@@ -87,6 +89,7 @@ def test_a_first_release_bundle():
     assert_as_bundle(bundle)
 
 
+@pytest.mark.full
 def test_int8_is_smaller_and_ignores_the_batch(trained):
     cost = export_onnx(trained(), "small", int8=True)["int8"]
     export_onnx(trained(), "out")
@@ -97,6 +100,7 @@ def test_int8_is_smaller_and_ignores_the_batch(trained):
     assert np.allclose(model.outputs(documents)[0], model.outputs(documents[:1]), atol=1e-6)
 
 
+@pytest.mark.full
 def test_only_its_own_files_are_replaced(trained):
     Path("out").mkdir()
     Path("out/requirements.txt").write_text("flask")
@@ -108,6 +112,7 @@ def test_only_its_own_files_are_replaced(trained):
     assert Path("out/mine.txt").exists() and not Path("out/backward.onnx").exists()
 
 
+@pytest.mark.full
 def test_a_wrong_graph_is_not_written(trained, monkeypatch):
     monkeypatch.setattr("ulmfit_dist.predict.export.graphs._gates", lambda weights: weights)
     with pytest.raises(UlmfitError, match="differ from the bundle's"):

@@ -10,6 +10,8 @@ from harness import cli, contents
 from ulmfit_dist.all import Predictor, UlmfitError, evaluate_bundle, fit_ulmfit
 from ulmfit_dist.resume.history import read_metrics
 
+pytestmark = pytest.mark.full
+
 READING = dict(text_col="body", label_col="single", valid_pct=0.2, bs=32, workers=1)
 
 

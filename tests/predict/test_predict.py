@@ -18,6 +18,8 @@ from ulmfit_dist.errors import UlmfitError
 from ulmfit_dist.predict.classify import without, words_in
 from ulmfit_dist.predict.postprocess import Postprocessor
 
+pytestmark = pytest.mark.full
+
 KEPT = ["007", "=1+1", "-3.5", "@home", "", 'a "b", c']
 
 

@@ -6,7 +6,10 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import pytest
 from harness import python
+
+pytestmark = pytest.mark.full
 
 SCRIPT = """
 import shutil

@@ -17,6 +17,8 @@ from ulmfit_dist.recipe import teacher
 from ulmfit_dist.recipe.corpora import hash_of
 from ulmfit_dist.report.review import review_run
 
+pytestmark = pytest.mark.full
+
 WORDS = [f"{a}{b}{c}" for a in "bdfgklmn" for b in "aéö" for c in "lmnrs"]
 SPELLINGS = [
     str.upper,

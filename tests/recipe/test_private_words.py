@@ -44,6 +44,7 @@ def test_general_text_is_screened_too():
         fit_ulmfit(weather(24), "book", pretrain=[" ".join(texts)], **QUICK)
 
 
+@pytest.mark.full
 def test_a_student_has_its_teachers_words_and_learns_signs_that_it_lacks(models):
     rng = random.Random(0)
     rows = [(f"{text} {face}", face) for text, _ in with_secrets() for face in [rng.choice("😀😡")]]

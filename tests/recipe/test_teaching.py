@@ -36,6 +36,7 @@ def notes(run, mark):
     return torch.stack([rows[key] for key in sorted(rows)])
 
 
+@pytest.mark.full
 def test_a_taught_run_is_the_same_after_kills_and_close_on_two_processes(models):
     def until(file):
         from fastai.learner import Learner
@@ -83,6 +84,7 @@ def test_with_no_flags_all_labels_train_and_folds_give_the_score(auto, models, c
     assert "temperature" in load_bundle("run").head and "temperature" not in load_bundle("unscored").head
 
 
+@pytest.mark.full
 def test_a_validation_document_trains_neither_model_and_columns_may_differ(auto):
     valid = [(f"{text} secret", label) for text, label in weather(90, seed=2)]
     more = [{"body": text} for text, _ in weather(20, seed=3) + valid]
@@ -95,6 +97,7 @@ def test_a_validation_document_trains_neither_model_and_columns_may_differ(auto)
     assert "--unlabelled-col" in cli("fit t.csv other --text-col text --unlabelled u.csv --teacher none --workers 0", 2)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", ["multi", "regression"])
 def test_other_kinds_of_label_are_taught(auto, kind):
     rows = [(text, [label, "all"] if kind == "multi" else 2.0 * (label == "up") - 0.5) for text, label in weather(40)]
@@ -109,6 +112,7 @@ def weather_like(rows):
     return [(f"{text} {word}", label) for text, label in rows for word in ("day day", "the the")]
 
 
+@pytest.mark.full
 def test_other_teachers_and_one_that_cannot_be_had(models):
     weather(20, seed=1), weather(20, name="few.csv")
     line = TAUGHT + " --lm-epochs 1 --valid-pct 0.2"
@@ -125,6 +129,7 @@ def test_without_its_teacher_fit_stops_before_any_work():
     assert "teacher" not in json.loads(cli(f"{line} --teacher none"))
 
 
+@pytest.mark.full
 def test_a_run_keeps_its_teachers_revision(models):
     repository = Path("cache/models--sentence-transformers--all-MiniLM-L6-v2")
     shutil.copytree(models["sentence"][3:], repository / "snapshots" / ("a" * 40))
@@ -141,6 +146,7 @@ def test_a_run_keeps_its_teachers_revision(models):
     assert done.returncode == 2 and f"--revision {'a' * 40}" in done.stderr
 
 
+@pytest.mark.full
 def test_balance_finds_the_rare_class(capsys):
     rng = np.random.default_rng(0)
     rows = [("plain day", "common")] * 300 + [
@@ -157,6 +163,7 @@ def test_balance_finds_the_rare_class(capsys):
     assert "--balance" in cli("fit n.csv n --balance --teacher none --workers 0", 2)
 
 
+@pytest.mark.full
 def test_text_without_spaces_gets_subwords():
     words = {"up": ["晴天", "温暖", "明亮"], "down": ["大雾", "寒冷", "潮湿"]}
     rng = np.random.default_rng(0)

@@ -12,6 +12,8 @@ from harness import Job, cli, gap, on_ranks, wait_until
 from ulmfit_dist.all import docstrings, load_bundle
 from ulmfit_dist.resume.history import read_metrics
 
+pytestmark = pytest.mark.full
+
 
 def fit(run, flags=""):
     import spacy  # noqa: F401  # So that the kills fall in the work, not in the imports

@@ -16,6 +16,8 @@ from ulmfit_dist.resume.checkpoint import Checkpoints
 from ulmfit_dist.resume.history import read_metrics
 from ulmfit_dist.tensors import load_weights
 
+pytestmark = pytest.mark.full
+
 
 def train(corpus, kind, *cbs):
     learn = SMALL[kind](corpus, bs=64, cbs=list(cbs))

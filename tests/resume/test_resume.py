@@ -17,6 +17,8 @@ from ulmfit_dist.errors import DamagedError, DivergedError, MismatchError
 from ulmfit_dist.resume.checkpoint import Checkpoints
 from ulmfit_dist.resume.history import read_metrics
 
+pytestmark = pytest.mark.full
+
 
 def script(corpus, run):
     "A language model in two fits and a classifier in two, as a user would write them."

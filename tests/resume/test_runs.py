@@ -42,6 +42,8 @@ from ulmfit_dist.all import (
 )
 from ulmfit_dist.options.groups import Training
 
+pytestmark = pytest.mark.full
+
 FIT = "--teacher none --valid-pct 0.1 --size tiny --lm-epochs 1 --epochs 3 --workers 1"
 
 

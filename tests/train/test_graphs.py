@@ -18,6 +18,8 @@ from ulmfit_dist.distributed.watchdog import this_watch
 from ulmfit_dist.models import keyed, lstm_layers
 from ulmfit_dist.train.runner import runner_of
 
+pytestmark = pytest.mark.full
+
 
 @pytest.fixture(scope="module")
 def short(tmp_path_factory):

@@ -11,7 +11,7 @@ from torch import nn
 from ulmfit_dist.distributed.context import StepContext
 from ulmfit_dist.train.loss import Decoder, token_shares
 
-pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
+pytestmark = [pytest.mark.full, pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")]
 
 
 class HalfOnTheCpu(StepContext):

@@ -17,6 +17,7 @@ def train_lm(corpus, micro_bs, fast):
     return steps(learn, 20, 3e-2), flat(learn)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("fast", [False, True])
 def test_language_model_losses_with_dropout(corpus, fast):
     expected, trained = train_lm(corpus, None, fast)
@@ -39,6 +40,7 @@ def train_classifier(corpus, micro_bs, frozen, double, bs=13):
     return steps(learn, 20, 1e-2 if double else 1e-3), flat(learn)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("double", [True, False])
 @pytest.mark.parametrize("frozen", [-1, -2, 0])
 def test_classifier_losses_with_dropout(corpus, frozen, double):
@@ -58,6 +60,7 @@ def test_a_rank_without_rows(corpus):
     assert gap(on_ranks(3, both)[0], both()) < 1e-5
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", ["single", "multi", "regression"])
 def test_each_kind_of_target_with_a_last_batch_of_one(kind):
     frame = docstrings(per_library=14)
@@ -80,6 +83,7 @@ def test_each_kind_of_target_with_a_last_batch_of_one(kind):
     )
 
 
+@pytest.mark.full
 def test_validation_counts_every_item_once(corpus):
     def work(micro_bs):
         lm = small_lm(corpus, micro_bs=micro_bs, metrics=[accuracy, Perplexity(), top_k_accuracy])

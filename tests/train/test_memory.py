@@ -41,6 +41,7 @@ def inject(where, calls):
     return raised
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", SMALL)
 @pytest.mark.parametrize("where", ["forward", "backward"])
 def test_running_out_of_memory_on_one_rank_changes_nothing(corpus, kind, where):
@@ -119,6 +120,7 @@ def test_a_budget_on_a_cpu_shrinks_the_cache_of_kernels(corpus):
     assert [on_ranks(1, work, budget)[0] for budget in (None, "20GB")] == [None, "16"]
 
 
+@pytest.mark.full
 def test_the_peak_leaves_out_the_parents():
     code = """if True:
         import subprocess, sys

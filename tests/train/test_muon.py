@@ -16,6 +16,7 @@ def test_the_direction_is_torchs(shape):
     assert torch.cosine_similarity(-weight.flatten(), orthogonalised(weight.grad).flatten(), dim=0) > 0.999
 
 
+@pytest.mark.full
 def test_layouts_agree(corpus):
     def train(micro_bs):
         return steps(small_lm(corpus, micro_bs=micro_bs, cbs=[Muon(), GradientClip(0.3)]), 20, 3e-2)

@@ -66,6 +66,7 @@ def test_language_model_with_ar_and_tar(lm, micro_bs):
     assert gap(flat(stock), flat(both(*lm, [ChunkedLoss()], alpha=0, beta=0, wd=0.1)[1])) > 1e-3
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "loss",
     [

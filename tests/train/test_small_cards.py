@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from fastai.text.all import SGD, Callback
-from harness import Job, cli, flat, gap, on_ranks, python, recorded, small_lm, steps, weather
+from harness import Job, cli, flat, gap, in_full, on_ranks, python, recorded, small_lm, steps, weather
 from safetensors.torch import load_file
 
 from ulmfit_dist.all import (
@@ -32,6 +32,7 @@ def state_bytes(learn):
     return sum(value.nbytes for state in states for value in state.values() if isinstance(value, torch.Tensor))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("bits", [32, 8])
 def test_shared_out_state_is_smaller_and_gives_the_same_bits(corpus, bits):
     def work():
@@ -57,6 +58,7 @@ def test_shared_out_state_is_smaller_and_gives_the_same_bits(corpus, bits):
         assert whole[0] == pytest.approx(n_weights * (8 if bits == 32 else 2.2), rel=0.1)
 
 
+@pytest.mark.full
 def test_eight_bits_train_like_thirty_two():
     corpus = prepare_corpus(docstrings().text, "text", valid_pct=0.15, workers=1)
     start = flat(small_lm(corpus))
@@ -67,7 +69,7 @@ def test_eight_bits_train_like_thirty_two():
         steps(small_lm(corpus, optimizer_bits=8, opt_func=SGD), 1)
 
 
-@pytest.mark.parametrize("name", ["shared out", "8 bits", "bf16", "lora"])
+@pytest.mark.parametrize("name", ["shared out", *in_full("8 bits", "bf16", "lora")])
 def test_a_killed_run_resumes_to_the_same_weights_and_on_other_processes(corpus, bpe_corpus, tiny_gpt2, name):
     options = {"8 bits": dict(optimizer_bits=8), "bf16": dict(reduce_precision="bf16")}.get(name, {})
 
@@ -118,6 +120,7 @@ def test_lora_trains_and_saves_only_adapters(bpe_corpus, tiny_gpt2, recomputes, 
     assert Path("b/model.safetensors").exists() != recomputes
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["bert", "sentence", "gpt2"])
 def test_a_lora_classifier_keeps_its_head(models, name):
     corpus = prepare_corpus(docstrings(per_library=20), "c", tok=models[name], workers=0)
@@ -128,6 +131,7 @@ def test_a_lora_classifier_keeps_its_head(models, name):
     assert gap(found, learn.get_preds(dl=learn.dls.test_dl(texts))[0].amax(1)) < 1e-5
 
 
+@pytest.mark.full
 def test_the_commands(models):
     weather()
     line = (
@@ -138,6 +142,7 @@ def test_the_commands(models):
     assert "--lora" in cli("fit t.csv lstm --lora 4", 2) and not Path("lstm").exists()
 
 
+@pytest.mark.full
 def test_bitsandbytes_fetches_no_code():
     Path("kernels.py").write_text("open('asked', 'w')")
     script = "import os, ulmfit_dist.tensors as t; t.bitsandbytes(); assert not os.path.exists('asked'); import kernels"
