@@ -16,6 +16,7 @@ from types import ModuleType
 _MOVED = {
     "ulmfit_dist.bundle.causal": "ulmfit_dist.models.transformer",
     "ulmfit_dist.data.dataset": "ulmfit_dist.data.texts",
+    "ulmfit_dist.models.masked": "ulmfit_dist.models.transformer",
     "ulmfit_dist.train.handoff": "ulmfit_dist.resume.handoff",
     "ulmfit_dist.train.history": "ulmfit_dist.resume.history",
     "ulmfit_dist.train.muon": "ulmfit_dist.train.optimizer",

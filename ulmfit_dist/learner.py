@@ -29,7 +29,7 @@ from .data.layout import seed_of
 from .devices import checked, local_device
 from .environment import is_launched
 from .errors import UlmfitError
-from .models.family import ModelRequest, Startable, Task
+from .models.family import ModelRequest, Task
 from .models.pretrained import is_transformer
 from .models.registry import family_of, starter
 from .models.transfer import fits_labels, take_head
@@ -114,7 +114,7 @@ def head_shape(start: Bundle) -> dict[str, object]:
 
 
 def with_head_of(start: Bundle, learn: TextLearner) -> TextLearner:
-    take_head(start, start.model(), cast(Startable, family_of(learn)), learn.model, labels_in(learn.dls, 1))
+    take_head(start, start.model(), family_of(learn), learn.model, labels_in(learn.dls, 1))
     return learn
 
 # %% ../nbs/api/learner.ipynb #b0205747

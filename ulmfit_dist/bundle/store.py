@@ -17,7 +17,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from fastai.learner import Learner
@@ -29,7 +29,7 @@ from ..corpus.tokenizers.kinds import load_tokenizer, remove_tokenizer
 from ..data.describe import describe_text, labels_in
 from ..environment import say
 from ..errors import DamagedError, UlmfitError
-from ..models.family import Description, DocumentFamily, Startable
+from ..models.family import Description, DocumentFamily
 from ..models.registry import AnyFamily, family_named, family_of
 from ..models.transfer import in_real_units
 from ulmfit_dist.storage import (
@@ -284,7 +284,7 @@ def bundle_from(
         if texts and texts.columns:
             bundle.head["columns"] = texts.columns
         if labels.scale:
-            model = in_real_units(model, cast(Startable, family).head_layers(model)[-1], labels)
+            model = in_real_units(model, family.head_layers(model)[-1], labels)
     bundle.flaw = family.capture(model, bundle)
     return bundle
 

@@ -34,7 +34,7 @@ from ..data.layout import Layout
 from ..data.loaders import Adoption, DistributedLMDataLoader, DocumentLoader, KeyedLoader, check_enough_tokens
 from ..data.texts import InMemory, Texts
 from ..devices import local_device
-from ..distributed.group import check_agreement, from_each
+from ..distributed.group import all_gather_object, check_agreement
 from ..environment import is_launched, world_size
 from ..errors import MismatchError, UlmfitError
 from ..locks import locked
@@ -46,7 +46,7 @@ from ..train.runner import Runner
 def _take_vocabulary(dls: DataLoaders, layout: Layout) -> None:
     vocab, classes = vocabularies(dls)
     check_agreement(layout, {"the vocabulary's size": len(vocab), "the list of classes": classes})
-    first = from_each(layout, list(vocab) if layout.rank == 0 else None)[0]
+    first = all_gather_object(layout, list(vocab) if layout.rank == 0 else None)[0]
     if first != list(vocab):
         vocab[:] = first  # In place: the script may have handed this list to its classifier's loaders
     numericalize = text_transform(dls, "numericalize")
@@ -62,9 +62,9 @@ def _digest(ids: np.ndarray, target: Tensor | None) -> bytes:
 
 def _take_split(digests: list[list[bytes]], layout: Layout) -> list[list[int]]:
     "For each of rank 0's splits, where its documents are among all of this process's."
-    first = from_each(layout, digests if layout.rank == 0 else None)[0]
+    first = all_gather_object(layout, digests if layout.rank == 0 else None)[0]
     theirs, mine = (Counter(digest for split in splits for digest in split) for splits in (first, digests))
-    for rank, (held, missing) in enumerate(from_each(layout, (mine.total(), (theirs - mine).total()))):
+    for rank, (held, missing) in enumerate(all_gather_object(layout, (mine.total(), (theirs - mine).total()))):
         if missing or held != theirs.total():
             raise MismatchError(
                 f"The processes hold different data: rank 0 has {theirs.total():,} documents and rank {rank} has "
@@ -100,8 +100,8 @@ def adopt(dls: DataLoaders, layout: Layout, n_acc: int | None = None, earlier: A
     read = [read_stock(dl) for dl in dls.loaders]
     digests = [[_digest(*pair) for pair in zip(docs, targets or [None] * len(docs))] for docs, targets in read]
     splits = _take_split(digests, layout)
-    seed = from_each(layout, seed_of_loader(dls.train))[0]
-    weights = from_each(layout, dls.train.wgts if isinstance(dls.train, WeightedDL) else None)[0]
+    seed = all_gather_object(layout, seed_of_loader(dls.train))[0]
+    weights = all_gather_object(layout, dls.train.wgts if isinstance(dls.train, WeightedDL) else None)[0]
     documents, targets = (list(chain(*parts)) for parts in zip(*read))
     flat = list(chain(*digests))
     if [[flat[i] for i in split] for split in splits] != digests:

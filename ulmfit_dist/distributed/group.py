@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['FIRST_COLLECTIVE', 'PATIENCE', 'arrange_shutdown', 'join_group', 'in_step', 'all_reduce_sum', 'broadcast_from_main',
-           'from_each', 'wait_for_all', 'on_main', 'shared_out', 'check_agreement']
+           'all_gather_object', 'wait_for_all', 'on_main', 'shared_out', 'check_agreement']
 
 # %% ../../nbs/api/distributed/group.ipynb #8753081a
 import atexit
@@ -179,7 +179,7 @@ def broadcast_from_main(layout: Layout, tensors: Iterable[Tensor]) -> None:
             tensor.copy_(carrier)
 
 
-def from_each(layout: Layout, value: Any) -> list[Any]:
+def all_gather_object(layout: Layout, value: Any) -> list[Any]:
     "Every process's `value`, by rank."
     values = [value] * layout.world_size
     if layout.shared:
@@ -189,7 +189,7 @@ def from_each(layout: Layout, value: Any) -> list[Any]:
 
 
 def wait_for_all(layout: Layout) -> None:
-    from_each(layout, None)
+    all_gather_object(layout, None)
 
 # %% ../../nbs/api/distributed/group.ipynb #9a593fd8
 def _portable(error: BaseException) -> BaseException:
@@ -210,9 +210,9 @@ def on_main(layout: Layout, work: Callable[[], T]) -> T:
         try:
             news = pack(work(), tensors), {name: (t.shape, t.dtype) for name, t in tensors.items()}
         except BaseException as error:
-            from_each(layout, _portable(error))
+            all_gather_object(layout, _portable(error))
             raise
-    outcome = from_each(layout, news)[0]
+    outcome = all_gather_object(layout, news)[0]
     if isinstance(outcome, BaseException):
         raise outcome
     tree, shapes = outcome
@@ -226,14 +226,14 @@ def shared_out(layout: Layout, items: list[T], work: Callable[[list[T]], Tensor]
     rows = torch.zeros(len(items), width)
     mine = items[layout.rank :: layout.world_size]
     share = work(mine) if mine else rows[:0]
-    for rank, part in enumerate(from_each(layout, share)):
+    for rank, part in enumerate(all_gather_object(layout, share)):
         rows[rank :: layout.world_size] = part
     return rows
 
 
 def check_agreement(layout: Layout, facts: dict[str, Any]) -> None:
     "Stop every process unless all have the same `facts`."
-    first, *others = from_each(layout, facts)
+    first, *others = all_gather_object(layout, facts)
     for rank, other in enumerate(others, 1):
         changed = differences(first, other, "on rank 0", f"on rank {rank}")
         if changed:

@@ -35,10 +35,10 @@ from ulmfit_dist.models.family import (
     Description,
     DocumentBody,
     DocumentFamily,
+    Family,
     Footprint,
     ModelRequest,
     RecurrentState,
-    Startable,
     TokenBody,
     TokenFamily,
     TokenOutput,
@@ -101,7 +101,7 @@ def _started(learn: Learner, request: ModelRequest) -> Learner:
     return learn
 
 # %% ../../nbs/api/models/awd_lstm.ipynb #aebbc1fa
-class _LSTM(Startable):
+class _LSTM(Family):
     "What the two families share."
 
     format_version = 1
@@ -307,14 +307,8 @@ class LSTMClassifier(_LSTM, DocumentFamily):
     def stages(self, model: SequentialRNN, steps_per_epoch: int, pretrained: bool) -> list[Stage]:
         return classifier_stages(_n_weights(model), _linears(model)[-1].out_features, steps_per_epoch, pretrained)
 
-    def student_stages(self, model: SequentialRNN, steps_per_epoch: int) -> list[Stage]:
-        return student_stages(_n_weights(model), steps_per_epoch)
-
-    def taught_stages(self, model: SequentialRNN, steps_per_epoch: int) -> list[Stage]:
-        return taught_stages(_n_weights(model), steps_per_epoch)
+    def student_stages(self, model: SequentialRNN, steps_per_epoch: int, has_teacher: bool) -> list[Stage]:
+        return (taught_stages if has_teacher else student_stages)(_n_weights(model), steps_per_epoch)
 
     def head_layers(self, model: SequentialRNN) -> list[nn.Module]:
         return [layer for layer in model[1].modules() if list(layer.parameters(recurse=False))]
-
-    def embedding(self, model: SequentialRNN) -> nn.Embedding:
-        return encoder_of(model).encoder

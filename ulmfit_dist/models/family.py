@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['RecurrentState', 'M', 'Task', 'Description', 'ModelRequest', 'Footprint', 'Traits', 'TokenOutput', 'TokenBody',
-           'DocumentBody', 'penalty_weights', 'penalty_gradients', 'backward_through', 'Family', 'Startable',
-           'TokenFamily', 'DocumentFamily']
+           'DocumentBody', 'penalty_weights', 'penalty_gradients', 'backward_through', 'Family', 'TokenFamily',
+           'DocumentFamily']
 
 # %% ../../nbs/api/models/family.ipynb #83cfd3e3
 import json
@@ -18,7 +18,6 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
-from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner
 from torch import Tensor, nn
@@ -214,6 +213,8 @@ class Family(Generic[M]):
     captures = False  # Whether its body can be recorded in a CUDA graph
     fuses_attention = False  # Whether on a GPU it keeps fused attention, whose dropout follows the micro-batch
     first_mask_keys = MaskKeys.ROW_GENERATOR  # In a run that began in checkpoint format 1
+    max_grad_norm: float | None = None  # To which the commands clip its gradients
+    student_config: dict[str, Any] | None = None  # For self-training; None if that is not done by default
     is_opaque = False  # Whether all that is known of the model is what calling it shows
 
     def owns(self, model: nn.Module) -> bool:
@@ -269,30 +270,10 @@ class Family(Generic[M]):
     def read(self, folder: Path) -> dict[str, Tensor]:
         return load_tensors(folder / "model.safetensors")
 
-# %% ../../nbs/api/models/family.ipynb #a2f40d17
-class Startable(Family[M]):
-    "A family that makes its own learners."
-
-    student_config: dict[str, Any] | None = None  # For self-training; None if that is not done by default
-
-    def linear_head(self, model: M) -> nn.Linear | None:
-        "The classifier's whole head, if that is one layer on vectors that are useful without training."
-        return None
-
-    def head_layers(self, model: M) -> list[nn.Module]:
-        "The layers of a classifier's head that have weights. The last is the linear one that gives its outputs."
-        raise NotImplementedError
-
-    def embedding(self, model: M) -> nn.Embedding | None:
-        "The table of its words' vectors, if a teacher's may be put there."
-        return None
-
-    def adapts(self, start: object) -> bool:
-        "Whether `fit` by default trains `start` on the target text before the classifier."
-        return True
+    # A family that `lm_learner`, `clas_learner` and the commands can start also says how
 
     def starts_from(self, start: object) -> bool:
-        raise NotImplementedError
+        return False
 
     def learner(self, dls: DataLoaders, request: ModelRequest, arguments: dict[str, Any]) -> Learner:
         "A learner with the model and its layer groups; `arguments` are fastai's."
@@ -302,17 +283,13 @@ class Startable(Family[M]):
         "The default schedule."
         raise NotImplementedError
 
-    def student_stages(self, model: M, steps_per_epoch: int) -> list[Stage]:
-        "The schedule of a round of self-training."
-        return self.stages(model, steps_per_epoch, pretrained=True)
+    def student_stages(self, model: M, steps_per_epoch: int, has_teacher: bool) -> list[Stage]:
+        "A classifier's schedule for learning from a teacher's outputs, or else from its own pseudo-labels."
+        raise NotImplementedError
 
-    def taught_stages(self, model: M, steps_per_epoch: int) -> list[Stage]:
-        "The schedule for learning from a teacher's outputs."
-        return self.student_stages(model, steps_per_epoch)
-
-    def callbacks(self) -> list[Callback]:
-        "What the commands add to its learner."
-        return []
+    def head_layers(self, model: M) -> list[nn.Module]:
+        "The layers of a classifier's head that have weights. The last is the linear one that gives its outputs."
+        raise NotImplementedError
 
 # %% ../../nbs/api/models/family.ipynb #580b19ec
 class TokenFamily(Family[M]):

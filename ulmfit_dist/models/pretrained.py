@@ -16,8 +16,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, cast
 
-from fastai.callback.core import Callback
-from fastai.callback.training import GradientClip
 from fastai.data.core import DataLoaders
 from huggingface_hub import constants, try_to_load_from_cache
 from torch import Tensor, nn
@@ -206,6 +204,7 @@ class SavedByTransformers:
     "For a family whose model keeps a `transformers` model as `hf`, and whose bundles `from_pretrained` opens."
 
     overlaps = fuses_attention = True
+    max_grad_norm: float | None = 1.0
 
     def open(self, description: Description) -> "PreTrainedModel":
         raise NotImplementedError
@@ -230,9 +229,6 @@ class SavedByTransformers:
 
     def read(self, folder: Path) -> dict[str, Tensor]:
         return {}
-
-    def callbacks(self) -> list[Callback]:
-        return [GradientClip(1.0)]
 
 # %% ../../nbs/api/models/pretrained.ipynb #66c16934
 POOLINGS = {  # By their older keys, in the order in which several are joined

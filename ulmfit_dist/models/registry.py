@@ -14,11 +14,10 @@ from torch import nn
 
 from ..errors import UlmfitError
 from .awd_lstm import LSTMClassifier, LSTMLanguageModel
-from .family import DocumentFamily, Startable, Task, TokenFamily
+from .family import DocumentFamily, Task, TokenFamily
 from .general import ModuleClassifier, ModuleLanguageModel
-from .masked import MaskedTransformer
 from .sequence import TransformerClassifier
-from .transformer import CausalTransformer
+from .transformer import CausalTransformer, MaskedTransformer
 
 # %% ../../nbs/api/models/registry.ipynb #b5c4aeee
 AnyFamily = TokenFamily | DocumentFamily
@@ -73,7 +72,6 @@ def family_named(name: str) -> AnyFamily:
     return family
 
 
-def starter(task: Task, start: object) -> Startable | None:
+def starter(task: Task, start: object) -> AnyFamily | None:
     "The family that can make a model for `task` from `start`."
-    families = (family for family in _FAMILIES if isinstance(family, Startable) and family.task is task)
-    return next((family for family in families if family.starts_from(start)), None)
+    return next((family for family in _FAMILIES if family.task is task and family.starts_from(start)), None)

@@ -24,11 +24,10 @@ from ..corpus.tokenizers.kinds import TextTokenizer
 from ..data.texts import Labels
 from ..distributed.context import StepContext
 from ..errors import UlmfitError
-from .family import Description, DocumentBody, ModelRequest, Startable, Traits
+from .family import Description, DocumentBody, ModelRequest, Traits
 from .general import ModuleClassifier
 from .lora import add_adapters, merged, without_fixed
 from .lstm_defaults import Stage, epochs_for
-from .masked import MaskedTransformer, special_ids
 from ulmfit_dist.models.pretrained import (
     MAX_LEN,
     SavedByTransformers,
@@ -42,7 +41,7 @@ from ulmfit_dist.models.pretrained import (
     settings_of_start,
     weights_mark,
 )
-from .transformer import CausalTransformer, starting_transformer
+from .transformer import CausalTransformer, MaskedTransformer, special_ids, starting_transformer
 from ..tensors import load_tensors, load_weights, save_tensors, seeded, weights_of
 
 # %% ../../nbs/api/models/sequence.ipynb #a368e2a2
@@ -246,7 +245,7 @@ def _with_new_head(
 LSTM_ONLY = ("lin_ftrs", "ps", "seq_len", "alpha", "beta")
 
 
-class TransformerClassifier(SavedByTransformers, Startable[SequenceClassifier], ModuleClassifier):
+class TransformerClassifier(SavedByTransformers, ModuleClassifier):
     name = "sequence"
     format_version = 3  # A reader of 2 would cut a long document where this one reads it in windows
 
@@ -310,18 +309,12 @@ class TransformerClassifier(SavedByTransformers, Startable[SequenceClassifier], 
         names = (self.name, MaskedTransformer.name, CausalTransformer.name)
         return start.kind in names if isinstance(start, Description) else is_transformer(start)
 
-    def linear_head(self, model: Any) -> nn.Linear | None:
-        return model.head
-
     def head_layers(self, model: SequenceClassifier) -> list[nn.Module]:
         body = set(model.hf.base_model.modules())
         return [layer for layer in model.modules() if layer not in body and list(layer.parameters(recurse=False))]
 
     def vectors(self, model: SequenceClassifier, context: StepContext, ids: Tensor) -> Tensor:
         return model.embed(ids)
-
-    def adapts(self, start: object) -> bool:
-        return not settings_of_start(start)  # A sentence encoder has no head for words, and would forget its pooling
 
     def learner(self, dls: DataLoaders, request: ModelRequest, arguments: dict[str, Any]) -> Learner:
         check_request(dls, request)
@@ -354,5 +347,5 @@ class TransformerClassifier(SavedByTransformers, Startable[SequenceClassifier], 
             Stage(epochs_for(120 if model.head else 400, steps_per_epoch, 3, 8), peak, lowest, 2.0),
         ]
 
-    def student_stages(self, model: Any, steps_per_epoch: int) -> list[Stage]:
+    def student_stages(self, model: Any, steps_per_epoch: int, has_teacher: bool) -> list[Stage]:
         return [replace(self.stages(model, steps_per_epoch, True)[-1], epochs=epochs_for(200, steps_per_epoch, 1, 4))]

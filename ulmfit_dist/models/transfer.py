@@ -20,7 +20,7 @@ from ..corpus.tokenizers.kinds import TextTokenizer
 from ..data.texts import Labels
 from ..environment import say
 from ..errors import MismatchError, differences, some_of
-from .family import Description, Startable
+from .family import Description, Family
 from .lstm_defaults import architecture, encoder_of
 from ..tensors import load_weights, weights_of
 
@@ -146,7 +146,7 @@ def _inputs(layers: list[nn.Module]) -> list[torch.Size]:
     return [parameter.shape[1:] for layer in layers for parameter in layer.parameters()]
 
 
-def take_head(start: Description, old_model: nn.Module, family: Startable, model: nn.Module, labels: Labels) -> None:
+def take_head(start: Description, old_model: nn.Module, family: Family, model: nn.Module, labels: Labels) -> None:
     "Give `model` the head of `old_model`, which `start` describes."
     old_labels = cast(Labels, start.labels)
     old, new = family.head_layers(old_model), family.head_layers(model)

@@ -18,7 +18,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..bundle.store import Bundle, bundle_from, labels_learned
 from ..corpus.store import NO_TEXTS, Corpus
@@ -29,8 +29,7 @@ from ..data.texts import InMemory
 from ..distributed.group import on_main
 from ..errors import DamagedError, UlmfitError
 from ..learner import clas_learner
-from ..models.family import Startable
-from ..models.registry import family_of
+from ..models.lstm_defaults import encoder_of
 from ..options.groups import Training
 from .corpora import Corpora, Preparer, hash_of
 from .folds import Fold, TrainingSplit, all_of, split_of
@@ -158,7 +157,7 @@ def projected(words: np.ndarray, documents: np.ndarray, width: int) -> np.ndarra
 def word_start(run: Run, corpus: Corpus, teacher: Teacher, documents: np.ndarray, training: Training) -> Bundle:
     "An untrained classifier for `corpus`, but for its embedding. `documents` are the teacher's vectors of its text."
     learn = clas_learner(clas_dls(corpus, seed=training.seed, backwards=training.backwards), size=training.size)
-    weight = cast(nn.Embedding, cast(Startable, family_of(learn)).embedding(learn.model)).weight.detach()
+    weight = encoder_of(learn.model).encoder.weight.detach()
     tokenizer = corpus.tokenizer
     words = {i: tokenizer.decode([i]).strip() for i in range(len(corpus.vocab)) if i != tokenizer.unk_id}
     words = {i: word for i, word in words.items() if word}

@@ -28,7 +28,7 @@ from ..corpus.columns import Document
 from ..corpus.tokenizers.kinds import TextTokenizer, from_hf
 from ..environment import say
 from ..errors import MismatchError, UlmfitError
-from ..models.family import Startable, Task
+from ..models.family import Family, Task
 from ..models.pretrained import is_transformer, load_transformer, sentence_settings, settings_of_start
 from ..models.registry import starter
 from ..models.transfer import check_same_text
@@ -100,7 +100,7 @@ class Start(NamedTuple):
 
     model: object  # None, a bundle or 'hf:NAME'
     tokenizer: TextTokenizer | None
-    family: Startable  # Of the classifier
+    family: Family  # Of the classifier
 
     @property
     def classifier(self) -> Bundle | None:
@@ -202,7 +202,7 @@ def complete_plan(
     elif plan.from_words or from_classifier:
         finetunes_lm = False  # A head is of no use on another encoder
     else:
-        finetunes_lm = start.family.adapts(start.model)
+        finetunes_lm = not settings_of_start(start.model)  # It has no head for words, and would forget its pooling
         if not finetunes_lm:
             say("A sentence encoder is not adapted to the text first; --lm-epochs asks for that.")
 

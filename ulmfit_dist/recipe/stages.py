@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from fastai.callback.core import Callback
 from fastai.callback.tracker import EarlyStoppingCallback
+from fastai.callback.training import GradientClip
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner
 from fastai.losses import BCEWithLogitsLossFlat, CrossEntropyLossFlat
@@ -30,11 +31,11 @@ from ..corpus.store import NO_TEXTS, Corpus, lacks_record, unseen_rows
 from ..data.loaders import clas_dls, lm_dls
 from ..data.texts import Labels, as_corpus
 from ..devices import precision_for
-from ..distributed.group import from_each
+from ..distributed.group import all_gather_object
 from ..environment import is_main, say
 from ..errors import DivergedError, MismatchError, UlmfitError
 from ..learner import clas_learner, fit_slanted, head_shape, lm_learner, with_head_of
-from ..models.family import Startable, Task
+from ..models.family import Task
 from ..models.lstm_defaults import MANY, Stage, fitted, head_width
 from ..models.registry import family_of, starter
 from ..models.transfer import fits_labels, scale_of
@@ -115,7 +116,7 @@ def _precision(learn: Learner, run: Run) -> str:
         found = "fp32"
         if device.type == "cuda" and run.features.mixed_precision:
             found = precision_for(torch.cuda.get_device_capability(device), family_of(learn).is_fastai)
-        run.decided.precision = min(from_each(run.group, found), key=["fp32", "fp16", "bf16"].index)
+        run.decided.precision = min(all_gather_object(run.group, found), key=["fp32", "fp16", "bf16"].index)
     return run.decided.precision
 
 
@@ -130,6 +131,9 @@ def _fit_stages(learn: Learner, stages: list[Stage], run: Run, training: Trainin
     resumable.by_command = run.is_recorded
     to_terminal(learn).add_cbs([resumable, EncoderHandoff(folder / "bundle", monitor)])
     learn.add_cb(Callback(before_train=lambda _: run.save()))  # Not before the checkpoints have accepted the command
+    max_norm = family_of(learn).max_grad_norm
+    if max_norm:
+        learn.add_cb(GradientClip(max_norm))
     if training.validate_every:
         learn.add_cb(ValidateEvery(training.validate_every))
     precision = _precision(learn, run) if training.precision == "auto" else training.precision
@@ -183,8 +187,7 @@ def train_lm(corpus: Corpus, run: Run, start_from: object, training: Training, r
         **_step_options(training),
         **arguments,
     )
-    family = cast(Startable, family_of(learn))
-    learn.add_cbs(family.callbacks())
+    family = family_of(learn)
     stages = family.stages(learn.model, len(dls.train), start_from is not None and not training.from_scratch)
     stages = fitted(_schedule(run, corpus, stages), training.epochs, training.lr)
     if run.name == ".":
@@ -255,7 +258,7 @@ def say_unscored(corpus: Corpus, learned: np.ndarray) -> None:
 # %% ../../nbs/api/recipe/stages.ipynb #d6806465
 def _standardise(learn: Learner, corpus: Corpus) -> None:
     "Train `learn` on targets of mean 0 and spread 1. Its metric stays in the real units."
-    last = cast(nn.Linear, cast(Startable, family_of(learn)).head_layers(learn.model)[-1])
+    last = cast(nn.Linear, family_of(learn).head_layers(learn.model)[-1])
     scale = scale_of(np.asarray(corpus.train.targets)[corpus.train.labelled], centred=last.bias is not None)
     centre, spread = np.array(scale)
     for i, dl in enumerate(learn.dls.loaders):
@@ -318,13 +321,10 @@ def train_classifier(
         _standardise(learn, corpus)
     if head_from:
         with_head_of(head_from, learn)
-    family = cast(Startable, family_of(learn))
-    learn.add_cbs(family.callbacks())
+    family = family_of(learn)
 
-    if pseudo_labelled:
-        stages = family.student_stages(learn.model, len(dls.train))
-    elif soft:
-        stages = family.taught_stages(learn.model, len(dls.train))
+    if pseudo_labelled or soft:
+        stages = family.student_stages(learn.model, len(dls.train), has_teacher=not pseudo_labelled)
     else:
         stages = family.stages(learn.model, len(dls.train), start_from is not None)
         if head_from:  # The frozen fits are there to train a new head

@@ -29,9 +29,9 @@ from ..distributed.group import on_main, shared_out
 from ..environment import say
 from ..errors import DamagedError, MismatchError
 from ..learner import clas_learner
-from ..models.family import Startable
 from ..models.pretrained import settings_of_start
 from ..models.registry import family_of
+from ..models.sequence import SequenceClassifier
 from ..options.groups import Training
 from ..predict.classify import Classifier
 from ..progress import Progress
@@ -132,8 +132,8 @@ def _teacher(bundle: Bundle, mark: str, run: Run) -> Teacher:
     classifier = Classifier(bundle)
     # So few tokens at a time fit any budget that the model does, and are the quickest on a CPU
     n_tokens = 1024 if classifier.device.type == "cpu" else 8192
-    family = classifier.family
-    layer = family.linear_head(classifier.models[0]) if isinstance(family, Startable) else None
+    model = classifier.models[0]
+    layer = model.head if isinstance(model, SequenceClassifier) else None  # A sentence encoder's whole head
     cache = partial(OutputCache, run.folder / "outputs", run.group, mark)
     if layer is None:
         return Teacher(

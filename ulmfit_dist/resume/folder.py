@@ -18,7 +18,7 @@ import torch
 
 from ..bundle.store import backward_folder, publishing, retire_backward_model
 from ..data.layout import Layout
-from ..distributed.group import from_each, on_main, wait_for_all
+from ..distributed.group import all_gather_object, on_main, wait_for_all
 from ..environment import local_rank, on_one_machine
 from ..locks import locked
 from .checkpoint import Checkpoints
@@ -94,7 +94,7 @@ def copy_bundle_to_machines(path: Path, group: Layout) -> None:
         lacks = receives and _description(folder) != wanted
         if lacks and wanted is None and folder != path:
             retire_backward_model(path)
-        if not any(from_each(group, lacks)) or wanted is None:
+        if not any(all_gather_object(group, lacks)) or wanted is None:
             continue
         with ExitStack() as stack:
             staging = stack.enter_context(publishing(folder, wanted["manifest"])) if lacks else None

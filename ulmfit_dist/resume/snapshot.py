@@ -31,7 +31,7 @@ from torch import Tensor
 from torch.nn.modules.loss import _Loss
 
 from ..devices import T
-from ..distributed.group import all_reduce_sum, from_each
+from ..distributed.group import all_gather_object, all_reduce_sum
 from ..models.registry import family_of
 from ..storage import fingerprint
 from ..tensors import load_tensors, load_weights, pack, save_tensors, unpack, weights_of
@@ -112,7 +112,7 @@ def training_state_dict(runner: Runner, mid_epoch: bool) -> dict[str, Any]:
         scaler=scaler and scaler.state_dict(),
         rows=rows,
         began_in=runner.began_in,
-        plans=from_each(runner.group, fit.workspace.planner.record() if fit else None),
+        plans=all_gather_object(runner.group, fit.workspace.planner.record() if fit else None),
         planned_for=_planned_for(runner),
         pct_train=learn.pct_train,
         train_iter=learn.train_iter,

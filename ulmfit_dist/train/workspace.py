@@ -21,7 +21,7 @@ from ..data.describe import NOT_TEXT, counts_of
 from ..data.layout import Layout
 from ..data.loaders import Adoption
 from ..distributed.context import Cut, MaskKeys, StepContext
-from ..distributed.group import from_each
+from ..distributed.group import all_gather_object
 from ..distributed.reducer import Reducer
 from ..distributed.sharding import ShardedOptimizerState
 from ..environment import say
@@ -100,7 +100,7 @@ def settle_optimizer(learn: Learner, workspace: Workspace, layout: Layout) -> No
         room = room_on(next(learn.model.parameters()).device, None, needs.weights)
         budget = getattr(last_of(learn, AccumulateGradients), "max_memory", None)
         asked = bool(budget) or needs.weights + needs.training > room / 2
-    workspace.sharded = ShardedOptimizerState(layout) if any(from_each(layout, asked)) else None
+    workspace.sharded = ShardedOptimizerState(layout) if any(all_gather_object(layout, asked)) else None
 
 # %% ../../nbs/api/train/workspace.ipynb #12a68ca3
 def _context(learn: Learner, key: tuple[int, ...], ids: Tensor, layout: Layout, reducer: Reducer) -> StepContext:
