@@ -248,7 +248,7 @@ class Distiller:
             raise UlmfitError("The text changed while it was being read. Run the same command again.")
         return corpora, texts.asked
 
-    def distill(
+    def student_data(
         self, run: Run, teacher: Teacher, start: object, training: Training, fold: Fold | None = None
     ) -> FoldData:
         "What the student of `teacher` trains on: all the labels, or those of `fold`, and the teacher's outputs."

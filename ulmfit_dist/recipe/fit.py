@@ -144,7 +144,7 @@ def _fit(
 
     wait_for_all(run.group)
     with watching():
-        # 3. The teacher learns the labels
+        # 3. The teacher learns the labels. It will label the unlabelled rows, and altered copies of all the texts
         teacher = distiller.trainer.teacher() if distiller else None
 
         # 4. In each direction: the language model, then the classifier and its rounds of self-training
@@ -157,14 +157,14 @@ def _fit(
             language_models.append(model)
             data = FoldData(labelled, model, None)
             if distiller and teacher:
-                data = distiller.distill(stage, teacher, model, one_way)
+                data = distiller.student_data(stage, teacher, model, one_way)
             results.append(_train_classifiers(stage, corpora, data, one_way, head, plan.rounds))
         result = on_main(run.group, lambda: _join_directions(run, results, labelled, unseen))
 
         # 5. Keep the teacher, so that the user can choose between the two
         if distiller and teacher:
             result["teacher"] = distiller.trainer.keep(teacher, labelled)
-            answers = [distiller.trainer.held_out("tuned", teacher)]
+            answers = [distiller.trainer.held_out("tuned", teacher)]  # On the validation set; folds replace them
         del teacher  # To make room for the folds' own
 
         # 6. Score by cross-validation, where there is no validation set, and calibrate
@@ -283,7 +283,7 @@ def _cross_validate(
         stage = run.stage(f"fold{i}")
         if distiller:
             teacher = distiller.trainer.teacher(stage.name)
-            data = distiller.distill(stage, teacher, start, training, fold)
+            data = distiller.student_data(stage, teacher, start, training, fold)
             answers.append(distiller.trainer.held_out(stage.name, teacher))
         else:
             data = FoldData(corpus, start, split_of(corpus, fold, training.backwards))

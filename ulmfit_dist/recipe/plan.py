@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['FEW_LABELS', 'SHORT', 'LONG', 'MULTILINGUAL', 'MEGABYTES', 'FitPlan', 'DatasetProfile', 'profile_of', 'Start',
-           'start_of', 'make_plan', 'size_for', 'complete_plan', 'describe_plan', 'fetch', 'at_revision',
-           'teacher_start']
+           'start_of', 'is_sentence_encoder', 'make_plan', 'size_for', 'complete_plan', 'describe_plan', 'fetch',
+           'at_revision', 'teacher_start']
 
 # %% ../../nbs/api/recipe/plan.ipynb #ae5b7b3b
 import re
@@ -47,7 +47,7 @@ class FitPlan:
     tunes: bool = True  # Whether fine-tuning the teacher is tried, and kept if it beats the frozen one
     from_words: bool = False  # Whether the student starts from the teacher's word vectors, with no language model
     borrows_words: bool = False  # Whether it also learns the teacher's commonest words
-    subwords: bool = False  # Whether it takes SentencePiece for want of --tok
+    subwords: bool = False  # Whether it takes SentencePiece for want of --tok; or else spaCy's words, or the start's
     cross_validates: bool = False  # Whether all labels train and folds give the score
 
     # From `complete_plan`, once the tokens and documents are counted
@@ -98,7 +98,7 @@ def profile_of(documents: Iterable[Document], label_kind: str | None = None) -> 
 class Start(NamedTuple):
     "Where one direction begins."
 
-    model: object  # None, a bundle or 'hf:NAME'
+    model: object  # A bundle or 'hf:NAME'; or None, for an LSTM with random weights
     tokenizer: TextTokenizer | None
     family: Family  # Of the classifier
 
@@ -136,6 +136,10 @@ MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 MEGABYTES = {SHORT: 90, LONG: 130, MULTILINGUAL: 480}
 
 # %% ../../nbs/api/recipe/plan.ipynb #73664964
+def is_sentence_encoder(start: object) -> bool:
+    return bool(settings_of_start(start))
+
+
 def make_plan(
     profile: DatasetProfile,
     recipe: Recipe,
@@ -164,8 +168,7 @@ def make_plan(
     if teacher and teacher != "given":
         with _as_teacher():
             revision = fetch(teacher.removeprefix("hf:"))
-        is_sentence_encoder = bool(settings_of_start(teacher))
-        from_words = is_sentence_encoder and not wants_lm
+        from_words = is_sentence_encoder(teacher) and not wants_lm  # All three default teachers are
 
     # Each fold trains a classifier again, which is far quicker where it starts from a teacher's words
     most_for_folds = 2000 if from_words else 300
@@ -200,9 +203,9 @@ def complete_plan(
     if recipe.lm_epochs is not None:
         finetunes_lm = recipe.lm_epochs > 0
     elif plan.from_words or from_classifier:
-        finetunes_lm = False  # A head is of no use on another encoder
+        finetunes_lm = False  # A teacher's words need none, and a trained head is of no use on another encoder
     else:
-        finetunes_lm = not settings_of_start(start.model)  # It has no head for words, and would forget its pooling
+        finetunes_lm = not is_sentence_encoder(start.model)  # Which has no head for words, and would forget its pooling
         if not finetunes_lm:
             say("A sentence encoder is not adapted to the text first; --lm-epochs asks for that.")
 
@@ -212,9 +215,10 @@ def complete_plan(
 
     rounds = recipe.self_training
     if rounds is None:
-        n_labels = len(labelled.train.labelled)
-        suits = start.family.student_config and labelled.label_kind == "single" and not plan.teacher and not keeps_head
-        rounds = 2 if suits and n_labels <= FEW_LABELS and len(corpora.unlabelled_rows()) >= 10 * n_labels else 0
+        n_labels = len(labelled.train.labelled)  # Less those that validate: by default a tenth, unless folds score
+        can_self_train = start.family.student_config and labelled.label_kind == "single"
+        is_needed = n_labels <= FEW_LABELS and not plan.teacher and not keeps_head
+        rounds = 2 if can_self_train and is_needed and len(corpora.unlabelled_rows()) >= 10 * n_labels else 0
     return replace(plan, corpus=labelled.fingerprint, finetunes_lm=finetunes_lm, size=size, rounds=rounds)
 
 # %% ../../nbs/api/recipe/plan.ipynb #347f8657

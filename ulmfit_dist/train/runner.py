@@ -45,7 +45,7 @@ from .workspace import Workspace, new_workspace, step_for
 class Report(NamedTuple):
     "What the host must hear of a step."
 
-    numbers: LateRead  # Its loss, and the reducer's totals
+    numbers: LateRead  # Its loss; and the reducer's totals, which end in the ranks' votes to save and to stop
     per_token: bool  # Whether that is a plain cross-entropy of tokens
     lr: float | None  # Where the recorder has yet to be told
 
@@ -169,7 +169,7 @@ class Runner:
         if fit is None:
             return
         with self._deadline():
-            if fit.workspace.unsure:
+            if fit.workspace.unsure:  # An fp16 update that the device may have skipped, so that it must not count
                 fit.workspace.unsure.settle()
                 fit.workspace.unsure = None
             if not but_for and fit.unread and fit.reads_late:  # The last update may have ended in a collective
@@ -239,7 +239,8 @@ def run_step(runner: Runner, loop: Loop) -> None:
         _announce(learn, step)
         fit.announced = True
 
-    # Forward. `get_preds` works alone, and wants all the logits
+    # Forward: the step loops over this rank's micro-batches, and callbacks then see the whole batch at once.
+    # A language model also takes each micro-batch backward here, and all-reduces. `get_preds` works alone.
     step.state = loop.state
     if learn.yb and (loop.layout or training):
         learn.pred, learn.yb = step.forward(learn.yb)
@@ -255,7 +256,7 @@ def run_step(runner: Runner, loop: Loop) -> None:
             recorder.smooth_loss.val = recorder.smooth_loss.val.to(learn.loss.dtype)
     learn("after_loss")
 
-    # Backward, which ends in the all-reduce. A callback may cancel it
+    # Backward: a classifier's micro-batches, and its all-reduce. A callback may cancel it
     went_back = False
 
     def backward() -> None:
@@ -268,7 +269,7 @@ def run_step(runner: Runner, loop: Loop) -> None:
     if training:
         learn._with_events(backward, "backward", CancelBackwardException)
 
-    # Report. On a CPU a loss that has diverged stops the fit here, before it can spoil the weights
+    # Report. A loss that has diverged stops the fit here: on a CPU at once, and on a GPU a step late
     if fit:
         fit.tokens += step.n_tokens
         # The first step is read at once, so that there is a smooth loss to show; and `lr_find` stops by each
@@ -278,7 +279,7 @@ def run_step(runner: Runner, loop: Loop) -> None:
         per_token = isinstance(step.family, TokenFamily) and smoothing_of(learn.loss_func) is not None
         numbers = LateRead(learn.loss.as_subclass(Tensor).mean(), workspace.reducer.totals)
         fit.unread.append(Report(numbers, per_token, learn.opt.hypers[-1]["lr"] if fit.reads_late else None))
-        runner.catch_up(but_for=fit.reads_late)
+        runner.catch_up(but_for=1 if fit.reads_late else 0)
 
     # Update
     def update() -> None:
