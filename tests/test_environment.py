@@ -117,11 +117,12 @@ def test_windows_uses_one_process_and_says_why(corpus, monkeypatch, capsys):
 
 @pytest.mark.full
 def test_macos_spawns_names_the_main_guard_and_mentions_mps(corpus):
-    weather(40000)
+    weather(2000)
     Path("unguarded.py").write_text(
         "import sys, types\nfrom ulmfit_dist import environment\nfrom ulmfit_dist.corpus import prepare, shards\n"
         "environment.sys = types.SimpleNamespace(platform='darwin', stderr=sys.stderr)\n"
-        "prepare.prepare_corpus(open('t.csv').read().splitlines() * 4, 'c', workers=2)"
+        "shards.SHARD_BYTES = 20_000\n"
+        "prepare.prepare_corpus(open('t.csv').read().splitlines(), 'c', workers=2)"
     )
     assert 'if __name__ == "__main__":' in python("unguarded.py", check=False).stderr.splitlines()[-1]
 

@@ -81,6 +81,7 @@ def test_transformers(trained, models, name):
     assert export_onnx(run, "out", int8=True)["int8"]["largest_change"] < 0.05
 
 
+@pytest.mark.full
 def test_a_first_release_bundle():
     bundle = next(
         file.parent for file in (ROOT / "tests/formats/1").rglob("bundle.json") if "classifier" in file.read_text()

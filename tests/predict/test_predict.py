@@ -18,8 +18,6 @@ from ulmfit_dist.errors import UlmfitError
 from ulmfit_dist.predict.classify import without, words_in
 from ulmfit_dist.predict.postprocess import Postprocessor
 
-pytestmark = pytest.mark.full
-
 KEPT = ["007", "=1+1", "-3.5", "@home", "", 'a "b", c']
 
 
@@ -101,6 +99,7 @@ def test_small_values_keep_their_digits():
     assert Postprocessor("regression", ["a", "b", "c"]).result(values)["label"] == [2.5e-8, -1.23457e-4, 900_000.5]
 
 
+@pytest.mark.full
 def test_the_standard_input(trained):
     command = [sys.executable, "-m", "ulmfit_dist.cli", "predict", trained(), "-"]
     done = subprocess.run(command, input="sunny mild\n\nfoggy damp\n", capture_output=True, text=True, timeout=200)
@@ -108,6 +107,7 @@ def test_the_standard_input(trained):
 
 
 @pytest.mark.parametrize("model", ["lstm", "bert"])
+@pytest.mark.full
 def test_a_vector_for_each_row(trained, models, rows, model):
     run = trained(**({} if model == "lstm" else {"start_from": models[model]}))
     cli(f"embed {run} rows.csv v.npy")
@@ -129,6 +129,7 @@ def test_explaining_words_matter_more_than_random_ones(trained, tables):
     assert fall(lambda text: predictor.explain(text)[0]["word"]) > 2 * fall(lambda text: rng.choice(words_in(text))) > 0
 
 
+@pytest.mark.full
 def test_threads_share_a_predictor(trained, tables):
     predictor, texts = Predictor(trained()), list(pd.read_csv(tables / "test.csv").body)
     parts = [texts[i::6] for i in range(6)] * 3

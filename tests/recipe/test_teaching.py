@@ -65,6 +65,7 @@ def test_a_taught_run_is_the_same_after_kills_and_close_on_two_processes(models)
     assert "--teacher" in cli(TAUGHT.format("run", "none"), 2)
 
 
+@pytest.mark.full
 def test_with_no_flags_all_labels_train_and_folds_give_the_score(auto, models, capsys):
     marks = common_words_of(models["sentence"])[:30]  # The teacher's, so that one use puts each in a vocabulary
     rows = [(f"{text} {mark}", label) for mark, (text, label) in zip(marks, weather(30))]
