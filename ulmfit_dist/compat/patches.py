@@ -102,7 +102,7 @@ def _setstate(stock: Stock, learn: Learner, state: dict[str, Any]) -> None:
 
 # %% ../../nbs/api/compat/patches.ipynb #c7913931
 def _show_table(stock: Stock, frame: pd.DataFrame) -> None:
-    if "ipykernel" in sys.modules or getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():
+    if getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():
         return stock(frame)
     for i, row in frame.iterrows():
         print(f"[{i}]", *(f"  {name}: {value}" for name, value in row.items()), sep="\n")
