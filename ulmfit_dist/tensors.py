@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['weights_of', 'load_weights', 'seeded', 'add_rows', 'sent_to', 'as_array', 'with_host_copy', 'on_host', 'save_tensors',
-           'bitsandbytes', 'loads_pickles_safely', 'load_tensors', 'pack', 'unpack', 'LateRead']
+           'bitsandbytes', 'loads_pickles_safely', 'load_tensors', 'pack', 'unpack', 'LateRead', 'with_gradients']
 
 # %% ../nbs/api/tensors.ipynb #6d9c3af3
 import errno
@@ -13,7 +13,7 @@ import os
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any, cast
 
 import numpy as np
@@ -176,3 +176,19 @@ class LateRead:
         if self.arrived is not None:
             self.arrived.synchronize()
         return self.copies
+
+# %% ../nbs/api/tensors.ipynb #f1446e29
+class _Given(torch.autograd.Function):
+    @staticmethod
+    def forward(saved: SimpleNamespace, grads: Sequence[Tensor], *tensors: Tensor) -> Tensor:
+        saved.grads = grads
+        return tensors[0].new_empty(())
+
+    @staticmethod
+    def backward(saved: SimpleNamespace, unused: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return None, *vars(saved).pop("grads")
+
+
+def with_gradients(tensors: Sequence[Tensor], grads: Sequence[Tensor]) -> Tensor:
+    "A number whose one backward pass gives `tensors` the gradients `grads`."
+    return _Given.apply(grads, *tensors)

@@ -28,7 +28,7 @@ from ..data.texts import Labels
 from ..distributed.context import Cut, MaskKeys, StepContext
 from ..errors import UlmfitError
 from .lstm_defaults import Stage
-from ..tensors import load_tensors, load_weights, save_tensors, seeded, weights_of
+from ..tensors import load_tensors, load_weights, save_tensors, seeded, weights_of, with_gradients
 
 # %% ../../nbs/api/models/family.ipynb #00201c64
 class Task(Enum):
@@ -178,15 +178,14 @@ def penalty_gradients(dropped: Tensor, raw: Tensor, weights: Tensor) -> tuple[Te
     return dropped.detach() * ar, d_raw
 
 
-def backward_through(top: Tensor, grad: Tensor | None, output: TokenOutput, weights: Tensor | None) -> None:
+def backward_through(top: Tensor, grad: Tensor, output: TokenOutput, weights: Tensor | None) -> None:
     "One backward pass: `grad` into `top`, and with `weights` the penalties into the states of `output`."
     pairs = [(top, grad)]
     if weights is not None and output.raw is not None and output.dropped is not None:
         pairs += zip((output.dropped, output.raw), penalty_gradients(output.dropped, output.raw, weights))
     pairs = [(tensor, grad) for tensor, grad in pairs if tensor.requires_grad]
     if pairs:
-        tensors, grads = zip(*pairs)
-        torch.autograd.backward(tensors, grads)
+        with_gradients(*zip(*pairs)).backward()
 
 # %% ../../nbs/api/models/family.ipynb #e3dd4bcd
 def _structure(model: nn.Module) -> list[object]:

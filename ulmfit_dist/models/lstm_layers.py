@@ -54,7 +54,7 @@ class _Weight:
     parameter: Tensor
     reducer: Reducer
     has_dropout: bool
-    dropped: Tensor | None = None  # The step's mask, until it has been applied to the gradient too
+    kept: Tensor | None = None  # The step's mask, until it has been applied to the gradient too
     keep: float = 1.0
 
     def pass_on(self, value: Tensor) -> None:
@@ -65,9 +65,9 @@ class _Weight:
             self.reducer.mark_final(self.parameter)
 
     def mask_gradient(self) -> None:
-        if self.dropped is not None and self.parameter.requires_grad:
-            cast(Tensor, self.parameter.grad).masked_fill_(self.dropped, 0).div_(self.keep)
-        self.dropped = None
+        if self.kept is not None and self.parameter.requires_grad:
+            cast(Tensor, self.parameter.grad).mul_(self.kept).div_(self.keep)
+        self.kept = None
 
 # %% ../../nbs/api/models/lstm_layers.ipynb #22615b07
 class _Layer:
@@ -104,9 +104,10 @@ class _Layer:
             # After running out of memory, a parameter whose gradient has been sent sits the new attempt out
             value.requires_grad_(self.context.training and weight.parameter.requires_grad).grad = None
             if weight.has_dropout and p:
-                weight.dropped = self.context.uniform(value.shape, name, self.index) < p
+                # As bytes, since a CPU multiplies by them far sooner than it fills by a mask
+                weight.kept = (self.context.uniform(value.shape, name, self.index) >= p).view(torch.uint8)
                 weight.keep = 1 - p
-                torch.div(weight.parameter, weight.keep, out=value).masked_fill_(weight.dropped, 0)
+                torch.div(weight.parameter, weight.keep, out=value).mul_(weight.kept)
             elif weight.has_dropout or self.context.on_gpu:
                 value.copy_(weight.parameter)
 

@@ -23,7 +23,7 @@ from .family import RecurrentState, penalty_gradients, penalty_weights
 from .general import rnn_parts
 from .keyed import through
 from .lstm_layers import Encoder, zero_state
-from ..tensors import as_array, on_host, sent_to
+from ..tensors import as_array, on_host, sent_to, with_gradients
 
 # %% ../../nbs/api/models/pooling.ipynb #c35392a0
 def left_aligned(ids: Tensor, pad_id: int) -> tuple[np.ndarray, np.ndarray]:
@@ -232,9 +232,8 @@ class ChunkReader(ABC):
             ar, tar = penalty_gradients(states, states, weights)
             whole = self._gradient(span, grad).add_(ar.add_(tar)[:, 1:-1])
             del states, ar, tar
-            torch.autograd.backward(
-                outs, [whole[: len(out), i * seq_len : (i + 1) * seq_len] for i, out in enumerate(outs)]
-            )
+            parts = [part[: len(out)] for out, part in zip(outs, whole.split(seq_len, 1))]
+            with_gradients(outs, parts).backward()
         self.encoder.finish()
 
 # %% ../../nbs/api/models/pooling.ipynb #f6a13de1

@@ -18,7 +18,7 @@ from ..devices import give_up, retried
 from ..distributed.group import all_reduce_sum, broadcast_from_main
 from ..distributed.reducer import ReductionPlan
 from ..models.family import DocumentBody, DocumentFamily
-from ..tensors import seeded
+from ..tensors import seeded, with_gradients
 from .memory import BatchShape, Plan
 from .step import Step, running_statistics
 
@@ -53,12 +53,12 @@ class DocumentStep(Step):
 
     def _backward(self) -> list[Tensor]:
         if self.is_cut_off:
-            self._take_back(self.output, self.d_pred, [self.features])
+            self._take_back(with_gradients([self.output], [self.d_pred]), [self.features])
         if self.body.trains and self.features.grad is not None:
             self.body.backward(self.features.grad.as_subclass(Tensor), self.factor)
         return [self.context.reducer.buffer]
 
-    def _take_back(self, output: Tensor, grad: Tensor | None, wanted: list[Tensor]) -> None:
+    def _take_back(self, output: Tensor, wanted: list[Tensor]) -> None:
         "A backward pass that reaches `wanted`, and on rank 0 the parameters too."
         inputs = [tensor for tensor in wanted if tensor.requires_grad]
         for tensor in inputs:
@@ -66,7 +66,7 @@ class DocumentStep(Step):
             tensor.grad = None  # Of a failed attempt
         is_main = self.context.layout.rank == 0
         if output.requires_grad and (is_main or inputs):
-            torch.autograd.backward(output, grad, retain_graph=True, inputs=None if is_main else inputs)
+            output.backward(retain_graph=True, inputs=None if is_main else inputs)
 
     def _read(self, plan: Plan) -> Tensor:
         shape = self.body.load(self.ids, plan.micro_bs, plan.kept_tokens, plan.captures)
@@ -104,7 +104,7 @@ class DocumentStep(Step):
                 self.parameters, True, reduction=ReductionPlan(context.layout, self.family.overlaps)
             )
             # First, since a callback's term may reach any parameter
-            self._take_back(scaled, None, [self.total, self.pred if self.is_cut_off else self.features])
+            self._take_back(scaled, [self.total, self.pred if self.is_cut_off else self.features])
             # Whatever multiplies the loss multiplies AR and TAR too
             factor = self.scaled(self.summed.new_ones(())) if self.total.grad is None else self.total.grad
             self.factor = context.put("factor", factor.mean() if factor.ndim else factor)

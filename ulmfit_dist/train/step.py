@@ -147,5 +147,6 @@ class WholeStep(Step):
 
     def backward(self, loss_grad: Tensor, loss: Tensor) -> Tensor:
         penalty = whole_penalty(self.context, self.output, self.scale)
-        backward_through(self.scaled(loss_grad).as_subclass(Tensor), None, self.output, penalty)
+        scaled = self.scaled(loss_grad).as_subclass(Tensor)
+        backward_through(scaled, scaled.new_ones(()), self.output, penalty)
         return loss
