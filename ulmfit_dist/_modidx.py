@@ -3133,6 +3133,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'ulmfit_dist.resume.saver': { 'ulmfit_dist.resume.saver.Saver': ('api/resume/saver.html#saver', 'ulmfit_dist/resume/saver.py'),
                                           'ulmfit_dist.resume.saver.Saver.after_divergence': ( 'api/resume/saver.html#saver.after_divergence',
                                                                                                'ulmfit_dist/resume/saver.py'),
+                                          'ulmfit_dist.resume.saver.Saver.check_loss': ( 'api/resume/saver.html#saver.check_loss',
+                                                                                         'ulmfit_dist/resume/saver.py'),
                                           'ulmfit_dist.resume.saver.Saver.note_saved': ( 'api/resume/saver.html#saver.note_saved',
                                                                                          'ulmfit_dist/resume/saver.py'),
                                           'ulmfit_dist.resume.saver.Saver.note_steps': ( 'api/resume/saver.html#saver.note_steps',

@@ -123,6 +123,7 @@ def start_of(start_from: object, backwards: bool, tokenizing: Tokenizing) -> Sta
     elif backwards:
         raise UlmfitError("A transformer reads forwards only. Leave out --backwards and --bidirectional.")
     tokenizer = model.tokenizer if isinstance(model, Bundle) else from_hf(str(model).removeprefix("hf:"), flag="--from")
+    settings_of_start(model)  # Refuses a sentence encoder that cannot be followed
     kind = tokenizer.spec["kind"]
     asked = tokenizing.tok
     if "tok" in tokenizing.given and isinstance(asked, str) and asked.partition(":")[0] != kind:

@@ -26,7 +26,7 @@ from ..environment import say
 from ..errors import DivergedError, UlmfitError, check_positive, require
 from .folder import check_run_folder, sole_writer
 from .history import PLACE, History
-from .saver import Saver, check_loss, open_saver
+from .saver import Saver, open_saver
 from ..storage import PathLike, is_json_with, not_ours, read_json, write_json
 from ..train.runner import FitGuard, FitState, Runner
 
@@ -110,7 +110,7 @@ class Resumable(FitGuard):
     def before_fit(self) -> None:
         saver = self.saver
         if saver:
-            saver.fit.check_loss = check_loss
+            saver.fit.check_loss = saver.check_loss
             if saver.found:
                 saver.restore(saver.found)
 
@@ -134,8 +134,9 @@ class Resumable(FitGuard):
         agreed = saver.fit.workspace.reducer.agreed
         saver.note_steps()
         if not learn.training:
-            saver.unproven = False
+            saver.unproven &= saver.suspect
         due = learn.training and self.every_steps and learn.train_iter % self.every_steps == 0
+        due = due and not saver.suspect  # It would push out the last checkpoint that a lower rate can go on from
         if due or agreed.stop or agreed.save and learn.training:
             saver.save(learn.epoch, learn.iter + 1 if learn.training else saver.fit.step or len(learn.dls.train))
         if agreed.stop:
