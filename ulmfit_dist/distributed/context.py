@@ -90,7 +90,7 @@ class StepContext:
         tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
         if not self.static:
             return tensor if tensor.is_cuda else sent_to(self.device, tensor)
-        source = tensor if tensor.is_cuda else tensor.pin_memory()
+        source = tensor.pin_memory() if self.on_gpu and not tensor.is_cuda else tensor
         return self.kept(name, tensor.shape, tensor.dtype).copy_(source, non_blocking=True)
 
     @cached_property
