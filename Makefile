@@ -72,11 +72,12 @@ test-cuda: setup
 # The tests import a small part of these, so compiling the rest would be wasted.
 .venv-oldest/floors: settings.ini
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/python -m pip install -q --no-compile $(FLOORS)
+	printf '%s\n' $(FLOORS) > $@.txt
+	.venv-oldest/bin/python -m pip install -q --no-compile -r $@.txt
 	touch $@
 
 test-oldest: .venv-oldest/floors
-	$(MAKE) setup VENV=.venv-oldest INSTALL="$(FLOORS) -e '.[test]'"
+	$(MAKE) setup VENV=.venv-oldest INSTALL="-r $<.txt -e '.[test]'"
 	$(ONE_THREAD) .venv-oldest/bin/pytest -q --disable-warnings $(CORE_TESTS) -m 'not slow and not realdata' -k '$(CORE_CASES)'
 
 quarto:
