@@ -1,13 +1,17 @@
 """Test accuracy of `fit` with no flags but `--unlabelled`, which gets the rest of the training text.
 
-Each seed draws another sample of labels. TF-IDF gets the same labels. CASES="trec-100 imdb-1000" runs only those.
+Each seed draws another sample of labels. TF-IDF and a plain head on the teacher's vectors get the same ones.
+banking77 has `--classes` where it has under 1,000 labels; `suggested` are three rounds of `suggest -n 100`, and
+`uneven` is banking77 with its classes thinned to shares of 20 to 1.
+CASES="trec-100 imdb-1000" runs only those.
 FOLDS=0 saves time by passing --valid-pct 0, which gives the same bundle without the folds that score it,
 and SAMPLES=1 by stopping after the first sample.
 """
 
 import os
 import shutil
-import time
+import tempfile
+from contextlib import chdir
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,16 +20,16 @@ import numpy as np
 import pandas as pd
 import torch
 from accuracy_trec import read
-from classifiers import Task, tfidf
 from common import DATA, imdb, once, work_folder
+from peer_methods import embeddings, tfidf
 from run import provenance
 
-from ulmfit_dist.all import fit_ulmfit, predict_texts
+from ulmfit_dist.all import fit_ulmfit, predict_texts, suggest_texts
 
-SEEDS = {"imdb-100": 1, "imdb-1000": 1, "swedish-500": 1, "trec-all": 1, "banking77-all": 1}
-SEEDS |= {"trec-1000-minilm": 1, "trec-all-minilm": 1, "trec-all-roberta": 1}
-SEEDS |= {f"{name}-{labels}": 3 for name in ("banking77", "trec") for labels in (100, 1000)}
-TRANSFORMERS = {"minilm": "hf:sentence-transformers/all-MiniLM-L12-v2", "roberta": "hf:FacebookAI/roberta-base"}
+SEEDS = {f"banking77-{labels}": 3 for labels in (1000, 0, 100, "suggested")}
+SEEDS |= {"uneven-1000": 3, "trec-100": 3, "trec-1000": 3, "swedish-500": 1, "imdb-100": 1, "imdb-1000": 1}
+SEEDS |= {"trec-all": 1, "banking77-all": 1, "trec-1000-minilm": 1}
+TRANSFORMERS = {"minilm": "hf:sentence-transformers/all-MiniLM-L12-v2"}
 REPEATS = "a sample of labels for each of seeds 0 to 2; some cases have fewer"
 
 
@@ -35,6 +39,11 @@ def tables(name: str) -> list[pd.DataFrame]:
     splits = "train", "test"
     if name == "banking77":
         return [pd.read_csv(DATA / name / f"{split}.csv", header=0, names=["text", "label"]) for split in splits]
+    if name == "uneven":
+        train, test = tables("banking77")
+        classes = np.random.default_rng(0).permutation(sorted(set(train.label)))
+        sizes = dict(zip(classes, np.geomspace(160, 8, len(classes))))
+        return [train[train.groupby("label").cumcount() < train.label.map(sizes)], test]
     if name == "swedish":  # Which of six debates a sentence is from
         files = [DATA / name / f"argumentation-sentences_{split}.jsonl" for split in splits]
         frames = [pd.read_json(file, lines=True) for file in files]
@@ -49,30 +58,48 @@ def run_folder(name: str, labels: str, seed: int, *transformer: str) -> Path:
     return work_folder("few_labels") / "-".join([name, labels, str(seed), *transformer])
 
 
+def share_vectors(name: str, run: Path) -> None:
+    "The frozen teacher reads the same texts whatever has a label, so only the first run of a data set needs to."
+    earlier = min(run.parent.glob(f"{name}-*/teacher/outputs"), key=os.path.getmtime, default=None)
+    if earlier and not run.exists():
+        shutil.copytree(earlier, run / "teacher" / "outputs")
+
+
+def suggested_rows(train: pd.DataFrame, run: Path, seed: int) -> list[int]:
+    "The rows that `suggest` asks for, if each round's labels are given before the next."
+    rows: list[int] = []
+    for _ in range(3):
+        table = train.assign(id=range(len(train)), label=train.label.where(np.isin(range(len(train)), rows)))
+        rows += [one["id"] for one in suggest_texts(table, run, n=100, classes=sorted(set(train.label)), seed=seed)]
+    return rows
+
+
 def split(name: str, labels: str, seed: int) -> tuple[pd.DataFrame, list[str], pd.DataFrame]:
     "The labelled rows, the rest of the training text, and the test table."
     train, test = tables(name)
     train = train.sample(frac=1, random_state=seed)
-    n = len(train) if labels == "all" else int(labels)
-    return train[:n], list(train.text[n:]), test
+    if labels == "suggested":
+        run = run_folder(name, labels, seed)
+        rows = once(run.with_suffix(".rows"), suggested_rows, train, run, seed)
+    else:
+        rows = range(len(train) if labels == "all" else int(labels))
+    is_labelled = np.isin(range(len(train)), rows)
+    return train[is_labelled], list(train.text[~is_labelled]), test
 
 
 def measure(name: str, labels: str, seed: int, *transformer: str) -> dict[str, Any]:
-    labelled, unlabelled, test = split(name, labels, seed)
     run = run_folder(name, labels, seed, *transformer)
+    share_vectors(name, run)
+    labelled, unlabelled, test = split(name, labels, seed)
     flags: dict[str, Any] = {"start_from": TRANSFORMERS[transformer[0]]} if transformer else {}
     if os.environ.get("FOLDS") == "0" and len(labelled) < 2000:
         flags["valid_pct"] = 0
-    earlier = next(run.parent.glob("imdb-*/teacher/outputs"), None) if name == "imdb" else None
-    if earlier and not run.exists():  # The frozen teacher reads the same reviews whatever has a label
-        shutil.copytree(earlier, run / "teacher" / "outputs")
+    classes = sorted(set(test.label)) if name == "banking77" and len(labelled) < 1000 else None
     commit = provenance()["commit"]  # The cases take hours between them, so each names its own
-    fresh, began, cpu = not run.exists(), time.monotonic(), time.process_time()
-    result = fit_ulmfit(labelled, run, unlabelled=unlabelled or None, **flags)
+    source, more = (labelled, unlabelled or None) if len(labelled) else (unlabelled, None)
+    result = fit_ulmfit(source, run, unlabelled=more, classes=classes, **flags)
     found = dict(commit=commit, flags=flags, threads=torch.get_num_threads())
-    found |= dict(bytes=result["bytes"], estimate=result["accuracy"])
-    if fresh:
-        found |= dict(seconds=round(time.monotonic() - began), cpu_seconds=round(time.process_time() - cpu))
+    found |= dict(bytes=result["bytes"], estimate=result.get("accuracy"))
     bundles = {"fit": result["bundle"]}
     if teacher := result.get("teacher"):
         found |= dict(teacher_bytes=teacher["bytes"], way=teacher["way"])
@@ -81,17 +108,24 @@ def measure(name: str, labels: str, seed: int, *transformer: str) -> dict[str, A
     return found | {who: float(np.mean(test.label.to_numpy() == guessed)) for who, guessed in guesses.items()}
 
 
-def baseline(name: str, labels: str, seed: int) -> float:
-    "TF-IDF's accuracy. It weights scarce classes, as a teacher does."
+def baselines(name: str, labels: str, seed: int) -> dict[str, float]:
+    "Their accuracies. Both weight scarce classes, as a teacher does."
     labelled, _, test = split(name, labels, seed)
-    task = Task(labelled, tuple(test.text), None, seed, run_folder(name, labels, seed))
-    return float(np.mean(test.label.to_numpy() == tfidf(task, class_weight="balanced")))
+    methods = {"tfidf": tfidf} | ({"head": embeddings} if name in ("banking77", "uneven", "trec") else {})
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        guesses = {
+            who: train(list(labelled.text), list(labelled.label))(list(test.text)) for who, train in methods.items()
+        }
+    return {who: float(np.mean(test.label.to_numpy() == guessed)) for who, guessed in guesses.items()}
 
 
 def sample(case: str, seed: int) -> dict[str, Any]:
     name, labels, *transformer = case.split("-")
-    found = once(work_folder("few_labels") / f"{case}-{seed}.json", measure, name, labels, seed, *transformer)
-    print(case, found := found | {"tfidf": baseline(name, labels, seed)})
+    folder = work_folder("few_labels")
+    found = once(folder / f"{case}-{seed}.json", measure, name, labels, seed, *transformer)
+    if labels != "0":
+        found |= once(folder / f"{name}-{labels}-{seed}.baselines", baselines, name, labels, seed)
+    print(case, found, flush=True)
     return found
 
 

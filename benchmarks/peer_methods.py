@@ -15,6 +15,8 @@ from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
+import numpy as np
+
 Labeller = Callable[[list[str]], Sequence[str]]
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"  # Our own default teacher for short English texts
 HEAD = dict(C=100, class_weight="balanced", max_iter=1000)  # scikit-learn's defaults underfit vectors of length one
@@ -22,12 +24,43 @@ HEAD = dict(C=100, class_weight="balanced", max_iter=1000)  # scikit-learn's def
 
 def tfidf(texts: list[str], labels: list[str]) -> Labeller:
     from sklearn.feature_extraction.text import TfidfVectorizer
-    from sklearn.pipeline import make_pipeline
+    from sklearn.pipeline import make_pipeline, make_union
     from sklearn.svm import LinearSVC
 
-    model = make_pipeline(TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True), LinearSVC(random_state=0))
+    words = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True)
+    characters = TfidfVectorizer(analyzer="char_wb", ngram_range=(1, 4), sublinear_tf=True)
+    model = make_pipeline(make_union(words, characters), LinearSVC(C=0.5, class_weight="balanced", random_state=0))
     Path("model").write_bytes(pickle.dumps(model.fit(texts, labels)))
     return model.predict
+
+
+def embedder() -> Callable[[list[str]], np.ndarray]:
+    "The encoder's unit vectors, by plain transformers, in batches of similar length."
+    import torch
+    from transformers import AutoModel, AutoTokenizer
+
+    tokenizer, model = AutoTokenizer.from_pretrained(ENCODER), AutoModel.from_pretrained(ENCODER)
+    model.save_pretrained("model")
+
+    @torch.inference_mode()
+    def embed(texts: list[str]) -> np.ndarray:
+        order = np.argsort([len(ids) for ids in tokenizer(texts)["input_ids"]])
+        vectors = []
+        for start in range(0, len(texts), 64):
+            rows = order[start : start + 64]
+            batch = tokenizer([texts[i] for i in rows], padding=True, truncation=True, return_tensors="pt")
+            vectors.append((model(**batch).last_hidden_state * batch["attention_mask"][..., None]).sum(1))
+        return torch.nn.functional.normalize(torch.cat(vectors)).numpy()[order.argsort()]
+
+    return embed
+
+
+def embeddings(texts: list[str], labels: list[str]) -> Labeller:
+    from sklearn.linear_model import LogisticRegression
+
+    embed = embedder()
+    head = LogisticRegression(**HEAD).fit(embed(texts), labels)
+    return lambda texts: head.predict(embed(texts))
 
 
 def fast_text(texts: list[str], labels: list[str]) -> Labeller:
@@ -78,6 +111,7 @@ def setfit(texts: list[str], labels: list[str]) -> Labeller:
 
 METHODS = {  # With the package, and the module to import before the clock starts
     "TF-IDF": (tfidf, "scikit-learn", "sklearn.svm"),
+    "Embeddings and a logistic head": (embeddings, "transformers", "transformers.models.bert.modeling_bert"),
     "fastText": (fast_text, "fasttext", "fasttext"),
     "model2vec": (model2vec, "model2vec", "model2vec.train"),
     "SetFit": (setfit, "setfit", "setfit"),

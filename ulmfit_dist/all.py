@@ -4,11 +4,11 @@
 
 # %% auto #0
 __all__ = ['prepare_corpus', 'Corpus', 'docstrings', 'register_format', 'Format', 'Record', 'lm_dls', 'clas_dls',
-           'DistributedLMDataLoader', 'lm_learner', 'clas_learner', 'fit_slanted', 'fit_ulmfit', 'AccumulateGradients',
-           'ChunkedLoss', 'SampledSoftmax', 'Muon', 'ValidateEvery', 'Resumable', 'EncoderHandoff', 'bundle_from',
-           'load_bundle', 'push_bundle', 'import_fastai', 'export_fastai', 'generate', 'predict_texts', 'Predictor',
-           'evaluate_bundle', 'export_onnx', 'register_family', 'ModuleClassifier', 'ModuleLanguageModel', 'LMBatches',
-           'BlockDataset', 'BucketBatchSampler', 'pad_collate', 'UlmfitError']
+           'DistributedLMDataLoader', 'lm_learner', 'clas_learner', 'fit_slanted', 'fit_ulmfit', 'suggest_texts',
+           'audit_labels', 'AccumulateGradients', 'ChunkedLoss', 'SampledSoftmax', 'Muon', 'ValidateEvery', 'Resumable',
+           'EncoderHandoff', 'bundle_from', 'load_bundle', 'push_bundle', 'import_fastai', 'export_fastai', 'generate',
+           'predict_texts', 'Predictor', 'evaluate_bundle', 'export_onnx', 'register_family', 'ModuleClassifier',
+           'ModuleLanguageModel', 'LMBatches', 'BlockDataset', 'BucketBatchSampler', 'pad_collate', 'UlmfitError']
 
 # %% ../nbs/api/all.ipynb #86d1faeb
 from .bundle.exports import export_fastai
@@ -28,6 +28,7 @@ from .models.registry import register_family
 from .predict.export.onnx_export import export_onnx
 from .predict.predictor import Predictor, generate, predict_texts
 from .recipe.fit import fit_ulmfit
+from .recipe.labelling import audit_labels, suggest_texts
 from .report.evaluation import evaluate_bundle
 from .resume.handoff import EncoderHandoff
 from .resume.resumable import Resumable
@@ -49,6 +50,8 @@ _all_ = [
     clas_learner,
     fit_slanted,
     fit_ulmfit,
+    suggest_texts,
+    audit_labels,
     AccumulateGradients,
     ChunkedLoss,
     SampledSoftmax,

@@ -22,7 +22,7 @@ from ..environment import NO_GPUS, adopt_slurm, is_launched, is_main, number_gpu
 from ..errors import UlmfitError, note_failure
 from ..launch import MAX_PROCS, launch
 from ..options.fields import SWITCH, Options, flag_of, keywords
-from ..options.groups import Forecast, Predicting, Reading, Recipe, Sampling, Tokenizing, Training
+from ..options.groups import Forecast, Labelling, Predicting, Reading, Recipe, Sampling, Tokenizing, Training
 from ..storage import has_manifest
 
 # %% ../../nbs/api/cli/commands.ipynb #6ee18f91
@@ -61,6 +61,7 @@ EXTRAS: dict[str, dict[str, Any]] = {
     "--valid": dict(metavar="SOURCE", help="text to validate on"),
     "--pretrain": dict(metavar="SOURCE", help="general text to train a language model on first, in place of --from"),
     "--unlabelled": dict(action="append", metavar="SOURCE", help="more text like SOURCE, without labels; repeatable"),
+    "--classes": dict(metavar="FILE", help="a class on each line: its name, and after a tab an optional description"),
     "--like": dict(metavar="BUNDLE_OR_CORPUS", help="use its tokenizer, vocabulary and class numbers"),
     "--seed": dict(type=int, help="decides the split (0)"),
     "--procs": dict(type=int, metavar="N", help="processes (one per GPU, or one)"),
@@ -75,13 +76,26 @@ EXTRAS: dict[str, dict[str, Any]] = {
 # %% ../../nbs/api/cli/commands.ipynb #8ab8e2fa
 _SOURCE = "a text file, table, workbook, Wikipedia dump, folder or archive"
 _ROWS = f"{_SOURCE}; - for the standard input"
+_VECTORS = "a folder for the texts' vectors, which fit there uses too"
 _RUN = "the run's folder; the same command again continues it"
 COMMAND_LINES = {
     "fit": Command(
         "the whole recipe, from labelled text to a classifier",
         dict(source=_SOURCE, run=_RUN),
         [Recipe, Reading, Tokenizing, Training],
-        ["--from", "--pretrain", "--unlabelled", "--valid", "--procs"],
+        ["--from", "--pretrain", "--unlabelled", "--valid", "--classes", "--procs"],
+    ),
+    "suggest": Command(
+        "say which texts to label next: one JSON line for each, the most useful first",
+        dict(source=f"{_SOURCE}; its rows without a label are the pool", run=_VECTORS),
+        [Labelling, Reading],
+        ["--unlabelled", "--classes"],
+    ),
+    "audit": Command(
+        "list the labels that are likely to be wrong: one JSON line for each, the likeliest first",
+        dict(source=_SOURCE, run=_VECTORS),
+        [Labelling, Reading],
+        ["--unlabelled", "--classes"],
     ),
     "prepare": Command(
         "tokenize text into a corpus",
@@ -171,11 +185,30 @@ def _classify(**options: object) -> None:
 
     _result(run_classifier(**options))
 
-# %% ../../nbs/api/cli/commands.ipynb #b2f52ffa
+# %% ../../nbs/api/cli/commands.ipynb #1e9ec9f0
 def _fit(**options: object) -> None:
     from ulmfit_dist.recipe.fit import fit_ulmfit
 
     _result(fit_ulmfit(**options))
+
+
+def _print_rows(rows: list[dict[str, object]], options: dict[str, object]) -> None:
+    from ulmfit_dist.predict.rows import json_line
+
+    for row in rows if options.get("out") is None else []:
+        _result(json_line(row))
+
+
+def _suggest(**options: object) -> None:
+    from ulmfit_dist.recipe.labelling import suggest_texts
+
+    _print_rows(suggest_texts(**options), options)
+
+
+def _audit(**options: object) -> None:
+    from ulmfit_dist.recipe.labelling import audit_labels
+
+    _print_rows(audit_labels(**options), options)
 
 
 def _predict(**options: object) -> None:
@@ -271,6 +304,8 @@ COMMANDS: dict[str, Callable[..., int | None]] = {
         _lm,
         _classify,
         _fit,
+        _suggest,
+        _audit,
         _evaluate,
         _predict,
         _embed,

@@ -161,19 +161,22 @@ class LabelEncoder:
         note: Note = lambda message: None,
         known: Sequence[str] = (),  # Classes that keep their numbers, if any of them occurs
         stored: Sequence[str] = (),  # Those of the corpus that is being prepared again, which keep their spellings
+        declared: bool = False,  # Whether the `known` classes are the user's own list, and so stay in any case
     ) -> None:
         "Decide `kind`, `classes`, and for each number its `targets` and whether it is `labelled`."
         labels = _with_lists(without_missing(self.labels, kind, note), kind)
         labels = _with_plain_numbers(self, _with_rows(labels, kind, column), kind)
         self.labelled = np.array([label is not None for label in labels])
         self.kind = (kind or _kind_of(labels, note)) if self.labelled.any() else None
-        if kind is None and self.kind == "single":
+        if declared:
+            self.kind = kind or ("multi" if self.kind == "multi" else "single")
+        if kind is None and self.kind == "single" and not declared:
             _refuse_spoilt_numbers(self, labels)
         if self.kind == "regression":
             _settle_values(self, labels, column)
         else:
-            _settle_classes(self, labels, known, stored)
-            if self.follows:
+            _settle_classes(self, labels, known, stored, declared)
+            if self.follows and not declared:
                 note("Labels: the classes of the model or corpus that this one is like keep their numbers.")
             if self.follows and len(self.classes) > len(known):
                 note(f"Labels: new beside those: {some_of(self.classes[len(known) :])}.")
@@ -263,7 +266,9 @@ def _names_in(label: Label, place: str) -> list[str]:
     return [name for name, cell in label.items() if as_number(cell) == 1]
 
 # %% ../../nbs/api/corpus/classes.ipynb #c30124ea
-def _settle_classes(encoder: LabelEncoder, labels: list[Label], known: Sequence[str], stored: Sequence[str]) -> None:
+def _settle_classes(
+    encoder: LabelEncoder, labels: list[Label], known: Sequence[str], stored: Sequence[str], declared: bool
+) -> None:
     rows = list(map(_names_in, labels, encoder.places))
     columns = next((list(label) for label in labels if isinstance(label, dict)), [])
     counts = Counter(dict.fromkeys(columns, 0))
@@ -275,7 +280,7 @@ def _settle_classes(encoder: LabelEncoder, labels: list[Label], known: Sequence[
     positions = list(map(str, range(len(classes))))
     encoder.classes = positions if columns == positions else sorted(classes)
     old = match_classes(classes, known)
-    encoder.follows = bool(old)
+    encoder.follows = declared or bool(old)
     if encoder.follows:
         encoder.classes = [*known, *(name for name in encoder.classes if name not in old)]
         spellings = {name: old.get(spelling, spelling) for name, spelling in spellings.items()}

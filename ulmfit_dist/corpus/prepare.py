@@ -178,6 +178,7 @@ class Precedent(NamedTuple):
     words: Sequence[str] = ()  # They stay in a vocabulary that is counted
     by_chance: bool = False  # Whether the split ignores the classes
     joins_copies: bool | None = None  # Whether respelled copies share a side; by default, as in the corpus there
+    declared: bool = False  # Whether `classes` stay even if no document has any of them
 
 
 def classes_of(like: object) -> list[str]:
@@ -276,7 +277,7 @@ def _settle(text: _Text, index: ShardIndex, settings: _Settings, stored_classes:
         if source is not None and not count:
             raise _empty(source)
     column = reader.reading.label_col
-    if column is not None and column is not False and len(encoder.labels) == 1:
+    if column is not None and column is not False and len(encoder.labels) == 1 and not settings.precedent.declared:
         raise UlmfitError(
             f"No document has a label in the column {column!r}. Check --label-col, and --delimiter or --format."
         )
@@ -289,7 +290,9 @@ def _settle(text: _Text, index: ShardIndex, settings: _Settings, stored_classes:
         index.join_copies()
     index.hold_out(0 if index.set_aside else settings.share, reader.note)
     name = column if isinstance(column, str) else "label"
-    encoder.settle(settings.label_kind, name, reader.note, settings.precedent.classes, stored_classes)
+    encoder.settle(
+        settings.label_kind, name, reader.note, settings.precedent.classes, stored_classes, settings.precedent.declared
+    )
     if not settings.precedent.by_chance:
         index.stratify(settings.share)
     if not reader.by_folder:  # A folder for each document is a way to keep text, not a mistake

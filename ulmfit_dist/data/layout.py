@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch.distributed as dist
 
 from ..errors import UlmfitError
 
@@ -32,6 +31,8 @@ class Layout:
     @classmethod
     def current(cls) -> "Layout":
         "This process's place in the process group, or alone where there is none."
+        import torch.distributed as dist  # Here, since `rng_of` serves commands that start without torch
+
         return cls(dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else cls()
 
     @property

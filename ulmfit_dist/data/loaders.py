@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['KeyedLoader', 'DistributedLMDataLoader', 'DocumentLoader', 'Adoption', 'CorpusLoaders', 'with_stream',
-           'check_enough_tokens', 'lm_dls', 'clas_dls']
+           'check_enough_tokens', 'lm_dls', 'document_dls', 'blank_dls', 'clas_dls']
 
 # %% ../../nbs/api/data/loaders.ipynb #c3390672
 import copy
@@ -21,9 +21,10 @@ from fastai.text.data import LMTensorText, TensorText
 from fastcore.foundation import L
 
 from ..corpus.store import Corpus
+from ..corpus.tokenizers.kinds import TextTokenizer
 from .layout import rng_of
 from .streams import Lanes, Stream, bucketed, training_edges
-from .texts import IGNORE, Item, Labels, TextDataset, Texts, as_corpus, as_tensor, texts_of
+from .texts import IGNORE, InMemory, Item, Labels, TextDataset, Texts, as_corpus, as_tensor, texts_of
 from ..devices import local_device
 from ..errors import UlmfitError, check_positive
 from ..storage import PathLike
@@ -236,6 +237,31 @@ def lm_dls(
     check_enough_tokens(train.texts.n_tokens, bs, str(corpus.path))
     return CorpusLoaders(*loaders, path=path, device=device or local_device())
 
+# %% ../../nbs/api/data/loaders.ipynb #22074647
+def document_dls(
+    splits: Sequence[Texts],  # To train on, and to validate on
+    tokenizer: TextTokenizer,
+    labels: Labels,
+    bs: int = 64,
+    seed: int = 0,
+    val_bs: int | None = None,
+    path: PathLike = ".",
+    device: torch.device | str | None = None,
+) -> DataLoaders:
+    train, valid = (TextDataset(texts, tokenizer, labels) for texts in splits)
+    loaders = [
+        DocumentLoader(train, bs, labels.tensor_type, shuffle=True, seed=seed),
+        DocumentLoader(valid, val_bs or bs, labels.tensor_type, seed=seed),
+    ]
+    return CorpusLoaders(*loaders, path=path, device=device or local_device())
+
+
+def blank_dls(tokenizer: TextTokenizer, labels: Labels, seed: int, backwards: bool = False) -> DataLoaders:
+    "Over two empty texts, for making a model that is not to be trained on them."
+    targets = np.zeros(2, int) if labels.kind == "single" else np.zeros((2, len(labels.classes)), np.float32)
+    texts = Texts(InMemory(tokenizer.encode(["", ""])), tokenizer.padding_id, backwards, targets)
+    return document_dls([texts, texts], tokenizer, labels, seed=seed)
+
 # %% ../../nbs/api/data/loaders.ipynb #b4883b73
 def clas_dls(
     corpus: Corpus | PathLike,  # A corpus, or its folder
@@ -254,9 +280,4 @@ def clas_dls(
         raise UlmfitError(f"{corpus.path} has {len(splits[0])} labelled training document(s); a classifier needs two.")
     if labels.kind == "single" and len(labels.classes) < 2:
         raise UlmfitError(f"Every document in {corpus.path} is labelled {labels.classes[0]!r}. Check --label-col.")
-    train, valid = (TextDataset(texts, corpus.tokenizer, labels) for texts in splits)
-    loaders = [
-        DocumentLoader(train, bs, labels.tensor_type, shuffle=True, seed=seed),
-        DocumentLoader(valid, val_bs or bs, labels.tensor_type, seed=seed),
-    ]
-    return CorpusLoaders(*loaders, path=path, device=device or local_device())
+    return document_dls(splits, corpus.tokenizer, labels, bs, seed, val_bs, path, device)

@@ -221,14 +221,10 @@ def on_main(layout: Layout, work: Callable[[], T]) -> T:
     return unpack(tree, tensors)
 
 
-def shared_out(layout: Layout, items: list[T], work: Callable[[list[T]], Tensor], width: int) -> Tensor:
-    "`work(items)`, which gives a row of `width` numbers for each, with each rank doing a share."
-    rows = torch.zeros(len(items), width)
-    mine = items[layout.rank :: layout.world_size]
-    share = work(mine) if mine else rows[:0]
-    for rank, part in enumerate(all_gather_object(layout, share)):
-        rows[rank :: layout.world_size] = part
-    return rows
+def shared_out(layout: Layout, items: list[T], work: Callable[[T], Tensor]) -> list[Tensor]:
+    "`work` of each of `items`, with each rank doing a share."
+    shares = all_gather_object(layout, [work(item) for item in items[layout.rank :: layout.world_size]])
+    return [shares[i % layout.world_size][i // layout.world_size] for i in range(len(items))]
 
 
 def check_agreement(layout: Layout, facts: dict[str, Any]) -> None:

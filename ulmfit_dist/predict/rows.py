@@ -21,13 +21,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..bundle.store import Bundle
 from ..corpus.columns import Document, text_of
 from ..corpus.files import File
 from ..corpus.formats.grid import columns_in
@@ -37,8 +36,11 @@ from ..options.groups import Column, Reading
 from .postprocess import Result
 from ..storage import PathLike, atomic, file_digest, is_json_with, read_json, write_json
 
+if TYPE_CHECKING:  # It imports torch, which `suggest` goes without
+    from ulmfit_dist.bundle.store import Bundle
+
 # %% ../../nbs/api/predict/rows.ipynb #641060e4
-def reader_for(bundle: Bundle, reading: Reading, keep: Column | None = None) -> Reader:
+def reader_for(bundle: "Bundle", reading: Reading, keep: Column | None = None) -> Reader:
     "Reads what `bundle` is to label."
     columns = (bundle.head or {}).get("columns", {})
     reading = replace(

@@ -6,15 +6,17 @@
 __all__ = ['Answers', 'fit_ulmfit']
 
 # %% ../../nbs/api/recipe/fit.ipynb #beaa46fe
-from collections.abc import Iterator
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 
 from ..bundle.store import Bundle, backward_folder, labels_learned, read_bundle, retire_backward_model
-from ..corpus.prepare import plan_tokenizer
+from ..corpus.classes import LabelEncoder
+from ..corpus.labels import match_classes
+from ..corpus.prepare import classes_of, plan_tokenizer
 from ..corpus.readers import Reader, Source
 from ..corpus.shards import check_corpus_folder
 from ..corpus.store import Corpus, lacks_record, unseen_rows
@@ -23,14 +25,16 @@ from ..data.loaders import check_enough_tokens, clas_dls
 from ..distributed.group import on_main, wait_for_all
 from ..distributed.watchdog import watching
 from ..environment import say
-from ..errors import UlmfitError
+from ..errors import MismatchError, UlmfitError
 from ..models.lora import ONLY_TRANSFORMERS
 from ..options.fields import keywords
 from ..options.groups import Reading, Recipe, Tokenizing, Training
 from ..predict.classify import Classifier
-from .corpora import TRAINED_IN, Corpora, Inputs, Preparer
+from .corpora import TRAINED_IN, Corpora, Preparer
 from .distill import Distiller, FoldData
 from .folds import MOST_FOLDS, Fold, folds_of, split_of
+from .following import TaughtRun, keep_texts, taught_run
+from .names import Classes, classes_without_labels, read_classes
 from ulmfit_dist.recipe.plan import (
     FitPlan,
     Start,
@@ -52,12 +56,14 @@ from ulmfit_dist.recipe.stages import (
     train_classifier,
     train_lm,
 )
-from .teacher import TEACHER_STAGES, TeacherTrainer
+from .teacher import TEACHER_STAGES, Teacher, TeacherTrainer
+from .texts import Inputs, pool_of, rereadable
+from .timing import expected_seconds
 from ..report.scores import is_scores
 from ..resume.record import Run, open_run
 from ..storage import PathLike, folder_size, has_curves, has_manifest, is_json_with, not_ours
 
-# %% ../../nbs/api/recipe/fit.ipynb #04ff3db3
+# %% ../../nbs/api/recipe/fit.ipynb #88cf2803
 @keywords("fit")
 def fit_ulmfit(
     source: object,  # Labelled text: anything that `prepare_corpus` reads
@@ -67,6 +73,7 @@ def fit_ulmfit(
     start_from: Bundle | PathLike | None = None,  # Or a bundle, a run, a fastai model, a Hub id, 'wt103' or 'hf:NAME'
     unlabelled: object = None,  # More text like `source`, for the language model or the teacher
     valid: object = None,  # Labelled text to validate on
+    classes: object = None,  # A file of the classes' names and descriptions; or a list, or a dictionary
     recipe: Recipe,
     reading: Reading,
     tokenizing: Tokenizing,
@@ -80,9 +87,9 @@ def fit_ulmfit(
         None if given is None else Source.of(given, f"The source for {name}") for name, given in others.items()
     )
     # The labelled text is read several times, which a generator cannot be
-    inputs = Inputs(
-        cast(Source, _rereadable(Source.of(source))), _rereadable(valid_source), more, general, recipe.unlabelled_col
-    )
+    valid_source = valid_source and rereadable(valid_source)
+    inputs = Inputs(rereadable(Source.of(source)), valid_source, more, general, recipe.unlabelled_col)
+    declared = read_classes(classes)
     training = replace(training, fast=training.fast is not False)
     starts = [start_of(start_from, backwards, tokenizing) for backwards in _directions(recipe, training)]
     if training.lora and starts[0].family.is_fastai:
@@ -90,27 +97,42 @@ def fit_ulmfit(
     stages = _stage_names(recipe, inputs)
     _check_outputs(Path(run), inputs, stages)
 
-    with open_run(run, "fit", [recipe, reading, tokenizing, training], others | {"from": start_from}, stages) as opened:
+    given = others | {"from": start_from, "classes": classes}
+    with open_run(run, "fit", [recipe, reading, tokenizing, training], given, stages) as opened:
         recipe = opened.settled(recipe)
         reading = opened.settled(reading)
         tokenizing = opened.settled(tokenizing)
         training = opened.settled(training)
 
-        def decide() -> dict[str, Any]:
-            documents = Reader.of(reading, True, lambda note: None).read(inputs.source, "both")
-            pretrained = start_from is not None or pretrain is not None
-            holds_out = bool(inputs.valid or reading.valid_pct is not None or training.patience)
-            return asdict(
-                make_plan(profile_of(documents, reading.label_kind), recipe, tokenizing, pretrained, holds_out)
-            )
+        # An earlier taught run gives its teacher and its texts, and a new student learns from those
+        stored = FitPlan(**opened.record.plan) if opened.record.plan else None
+        earlier = taught_run(starts[0].classifier, recipe, opened.group) if not stored or stored.follows else None
+        if stored and stored.follows and not earlier:
+            raise MismatchError(f"{run} began from a taught run, and --from is no longer that. Go back to it.")
+        if earlier:
+            inputs = earlier.added_to(inputs, reading)
+            starts = [start_of(None, backwards, tokenizing) for backwards in _directions(recipe, training)]
 
-        plan = FitPlan(**(opened.record.plan or on_main(opened.group, decide)))  # A restart decides nothing
-        preparer = _preparer(opened, plan, inputs, starts[0], reading, tokenizing, training.seed)
-        return _fit(opened, plan, preparer, starts, recipe, training)
+        def decide() -> dict[str, Any]:
+            pretrained = pretrain is not None or start_from is not None and not earlier
+            return asdict(_first_plan(inputs, declared, earlier, pretrained, recipe, reading, tokenizing, training))
+
+        plan = stored or FitPlan(**on_main(opened.group, decide))  # A restart decides nothing
+        if declared and declared != plan.classes:
+            raise MismatchError(f"{run} holds a run with other --classes. Go back to those, or choose another folder.")
+        known = earlier.classes if earlier else classes_of(starts[0].classifier) * opened.features.keeps_head
+        preparer = _preparer(opened, plan, inputs, starts[0], known, reading, tokenizing, training.seed)
+        return _fit(opened, plan, preparer, starts, earlier, recipe, training)
 
 # %% ../../nbs/api/recipe/fit.ipynb #b545f0ff
 def _fit(
-    run: Run, plan: FitPlan, preparer: Preparer, starts: list[Start], recipe: Recipe, training: Training
+    run: Run,
+    plan: FitPlan,
+    preparer: Preparer,
+    starts: list[Start],
+    earlier: TaughtRun | None,
+    recipe: Recipe,
+    training: Training,
 ) -> Result:
     "The stages, in order. There is one of `starts` for each direction."
     # 1. Prepare the text. The teacher's corpus comes first, since the student's may hold the teacher's words.
@@ -119,9 +141,18 @@ def _fit(
     if plan.teacher:
         model, tokenizer, _ = teacher_start(plan, recipe, preparer.tokenizing.lang)
         learned = np.union1d(learned, labels_learned(model))
+        if plan.pieces:  # Until it is cut to the student's text
+            preparer = replace(preparer, tokenizer=cast(TextTokenizer, tokenizer))
         theirs = preparer.teachers_corpus(run, cast(TextTokenizer, tokenizer))
-        clas_dls(theirs)  # Refuses text without labels
-        trainer = TeacherTrainer(run.stage("teacher"), theirs, model, training, plan, learned)
+        if not plan.classes:
+            clas_dls(theirs)  # Refuses text without labels
+        texts = preparer.inputs.target_texts(preparer.reading, preparer.tokenizer.uses_rules)
+        pool = pool_of(texts, theirs, training.seed, cuts=not run.features.reads_whole_documents)
+        if len(pool.labelled) + len(pool.unlabelled) < 2:
+            raise UlmfitError("A model cannot learn from names alone. Pass texts too, in SOURCE or as --unlabelled.")
+        trainer = TeacherTrainer(run.stage("teacher"), theirs, pool, model, training, plan, learned)
+        if earlier and trainer.untrained:
+            on_main(run.group, partial(earlier.lend_vectors, trainer.untrained.cache.saved))
         distiller = Distiller(run, plan, preparer, trainer)
     corpora = distiller.corpora if distiller else preparer.corpora(run)
     labelled = corpora.labelled
@@ -134,18 +165,23 @@ def _fit(
     training = replace(training, size=plan.size)
     folds = folds_of(labelled, training.seed, learned) if plan.cross_validates else []
     unseen = unseen_rows(labelled, learned)
-    _check_corpora(corpora, training, plan.rounds, len(unseen))
-    say(describe_plan(plan, corpora, len(distiller.asked) if distiller else 0, recipe.bidirectional, len(folds)))
+    _check_corpora(corpora, training, plan, len(unseen))
+    seconds = expected_seconds(plan, corpora, distiller, starts, len(folds), recipe, training, run.group)
+    say(
+        describe_plan(
+            plan, corpora, len(distiller.asked) if distiller else 0, recipe.bidirectional, len(folds), seconds
+        )
+    )
     say_unscored(labelled, learned)
     if plan.cross_validates and not folds and not lacks_record(learned):
-        few = "too few of the labelled texts are distinct, and new to the start and the teacher"
+        few = "too few labelled texts are distinct, and new to the start and the teacher"
         leaks = "this run began with folds that hold out texts which the model knows. A new run has better ones"
         say(f"There will be no score: {few if run.features.joins_copies else leaks}.")
 
     wait_for_all(run.group)
     with watching():
         # 3. The teacher learns the labels. It will label the unlabelled rows, and altered copies of all the texts
-        teacher = distiller.trainer.teacher() if distiller else None
+        teacher = _learn_classes(distiller.trainer) if distiller else None
 
         # 4. In each direction: the language model, then the classifier and its rounds of self-training
         results = []
@@ -164,6 +200,7 @@ def _fit(
         # 5. Keep the teacher, so that the user can choose between the two
         if distiller and teacher:
             result["teacher"] = distiller.trainer.keep(teacher, labelled)
+            on_main(run.group, lambda: keep_texts(distiller.trainer))
             answers = [distiller.trainer.held_out("tuned", teacher)]  # On the validation set; folds replace them
         del teacher  # To make room for the folds' own
 
@@ -174,32 +211,79 @@ def _fit(
             result |= scores
         if distiller:
             result["teacher"] |= _accuracy(answers)
+            distiller.trainer.tidy()
         calibrate(run, labelled, [fold.held for fold in folds], learned)
 
     # 7. Compare with the baselines
     result["bytes"] = on_main(run.group, lambda: folder_size(run.folder / "bundle"))
     documents = preparer.inputs.own_texts(preparer.reading, preparer.tokenizer.uses_rules)
-    texts = (document.text for document in documents)
-    return result | scores_of(run, result, labelled, folds, unseen, texts, training.balance)
+    own = (document.text for document in documents)
+    return result | scores_of(run, result, labelled, folds, unseen, own, training.balance)
 
-# %% ../../nbs/api/recipe/fit.ipynb #1c9e382a
+# %% ../../nbs/api/recipe/fit.ipynb #7b7e4447
+def _first_plan(
+    inputs: Inputs,
+    declared: Classes,
+    earlier: TaughtRun | None,
+    pretrained: bool,
+    recipe: Recipe,
+    reading: Reading,
+    tokenizing: Tokenizing,
+    training: Training,
+) -> FitPlan:
+    "Look at the labels, refuse what cannot be learned, and decide."
+    profile = profile_of(Reader.of(reading, True, lambda note: None).read(inputs.source, "both"), reading.label_kind)
+    classes = declared or (earlier.described if earlier else {})
+    unlabelled: list[str] = []
+    if classes:
+        encoder = LabelEncoder()
+        for document in inputs.own_texts(reading, True):
+            encoder.number([document.label if document.text else None], [document.where])
+        unlabelled = classes_without_labels(encoder, reading.label_kind, classes, is_closed=bool(declared))
+    elif not profile.n_labels and not earlier:
+        raise UlmfitError(
+            f"{inputs.source.name} has no labels. Name their column with --label-col, and check that --text-col does "
+            "not name it; or name the classes with --classes FILE. `ulmfit-dist suggest` says what to label first."
+        )
+    if earlier and not recipe.teacher:
+        recipe = replace(recipe, teacher=earlier.teacher)
+    holds_out = bool(inputs.valid or reading.valid_pct is not None or training.patience)
+    plan = replace(make_plan(profile, recipe, tokenizing, pretrained, holds_out, unlabelled), classes=classes)
+    if earlier:
+        plan = replace(plan, follows=True, size=earlier.size, tunes=plan.tunes and earlier.tunes)
+    return plan
+
+# %% ../../nbs/api/recipe/fit.ipynb #abe9752d
 def _preparer(
-    run: Run, plan: FitPlan, inputs: Inputs, start: Start, reading: Reading, tokenizing: Tokenizing, seed: int
+    run: Run,
+    plan: FitPlan,
+    inputs: Inputs,
+    start: Start,
+    known: list[str],
+    reading: Reading,
+    tokenizing: Tokenizing,
+    seed: int,
 ) -> Preparer:
     "How the plan has the text read, split and tokenized."
     if plan.cross_validates:
         reading = replace(reading, valid_pct=0)
     if plan.subwords:
         tokenizing = replace(tokenizing, tok="sentencepiece")
-    if plan.teacher and not plan.from_words:  # The language model and the teacher both read it
-        inputs = replace(inputs, unlabelled=_rereadable(inputs.unlabelled))
+    if plan.teacher and not plan.from_words and inputs.unlabelled:  # The language model and the teacher both read it
+        inputs = replace(inputs, unlabelled=rereadable(inputs.unlabelled))
     tokenizer = plan_tokenizer(replace(tokenizing, tok=start.tokenizer) if start.tokenizer else tokenizing)
-    return Preparer(inputs, reading, tokenizing, tokenizer, seed, start.classifier if run.features.keeps_head else None)
+    classes = [*known, *(name for name in plan.classes if not match_classes([name], known))]
+    classifier = start.classifier if run.features.keeps_head else None
+    return Preparer(inputs, reading, tokenizing, tokenizer, seed, classifier, classes, bool(plan.classes))
 
 
-def _rereadable(source: Source | None) -> Source | None:
-    members = [list(member) if isinstance(member, Iterator) else member for member in source.members] if source else []
-    return source and Source(members, source.name)
+def _learn_classes(trainer: TeacherTrainer) -> Teacher:
+    say("The teacher is learning the classes.")
+    teacher = trainer.teacher()
+    if teacher.notes:
+        weights = ", ".join(f"{method} {weight:.1f}" for method, weight in teacher.notes.items())
+        say(f"It stays frozen, and weighs its methods so: {weights}.")
+    return teacher
 
 
 def _directions(recipe: Recipe, training: Training) -> list[bool]:
@@ -318,15 +402,16 @@ def _check_outputs(folder: Path, inputs: Inputs, stages: list[str]) -> None:
             raise not_ours(file)
 
 
-def _check_corpora(corpora: Corpora, training: Training, rounds: int, n_scored: int) -> None:
+def _check_corpora(corpora: Corpora, training: Training, plan: FitPlan, n_scored: int) -> None:
     "What would stop a later stage stops the recipe now, not after the language model."
     labelled = corpora.labelled
-    clas_dls(labelled)
+    if not (plan.classes and plan.mixes):
+        clas_dls(labelled)
     check_enough_tokens(corpora.text.train.n_tokens, training.bs or 1, "The text")
     check_patience(training, n_scored)
     if training.balance:
         class_weights(
             np.asarray(labelled.train.targets)[labelled.train.labelled], labelled.label_kind, len(labelled.classes)
         )
-    if rounds and (labelled.label_kind != "single" or not len(corpora.unlabelled_rows())):
+    if plan.rounds and (labelled.label_kind != "single" or not len(corpora.unlabelled_rows())):
         raise UlmfitError("--self-training takes a number of rounds, single labels, and text from --unlabelled.")

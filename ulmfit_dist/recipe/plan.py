@@ -4,14 +4,14 @@
 
 # %% auto #0
 __all__ = ['FEW_LABELS', 'SHORT', 'LONG', 'MULTILINGUAL', 'MEGABYTES', 'FitPlan', 'DatasetProfile', 'profile_of', 'Start',
-           'start_of', 'is_sentence_encoder', 'make_plan', 'size_for', 'complete_plan', 'describe_plan', 'fetch',
-           'at_revision', 'teacher_start']
+           'start_of', 'is_sentence_encoder', 'default_teacher', 'make_plan', 'size_for', 'complete_plan',
+           'show_duration', 'describe_plan', 'fetch', 'at_revision', 'encoder_start', 'teacher_start']
 
 # %% ../../nbs/api/recipe/plan.ipynb #ae5b7b3b
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,7 +27,7 @@ from ..corpus.classes import LabelEncoder, without_missing
 from ..corpus.columns import Document
 from ..corpus.tokenizers.kinds import TextTokenizer, from_hf
 from ..environment import say
-from ..errors import MismatchError, UlmfitError
+from ..errors import MismatchError, UlmfitError, some_of
 from ..models.family import Family, Task
 from ..models.pretrained import is_transformer, load_transformer, sentence_settings, settings_of_start
 from ..models.registry import starter
@@ -35,6 +35,7 @@ from ..models.transfer import check_same_text
 from ..options.groups import Recipe, Tokenizing, Training
 from .corpora import Corpora
 from .folds import MOST_FOLDS
+from .names import Classes
 
 # %% ../../nbs/api/recipe/plan.ipynb #3ad0d4d7
 @dataclass(frozen=True)
@@ -44,9 +45,14 @@ class FitPlan:
     # From `make_plan`, which comes first because these say how the text is tokenized and split
     teacher: str | None = None  # 'hf:NAME', or 'given' for one that is not from transformers
     revision: str | None = None  # The teacher's, on the Hub
-    tunes: bool = True  # Whether fine-tuning the teacher is tried, and kept if it beats the frozen one
+    tunes: bool = True  # Whether fine-tuning the teacher may be tried, and kept if it beats the frozen one
     from_words: bool = False  # Whether the student starts from the teacher's word vectors, with no language model
     borrows_words: bool = False  # Whether it also learns the teacher's commonest words
+    pieces: bool = False  # Whether it reads the teacher's subwords
+    mixes: bool = False  # Whether a frozen teacher uses names, neighbours and n-grams, or only a linear head,
+    # and whether the student's text and targets suit that
+    classes: Classes = field(default_factory=dict)  # From --classes, or from the run that this one follows
+    follows: bool = False  # Whether --from is a taught run, whose teacher, vectors and texts are used again
     subwords: bool = False  # Whether it takes SentencePiece for want of --tok; or else spaCy's words, or the start's
     cross_validates: bool = False  # Whether all labels train and folds give the score
 
@@ -75,10 +81,12 @@ class DatasetProfile:
 def profile_of(documents: Iterable[Document], label_kind: str | None = None) -> DatasetProfile:
     book = LabelEncoder()
     sample: list[tuple[int, str]] = []  # The length and the beginning of each labelled text
+    others: list[tuple[int, str]] = []  # The same of the first texts, which stand in where few have a label
     n_labels, has_split = 0, False
     for group in chunked(documents, FEW_LABELS + 1):
         has_split = has_split or any(document.valid for document in group)
         group = [document for document in group if document.text and not document.valid]
+        others = others or [(len(one.text), one.text[:1000]) for one in group]
         numbers = book.number(document.label for document in group)
         # Whether 'NA' is a label depends on the others
         is_label = np.array([label is not None for label in without_missing(book.labels, label_kind, noop)])
@@ -86,8 +94,9 @@ def profile_of(documents: Iterable[Document], label_kind: str | None = None) -> 
         n_labels = min(FEW_LABELS + 1, int(is_label @ book.counts))
         if n_labels > FEW_LABELS:
             break
-    lengths = [length for length, _ in sample[: FEW_LABELS + 1]]
-    beginnings = [beginning for _, beginning in sample[: FEW_LABELS + 1]]
+    sample = (sample if len(sample) >= 20 else others)[: FEW_LABELS + 1]
+    lengths = [length for length, _ in sample]
+    beginnings = [beginning for _, beginning in sample]
     words = re.findall(r"[^\W\d_]+", " ".join(beginnings).lower())
     letters = "".join(words)
     needs_subwords = len(_UNSPACED.findall(letters)) > 0.3 * len(letters)
@@ -136,9 +145,14 @@ LONG = "intfloat/e5-small-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 MEGABYTES = {SHORT: 90, LONG: 130, MULTILINGUAL: 480}
 
-# %% ../../nbs/api/recipe/plan.ipynb #73664964
+# %% ../../nbs/api/recipe/plan.ipynb #b0f2d9e7
 def is_sentence_encoder(start: object) -> bool:
     return bool(settings_of_start(start))
+
+
+def default_teacher(profile: DatasetProfile, lang: str = "en") -> str:
+    is_english = lang == "en" and profile.is_english
+    return f"hf:{MULTILINGUAL if not is_english else LONG if profile.is_long else SHORT}"
 
 
 def make_plan(
@@ -147,20 +161,20 @@ def make_plan(
     tokenizing: Tokenizing,
     pretrained: bool,  # Whether --from or --pretrain says where the language model comes from
     holds_out: bool,  # Whether --valid, --valid-pct or --patience asks for validation documents
+    unlabelled_classes: Sequence[str] = (),  # Those of --classes that only their names can teach
 ) -> FitPlan:
     "Decide what must be known before the text is tokenized, and download the teacher."
     wants_lm = pretrained or recipe.lm_epochs or recipe.lm_lr or recipe.self_training
     has_few_labels = 2 <= profile.n_labels <= FEW_LABELS
-    if has_few_labels and wants_lm and not pretrained and not recipe.teacher:
+    if has_few_labels and wants_lm and not (pretrained or recipe.teacher or unlabelled_classes):
         say("A language model was asked for, so there is no teacher. With so few labels, try --teacher auto too.")
 
-    asked = recipe.teacher or ("auto" if has_few_labels and not wants_lm else "none")
+    asked = recipe.teacher or ("auto" if has_few_labels and not wants_lm or unlabelled_classes else "none")
     teacher: str | None
     if asked == "none":
         teacher = None
     elif asked == "auto":
-        is_english = tokenizing.lang == "en" and profile.is_english
-        teacher = f"hf:{MULTILINGUAL if not is_english else LONG if profile.is_long else SHORT}"
+        teacher = default_teacher(profile, tokenizing.lang)
     else:
         teacher = asked if isinstance(asked, str) and is_transformer(asked) else "given"
 
@@ -171,17 +185,27 @@ def make_plan(
             revision = fetch(teacher.removeprefix("hf:"))
         from_words = is_sentence_encoder(teacher) and not wants_lm  # All three default teachers are
 
+    if unlabelled_classes and not is_sentence_encoder(teacher if teacher != "given" else None):
+        raise UlmfitError(
+            f"No text is labelled {some_of(unlabelled_classes)}, and only a teacher that is a sentence encoder can "
+            "learn a class from its name. Leave out --teacher, or label a text for each."
+        )
+
     # Each fold trains a classifier again, which is far quicker where it starts from a teacher's words
     most_for_folds = 2000 if from_words else 300
+    least_for_folds = 0 if unlabelled_classes else 2 * MOST_FOLDS
     has_validation = holds_out or profile.has_split
     return FitPlan(
         teacher=teacher,
         revision=revision,
-        tunes=not (asked == "auto" and profile.is_long),  # On long texts that takes hours on a CPU
+        # On long texts that takes hours on a CPU, and it knows nothing of names
+        tunes=not (asked == "auto" and profile.is_long or unlabelled_classes),
         from_words=from_words,
         borrows_words=from_words and profile.is_english,
+        pieces=from_words and not tokenizing.given & {"tok", "rules"},
+        mixes=bool(teacher) and profile.n_labels <= FEW_LABELS,
         subwords=profile.needs_subwords and not pretrained and not tokenizing.given & {"tok", "lang"},
-        cross_validates=2 * MOST_FOLDS <= profile.n_labels < most_for_folds and not has_validation,
+        cross_validates=least_for_folds <= profile.n_labels < most_for_folds and not has_validation,
     )
 
 # %% ../../nbs/api/recipe/plan.ipynb #bf301025
@@ -223,20 +247,30 @@ def complete_plan(
     return replace(plan, corpus=labelled.fingerprint, finetunes_lm=finetunes_lm, size=size, rounds=rounds)
 
 # %% ../../nbs/api/recipe/plan.ipynb #347f8657
-def describe_plan(plan: FitPlan, corpora: Corpora, n_taught: int, bidirectional: bool, n_folds: int) -> str:
-    "The stages, numbered."
+def show_duration(seconds: float) -> str:
+    unit, size = ("second", 1) if seconds < 90 else ("minute", 60) if seconds < 5400 else ("hour", 3600)
+    count = max(10, round(seconds, -1)) if size == 1 else round(seconds / size)
+    return f"{count:,.0f} {unit}s"
+
+
+def describe_plan(
+    plan: FitPlan, corpora: Corpora, n_taught: int, bidirectional: bool, n_folds: int, seconds: float
+) -> str:
+    "The stages, numbered, and how long they will take."
     general, text, labelled = corpora
     size = f" (size {plan.size})" if plan.size else ""
     steps = [
         general and f"pretrain a language model on {general.train.n_tokens:,} tokens",
-        plan.teacher and f"have a teacher learn the labels, and label {n_taught:,} more texts",
+        plan.teacher and f"have a teacher learn the classes, and label {n_taught:,} more texts",
         plan.finetunes_lm and f"train the language model on {text.train.n_tokens:,} tokens of your text",
         f"train the classifier{size} on {len(labelled.train.labelled):,} labels",
         plan.rounds and f"self-train for {plan.rounds} round(s)",
         bidirectional and "do the same backwards",
         n_folds and f"score it by training again without each of {n_folds} fold(s) of the labels",
     ]
-    return "The plan:\n" + "\n".join(f"  {i}. {step}" for i, step in enumerate(filter(None, steps), 1))
+    lines = [f"  {i}. {step}" for i, step in enumerate(filter(None, steps), 1)]
+    tuning = ", or about three times that if the teacher is worth fine-tuning" * (plan.from_words and plan.tunes)
+    return "\n".join(["The plan:", *lines, f"From the start, expect about {show_duration(seconds)} here{tuning}."])
 
 # %% ../../nbs/api/recipe/plan.ipynb #c4fb5c74
 def _snapshot(name: str, revision: str | None = None) -> Path | None:
@@ -276,17 +310,31 @@ def at_revision(name: str, revision: str | None) -> str:
         )
     return f"hf:{_snapshot(name, revision)}"
 
-# %% ../../nbs/api/recipe/plan.ipynb #1631a373
+# %% ../../nbs/api/recipe/plan.ipynb #a3765d05
 @contextmanager
-def _as_teacher() -> Iterator[None]:
+def _as_teacher(can_go_without: bool = True) -> Iterator[None]:
     "Inside the block, a starting model that cannot be had is the teacher."
     try:
         yield
     except UlmfitError as error:
+        without = " To go without, which with few labels is far less accurate, pass --teacher none." * can_go_without
         raise UlmfitError(
             f"--teacher cannot be had. {str(error).replace('--from', '--teacher')} A model on this machine is "
-            "--teacher hf:FOLDER. To go without, which with few labels is far less accurate, pass --teacher none."
+            f"--teacher hf:FOLDER.{without}"
         ) from error
+
+
+def encoder_start(asked: str | None, earlier: dict, texts: list[str]) -> tuple[str, str | None, Start]:
+    "The name, revision and model of the sentence encoder that is `asked` for, was used `earlier`, or suits `texts`."
+    name, revision = earlier.get("teacher"), earlier.get("revision")
+    with _as_teacher(can_go_without=False):
+        if not name or asked not in (None, "auto", name):
+            name = asked if asked and asked != "auto" else default_teacher(profile_of(map(Document, texts)))
+            revision = fetch(name.removeprefix("hf:")) if is_transformer(name) else None
+        model = at_revision(name.removeprefix("hf:"), revision) if is_transformer(name) else None
+        if not is_sentence_encoder(model):
+            raise UlmfitError(f"{name} is not a sentence encoder, given as hf:NAME.")
+        return name, revision, start_of(model, False, Tokenizing())
 
 
 def teacher_start(plan: FitPlan, recipe: Recipe, lang: str) -> Start:

@@ -8,31 +8,27 @@ __all__ = ['Folds', 'BASELINES', 'MOST_SCORED', 'MOST_LEARNED', 'MOST_TOKENS', '
 
 # %% ../../nbs/api/recipe/scoring.ipynb #22e4ec7f
 import math
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from scipy.optimize import minimize_scalar
-from sklearn.feature_extraction.text import HashingVectorizer, TfidfTransformer
 from sklearn.metrics import f1_score
-from sklearn.pipeline import make_pipeline
-from sklearn.svm import LinearSVC
 
 from ..bundle.store import amend_head
-from ..corpus.shards import hash_text
 from ..corpus.store import Corpus, Split, unseen_rows
-from ..corpus.tokenizers.kinds import repair
 from ..data.layout import rng_of
 from ..distributed.group import on_main
 from ..environment import say
 from ..predict.postprocess import Postprocessor
+from .linear import ngram_features, ngram_scores
+from .texts import hash_of
 from ..report.scores import MOST_HELD_OUT, advice, interval, is_scores, predict_held_out, score_lines
 from ..resume.record import Run
 from ..storage import read_json, write_json
 
-# %% ../../nbs/api/recipe/scoring.ipynb #6173c17c
+# %% ../../nbs/api/recipe/scoring.ipynb #8d5a3bd5
 Folds = Sequence[tuple[np.ndarray, np.ndarray]]  # The rows that each fold trains on, and those it holds out
 BASELINES = "tfidf", "commonest"
 MOST_SCORED = 20_000
@@ -41,17 +37,10 @@ MOST_TOKENS = 10_000_000  # About 50 million characters
 
 
 def _tfidf(texts: list[str], targets: np.ndarray, held: list[str]) -> np.ndarray:
-    if len(set(targets)) < 2:
-        return targets[:1].repeat(len(held))
-    words = r"[\u0e00-\u0eff\u3040-\u9fff]|[^\W\u0e00-\u0eff\u3040-\u9fff]{2,}"  # Without spaces, each character
-    n_features = 1 << (20 if len(set(targets)) < 20 else 18 if len(set(targets)) < 200 else 15)  # For each class
-    counts = HashingVectorizer(
-        token_pattern=words, ngram_range=(1, 2), n_features=n_features, norm=None, alternate_sign=False
-    )
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # It suspects regression where most classes have one document
-        model = make_pipeline(counts, TfidfTransformer(sublinear_tf=True), LinearSVC(random_state=0))
-        return model.fit(texts, targets).predict(held)
+    n_classes = targets.max() + 1
+    features = ngram_features(texts, n_classes)
+    scores = ngram_scores(features(texts), targets, n_classes, features(held))
+    return np.where(np.bincount(targets) > 0, scores, -np.inf).argmax(1)
 
 # %% ../../nbs/api/recipe/scoring.ipynb #f89c3d3a
 def _sample(split: Split, rows: np.ndarray, most: int) -> np.ndarray:
@@ -69,7 +58,7 @@ def baselines(corpus: Corpus, folds: Folds, unseen: np.ndarray, texts: Iterable[
     keys = [(corpus.train.hashes[train].tolist(), held_in.hashes[held].tolist()) for train, held in parts]
     wanted = dict.fromkeys((key for part in keys for side in part for key in side), "")
     for text in filter(None, texts):  # A corpus holds ids, so the texts are found again by their hashes
-        key = hash_text(repair(text).encode())
+        key = hash_of(text)
         if key in wanted:
             wanted[key] = text
     right: dict[str, list[bool]] = {name: [] for name in BASELINES}
@@ -93,7 +82,7 @@ def scores_of(
 ) -> dict[str, Any]:
     "What `fit` adds to its `result`. It is said, and kept in the run."
     n_scored = sum(len(held) for _, held in folds) or len(unseen)
-    if corpus.label_kind != "single" or not n_scored:
+    if corpus.label_kind != "single" or not n_scored or not len(corpus.train.labelled):
         return {}
     file = run.folder / "scores.json"
 

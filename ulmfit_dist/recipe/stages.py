@@ -28,8 +28,8 @@ from torch import Tensor, nn
 from ..bundle.hub import resolve_start
 from ..bundle.store import Bundle, labels_learned
 from ..corpus.store import NO_TEXTS, Corpus, lacks_record, unseen_rows
-from ..data.loaders import clas_dls, lm_dls
-from ..data.texts import Labels, as_corpus
+from ..data.loaders import clas_dls, document_dls, lm_dls
+from ..data.texts import Labels, as_corpus, texts_of
 from ..devices import precision_for
 from ..distributed.group import all_gather_object
 from ..environment import is_main, say
@@ -234,11 +234,11 @@ def _loaders(
     corpus: Corpus, run: Run, bs: int, training: Training, split: TrainingSplit | None, learned: np.ndarray
 ) -> DataLoaders:
     "Over the documents of `split`, or else those of `corpus`. What was trained on does not validate."
-    dls = clas_dls(corpus, bs, training.seed, training.backwards, path=run.folder)
-    valid = replace(dls.valid.texts, index=unseen_rows(corpus, learned))
-    for i, texts in enumerate([split.train, split.valid or valid] if split else [dls.train.texts, valid]):
-        dls.loaders[i] = dls[i].new(replace(dls[i].dataset, texts=texts))
-    return dls
+    valid = replace(texts_of(corpus, "valid", training.backwards, labelled=True), index=unseen_rows(corpus, learned))
+    train = split.train if split else clas_dls(corpus, backwards=training.backwards).train.texts
+    labels = Labels(str(corpus.label_kind), list(corpus.classes))
+    splits = [train, split.valid or valid if split else valid]
+    return document_dls(splits, corpus.tokenizer, labels, bs, training.seed, path=run.folder)
 
 
 def say_unscored(corpus: Corpus, learned: np.ndarray) -> None:

@@ -37,7 +37,7 @@ from ..predict.classify import Classifier
 from ..predict.postprocess import Postprocessor
 from ..predict.rows import check_out, groups_of_documents, reader_for, source_of
 from ..progress import Progress
-from .page import check_report_path, columns_text, measure_rows, shown, write_page
+from .page import check_report_path, columns_text, measure_rows, shown, threshold_text, write_page
 from .scores import Scorer
 from ..storage import PathLike
 
@@ -74,7 +74,9 @@ def _settle_labels(encoder: LabelEncoder, model: Postprocessor, name: str) -> No
         )
 
 
-def _evaluate_classifier(bundle: Bundle, source: Source, reading: Reading, bs: int) -> tuple[Evaluation, Scorer | None]:
+def _evaluate_classifier(
+    bundle: Bundle, source: Source, reading: Reading, asked: Predicting
+) -> tuple[Evaluation, Scorer | None]:
     classifier = Classifier(bundle)
     postprocessor = classifier.postprocessor
     encoder = LabelEncoder()
@@ -85,7 +87,7 @@ def _evaluate_classifier(bundle: Bundle, source: Source, reading: Reading, bs: i
         group = [one for one in group if one.text is not None and one.label is not None]
         texts = [str(one.text) for one in group]
         numbers += encoder.number((one.label for one in group), (one.where for one in group)).tolist()
-        outputs.append(classifier.outputs(bundle.tokenizer.encode(texts), bs).numpy())
+        outputs.append(classifier.outputs(bundle.tokenizer.encode(texts), asked.bs).numpy())
         hashes += [hash_text(repair(text).encode()) for text in texts]
         keys += [key_of(repair(text)) for text in texts]
         openings += [text[:300] + "…" * (len(text) > 300) for text in texts]
@@ -101,6 +103,8 @@ def _evaluate_classifier(bundle: Bundle, source: Source, reading: Reading, bs: i
     if not len(rows):
         return result | {"intervals": {}, "classes": [], "mistakes": []} | cautions, None
     scorer = Scorer(postprocessor, encoder.classes, np.concatenate(outputs)[rows], encoder.targets[numbers][rows])
+    if asked.target_precision:
+        result["target_precision"] = scorer.threshold_for(asked.target_precision)
     mistakes = scorer.mistakes(lambda row: openings[rows[row]], 25)
     return result | scorer.measures() | {"classes": scorer.by_class(), "mistakes": mistakes} | cautions, scorer
 
@@ -146,12 +150,14 @@ def evaluate_bundle(
     "The scores of `bundle` on `source`, but for texts whose labels it has learned."
     model = load_bundle(bundle)
     rows = source_of(source)
+    if predicting.target_precision and (not model.labels or model.labels.kind == "regression"):
+        raise UlmfitError(f"{model.name} gives no classes, so it has no precision. Leave out --target-precision.")
     if out is not None:
         check_out(out, [".html", ".htm"], rows)
         check_report_path(Path(out))
     scorer = None
     if model.labels:
-        result, scorer = _evaluate_classifier(model, rows, reading, predicting.bs)
+        result, scorer = _evaluate_classifier(model, rows, reading, predicting)
     else:
         result = _evaluate_language_model(model, rows, reading)
     for line in result["warnings"]:
@@ -167,6 +173,8 @@ def format_evaluation(result: Mapping) -> str:
     if not result["scored"]:
         return "No document was scored."
     parts = [f"{result['scored']:,} documents", columns_text([["", "value", "95% interval"], *measure_rows(result)])]
+    if "target_precision" in result:
+        parts.append(threshold_text(result["target_precision"]))
     if result.get("classes"):
         rows = ([*map(shown, row.values())] for row in result["classes"])
         parts.append(columns_text([["class", "precision", "recall", "F1", "n"], *rows]))

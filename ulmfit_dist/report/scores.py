@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.stats import binomtest
+from scipy.stats import beta, binomtest
 from sklearn import metrics
 
 from ..bundle.store import is_whole
@@ -127,6 +127,35 @@ class Scorer:
             found["calibration_error"] = bootstrap(calibration_error, *self.claims)
         intervals = {name: ends for name, (_, ends) in found.items()}
         return {name: value for name, (value, _) in found.items()} | {"intervals": intervals}
+
+    def threshold_for(self, target: float) -> dict[str, object]:
+        "The lowest `min_probability` at which the labels that are given have the precision `target`; None if none."
+        claimed, right = self.claims
+        documents = np.arange(len(claimed))
+        if self.kind == "multi":
+            documents = self.predicted.nonzero()[0]
+            claimed, right = claimed[self.predicted > 0], right[self.predicted > 0]
+        claimed = claimed.astype(np.float64).round(6)  # As `predict` compares them
+        order = np.argsort(-claimed, kind="stable")
+        n_given = np.flatnonzero(np.diff(claimed[order], append=-1)) + 1  # At each distinct probability
+        n_right = right[order].cumsum()[n_given - 1]
+        lowest = claimed[order][n_given - 1]
+        meets = np.flatnonzero(n_right >= target * n_given - 1e-9)
+        found: dict[str, object] = {"target": target, "min_probability": None}
+        if not len(meets):
+            return found
+        i, n = meets[-1], len(self.targets)
+        precision, coverage = n_right[i] / n_given[i], len(set(documents[order[: n_given[i]]])) / n
+        # The lowest threshold was picked on these texts, and so flatters. This one has the whole interval above target
+        is_sure = beta.ppf(0.025, np.maximum(n_right, 1e-9), n_given - n_right + 1) >= target
+        return found | dict(
+            min_probability=float(lowest[i]),
+            precision=float(precision),
+            precision_interval=interval(precision, int(n_given[i])),
+            coverage=coverage,
+            coverage_interval=interval(coverage, n),
+            safe_min_probability=float(lowest[is_sure][-1]) if is_sure.any() else None,
+        )
 
     def by_class(self) -> list[dict[str, object]]:
         "The precision, the recall, the F1 and the number of documents of each class; for regression, of none."

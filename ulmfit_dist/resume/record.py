@@ -64,6 +64,7 @@ class StageRecord:
     precision: str | None = None  # What `auto` meant
     teacher_way: dict[str, str] = field(default_factory=dict)  # Frozen, fine-tuned or as given
     teacher_finished: bool = False  # Whether fine-tuning has ended, so that its checkpoints may go
+    teacher_mark: str | None = None  # What names the fine-tuned teacher's outputs, so that its weights may go
     teacher_saved: str | None = None  # Which teacher the stage's bundle holds
 
 

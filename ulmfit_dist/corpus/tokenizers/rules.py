@@ -6,7 +6,7 @@
 __all__ = ['RULES', 'LONGEST_WORD', 'Words', 'split_words', 'break_long_words', 'lower_word', 'spell_out', 'apply_rules',
            'name_code', 'find_code', 'pack_code', 'unpack_code']
 
-# %% ../../../nbs/api/corpus/tokenizers/rules.ipynb #8a78fe06
+# %% ../../../nbs/api/corpus/tokenizers/rules.ipynb #846bb620
 import pickle
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,15 +14,16 @@ from contextlib import suppress
 from functools import cache, partial
 from itertools import groupby
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from .stock import fastai_text
 from ...errors import UlmfitError
 from ...storage import fingerprint
+
+if TYPE_CHECKING:  # Functions import it for themselves: it takes 150 MB, and an export without rules goes without
+    import pyarrow as pa
 
 # %% ../../../nbs/api/corpus/tokenizers/rules.ipynb #c006f02c
 RULES = (
@@ -85,7 +86,9 @@ class Words(NamedTuple):
     starts: np.ndarray  # Where each document starts in `order`, and where the last ends
 
 
-def _split(texts: Sequence[str]) -> tuple[pa.Array, np.ndarray, np.ndarray]:
+def _split(texts: Sequence[str]) -> tuple["pa.Array", np.ndarray, np.ndarray]:
+    import pyarrow as pa
+
     core = fastai_text()
     texts = list(map(core.fix_html, texts))
     for index in _may_repeat_characters(texts):
@@ -134,8 +137,11 @@ def _plain_character() -> str:
     return "[" + "".join(rf"\x{{{codes[0]:x}}}-\x{{{codes[-1]:x}}}" for codes in spans) + "]"
 
 
-def _lower_words(words: pa.Array) -> pa.Array:
+def _lower_words(words: "pa.Array") -> "pa.Array":
     "`lower_word` of each of `words`."
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
     plain = _plain_character()
     simple = pc.match_substring_regex(words, rf"^([A-Z]{plain}*[a-z]|{plain}){plain}*\n* ?\n*$")
     other = pc.or_(pc.invert(simple), pc.greater(pc.binary_length(words), LONGEST_WORD))
@@ -145,8 +151,10 @@ def _lower_words(words: pa.Array) -> pa.Array:
     return pc.replace_with_mask(pc.if_else(pc.equal(lowered, words), words, marked), other, others)
 
 # %% ../../../nbs/api/corpus/tokenizers/rules.ipynb #f773042e
-def spell_out(values: Sequence[bytes] | pa.Array, order: np.ndarray) -> tuple[Any, np.ndarray]:
+def spell_out(values: "Sequence[bytes] | pa.Array", order: np.ndarray) -> tuple[Any, np.ndarray]:
     "The bytes of `values[i]` for each `i` in `order`, end to end, and where each starts."
+    import pyarrow as pa
+
     array = values if isinstance(values, pa.Array) else pa.array(values, pa.large_binary())
     _, offsets, data = array.take(order).buffers()
     bounds = np.frombuffer(offsets, np.int64, len(order) + 1)

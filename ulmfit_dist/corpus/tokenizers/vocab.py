@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['SEVERAL', 'MAX_ROWS', 'SAMPLE_CHARACTERS', 'Screen', 'scrubbed', 'hash_tokens', 'count_table', 'totals',
-           'build_vocab', 'sample_passages', 'train_pieces', 'train_bpe', 'sampled_parts', 'without_rare_pieces']
+           'build_vocab', 'sample_passages', 'train_pieces', 'train_bpe', 'sampled_parts', 'keep_pieces',
+           'without_rare_pieces']
 
 # %% ../../../nbs/api/corpus/tokenizers/vocab.ipynb #432f4ab1
 import hashlib
@@ -239,6 +240,25 @@ def sampled_parts(texts: Iterable[str], sample: list[str]) -> list[str]:
     return list(filter(None, ("".join(part for part in _passages(text) if part in kept) for text in texts)))
 
 
+def keep_pieces(model: dict, kept: set[str]) -> None:
+    "Drop the other tokens from the `model` of a `tokenizer.json`, and number the rest anew."
+    if model["type"] == "Unigram":
+        unknown = None if model["unk_id"] is None else model["vocab"][model["unk_id"]]
+        model["vocab"] = [entry for entry in model["vocab"] if entry[0] in kept or entry == unknown]
+        model["unk_id"] = unknown and model["vocab"].index(unknown)
+        return
+    if model["type"] == "BPE":
+        prefix = model.get("continuing_subword_prefix") or ""
+        merged = [left + right.removeprefix(prefix) for left, right in model["merges"]]
+        kept = kept | (model["vocab"].keys() - set(merged))  # Its alphabet
+        for pair, token in zip(reversed(model["merges"]), reversed(merged)):  # A token needs what it is merged from
+            if token in kept:
+                kept.update(pair)
+        model["merges"] = [pair for pair, token in zip(model["merges"], merged) if {*pair, token} <= kept]
+    tokens = sorted(model["vocab"].keys() & {*kept, model.get("unk_token")}, key=model["vocab"].get)
+    model["vocab"] = {token: n for n, token in enumerate(tokens)}
+
+
 def without_rare_pieces(tokenizer: TextTokenizer, documents: list[str]) -> TextTokenizer:
     "A newly trained `tokenizer`, with only its characters and the pieces that several of `documents` have."
     counts = Counter(n for ids in tokenizer.encode(documents) for n in set(ids.tolist()))
@@ -252,11 +272,5 @@ def without_rare_pieces(tokenizer: TextTokenizer, documents: list[str]) -> TextT
         proto.pieces.extend(pieces)
         return _from_model(tokenizer.spec, proto.SerializeToString())
     whole = json.loads(tokenizer.model)
-    bpe = whole["model"]
-    for left, right in reversed(bpe["merges"]):  # A token needs those that it is merged from
-        if left + right in kept:
-            kept |= {left, right}
-    dropped = {left + right for left, right in bpe["merges"]} - kept
-    bpe["merges"] = [pair for pair in bpe["merges"] if set(pair) <= kept and "".join(pair) in kept]
-    bpe["vocab"] = {token: n for n, token in enumerate(token for token in tokenizer.vocab if token not in dropped)}
+    keep_pieces(whole["model"], kept)
     return from_hf(tokenizers.Tokenizer.from_str(json.dumps(whole)), "bpe")

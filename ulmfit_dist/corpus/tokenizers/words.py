@@ -15,8 +15,6 @@ from itertools import compress, count, filterfalse, islice, pairwise, product, r
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from .rules import Words, lower_word, spell_out, split_words
 from .stock import fastai_text
@@ -202,6 +200,9 @@ class WordCutter:
         self.english, self.memory = english, WordMemory(stock, self.edge_tokens, english)
 
     def __call__(self, texts: Sequence[str]) -> Tokens:
+        import pyarrow as pa  # An export without rules carries this module, and goes without that library
+        import pyarrow.compute as pc
+
         if self.memory.size > CACHE_BYTES:
             self.memory = WordMemory(self.stock, self.edge_tokens, self.english)
         words = split_words(texts)

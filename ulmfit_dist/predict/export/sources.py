@@ -88,7 +88,7 @@ def load(threads=None):
 if __name__ == "__main__":
     sys.exit(main(FOLDER))
 """
-FLOORS = ["numpy>=2.0.2", "onnxruntime>=1.19.2", "pyarrow>=17.0.0", "psutil>=6.0.0"]
+FLOORS = ["numpy>=2.0.2", "onnxruntime>=1.19.2", "psutil>=6.0.0"]
 
 
 def check_exportable(tokenizer: TextTokenizer) -> None:
@@ -107,6 +107,10 @@ def sources_for(tokenizer: TextTokenizer) -> dict[Path, str]:
     modules[STOCK] = fastai_source() if tokenizer.uses_rules else "fastai_text = None  # This tokenizer has no rules\n"
     modules |= {folder / "__init__.py": "" for file in modules for folder in file.parents}
     pinned = ["fastcore", tokenizer.spec["kind"]] if tokenizer.uses_rules else ["tokenizers"]
-    requirements = [*FLOORS, *(f"{name}=={version(name)}" for name in pinned)]
+    requirements = [
+        *FLOORS,
+        *["pyarrow>=17.0.0"] * tokenizer.uses_rules,
+        *(f"{name}=={version(name)}" for name in pinned),
+    ]
     files = {Path("predict.py"): SCRIPT, Path("requirements.txt"): "\n".join(requirements) + "\n"}
     return files | {PACKAGE / file: source for file, source in modules.items()}
