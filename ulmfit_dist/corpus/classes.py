@@ -184,8 +184,13 @@ class LabelEncoder:
             if alike:
                 note(f"Labels: {alike[0]!r} and {alike[1]!r} are separate classes; if they are one, spell them alike.")
 
-    def check_not_ids(self) -> None:
-        "Refuse classes of which nearly every one has a single document."
+    def check_not_ids(self, has_pool: bool = False) -> None:
+        "Refuse classes of which nearly every one has a single document, unless they look like a start on a pool."
+        are_names = (
+            len(self.classes) <= 500 and sum(bool(re.search(r"\d", name)) for name in self.classes) < self.uses / 2
+        )
+        if are_names and (has_pool or self.counts[0] > self.uses):
+            return
         if self.kind != "regression" and not self.follows and self.uses >= 30 and len(self.classes) > 0.8 * self.uses:
             raise UlmfitError(
                 f"Nearly every document has a label of its own: there are {len(self.classes):,} classes, such as "

@@ -179,6 +179,7 @@ class Precedent(NamedTuple):
     by_chance: bool = False  # Whether the split ignores the classes
     joins_copies: bool | None = None  # Whether respelled copies share a side; by default, as in the corpus there
     declared: bool = False  # Whether `classes` stay even if no document has any of them
+    has_pool: bool = False  # Whether there is unlabelled text beside it, so that one label a class may be meant
 
 
 def classes_of(like: object) -> list[str]:
@@ -296,7 +297,7 @@ def _settle(text: _Text, index: ShardIndex, settings: _Settings, stored_classes:
     if not settings.precedent.by_chance:
         index.stratify(settings.share)
     if not reader.by_folder:  # A folder for each document is a way to keep text, not a mistake
-        encoder.check_not_ids()
+        encoder.check_not_ids(settings.precedent.has_pool)
     return fingerprint([index.digest.hexdigest(), index.threshold, encoder.labels, encoder.classes, text.skipped])
 
 # %% ../../nbs/api/corpus/prepare.ipynb #2acd0fd8

@@ -70,7 +70,9 @@ class Preparer:
         inputs, tokenizer, features = self.inputs, self.tokenizer, run.features
         screen = Screen(public, n_real) if features.screens_words else None
         words = self.classifier.vocab if self.classifier else ()
-        precedent = Precedent(self.classes, words, not features.stratifies, features.joins_copies, self.declared)
+        precedent = Precedent(
+            self.classes, words, not features.stratifies, features.joins_copies, self.declared, bool(inputs.unlabelled)
+        )
 
         def make(
             name: str,
@@ -125,7 +127,12 @@ class Preparer:
             run.trained_on(TRAINED_IN["teacher-labelled"]),
             mark_fields=self.tokenizer.uses_rules,  # As for the student, so that both know a text by one hash
             quiet=True,
-            precedent=Precedent(self.classes, joins_copies=run.features.joins_copies, declared=self.declared),
+            precedent=Precedent(
+                self.classes,
+                joins_copies=run.features.joins_copies,
+                declared=self.declared,
+                has_pool=bool(self.inputs.unlabelled),
+            ),
         )
 
     def _unless_given(self, **defaults: int) -> Tokenizing:

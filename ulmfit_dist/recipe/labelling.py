@@ -103,7 +103,7 @@ def read_table(inputs: Inputs, classes: Classes, reading: Reading, keep: list, s
         classes_without_labels(encoder, reading.label_kind, classes)
     else:
         encoder.settle(reading.label_kind)
-        encoder.check_not_ids()
+        encoder.check_not_ids(has_pool=True)
     labelled = [one for one, number in zip(marked, numbers) if encoder.labelled[number]]
     taken = {key_of(repair(str(one.text))) for one in labelled}
 
