@@ -14,7 +14,7 @@ from scipy.stats import binom
 
 from ulmfit_dist.all import Corpus, UlmfitError, evaluate_bundle, fit_ulmfit, load_bundle, prepare_corpus
 from ulmfit_dist.recipe import teacher
-from ulmfit_dist.recipe.corpora import hash_of
+from ulmfit_dist.recipe.texts import hash_of
 from ulmfit_dist.report.review import review_run
 
 pytestmark = pytest.mark.full

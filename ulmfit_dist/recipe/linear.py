@@ -102,7 +102,7 @@ def ngram_features(texts: Sequence[str], n_classes: int) -> Callable[[Sequence[s
     words = r"[\u0e00-\u0eff\u3040-\u9fff]|[^\W\u0e00-\u0eff\u3040-\u9fff]{2,}"  # Without spaces, each character
     opening = max(200, 5_000_000 // len(texts))
     n_features = 1 << (19 if n_classes < 20 else 17 if n_classes < 200 else 14)  # Each class has a weight for each
-    ways = [
+    ways: list[dict[str, object]] = [
         dict(token_pattern=words, ngram_range=(1, 2)),
         dict(analyzer="char_wb", ngram_range=(1, 4), preprocessor=lambda text: text[:opening].lower()),
     ]

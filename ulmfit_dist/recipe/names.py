@@ -28,14 +28,14 @@ Classes = dict[str, str]  # Each name's description, which may be empty
 _HEADERS = {"class", "classes", "classname", "label", "labels", "category", "categories"}
 
 
-def _rows_of_file(path: str) -> Iterator[list[object]]:
+def _rows_of_file(path: str) -> Iterator[Sequence[object]]:
     file = local_file(path)
     with open_bytes(file) as stream:
         opened = OpenFile(file, stream, Reading(header=False), lambda note: None)
         if opened.suffix in table_suffixes():
             yield from (list(record.cells.values()) for record in format_of(opened).records(opened))
         else:
-            yield from (list(line.split("\t")) for line in opened.lines())
+            yield from (line.split("\t") for line in opened.lines())
 
 
 def _below_header(rows: list[list[str]]) -> list[list[str]]:
@@ -111,7 +111,7 @@ def classes_without_labels(
             f"among --classes{more}. Correct it, or add it there, with a tab before any description."
             f"{nearest(others[0], classes)}"
         )
-    lacking = [name for name, is_used in zip(classes, has_class.any(0)) if not is_used]
+    lacking = [name for name, is_used in zip(classes, has_class.T) if not is_used.any()]
     mute = [name for name in lacking if not name_text(name, classes[name])]
     if mute:
         raise UlmfitError(

@@ -76,6 +76,6 @@ def student_tokenizer(
             [normalizers.Prepend(" "), *marking, *filter(None, [engine.normalizer])]
         )
     engine.add_tokens([*added, *(token for token in special_tokens.values() if engine.token_to_id(token) is None)])
-    vocab = [engine.id_to_token(n) for n in range(engine.get_vocab_size())]
+    vocab = [str(engine.id_to_token(n)) for n in range(engine.get_vocab_size())]
     ids = dict.fromkeys(specials) | {name: engine.token_to_id(token) for name, token in special_tokens.items()}
     return HubTokenizer({"kind": "hf", **ids}, vocab, engine.to_str().encode())
