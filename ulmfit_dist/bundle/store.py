@@ -261,6 +261,12 @@ def bundle_from(
     learn: Learner,  # A language model or a classifier
 ) -> Bundle:
     "The learner's model as it is now, as a bundle to `save`, export or start from. It shares the model's weights."
+    if not hasattr(learn.dls, "vocab") or not hasattr(learn.dls.train, "dataset"):
+        raise UlmfitError(
+            "This learner cannot be described in a bundle: its loaders are neither this package's nor fastai's text "
+            "loaders. Keep it with learn.save or learn.export; or train it on lm_dls or clas_dls, and give its model "
+            "a family with register_family."
+        )
     family = family_of(learn)
     tokenizer, backwards = describe_text(learn.dls)
     bundle = Bundle(family.name, family.describe(learn.model), tokenizer, backwards=backwards)

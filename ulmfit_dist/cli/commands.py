@@ -122,7 +122,7 @@ COMMAND_LINES = {
     ),
     "embed": Command(
         "write a vector for each row",
-        dict(bundle="a classifier", source=_ROWS, file="the .npy file to write"),
+        dict(bundle="a classifier, a language model or hf:NAME", source=_ROWS, file="the .npy file to write"),
         [Reading, Predicting],
     ),
     "export": Command(
@@ -219,7 +219,7 @@ def _predict(**options: object) -> None:
 
 
 def _embed(**options: object) -> None:
-    from ulmfit_dist.predict.predictor import embed_source
+    from ulmfit_dist.predict.encoder import embed_source
 
     embed_source(**options)
 

@@ -16,7 +16,8 @@ from typing import NamedTuple
 
 from .formats.base import Key, Note, Record
 from .formats.grid import LABEL_NAMES, TEXT_NAMES, columns_in, plain_name
-from .labels import Label, as_list, tidy_label
+from .labels import NO_CLASS, Label, as_list, class_key, tidy_label
+from .shapes import plain_records, refuse_tags, unwrapped
 from ..errors import UlmfitError
 from ..options.groups import Reading
 
@@ -76,7 +77,7 @@ def _find(wanted: Key, names: Sequence[Key], where: str, flag: str, guess: objec
     "The keys among `names` that `wanted` stands for."
     found = [name for name in names if wanted in (name, str(name).strip())]
     found = found or [name for name in names if plain_name(name) == plain_name(wanted)]
-    if len(found) > 1:
+    if len(found) > 1 and flag != "--label-col":
         raise UlmfitError(f"{where} has {len(found)} columns called {wanted!r}. Rename all but one of them.")
     if found or (re.fullmatch(r"-?\d{1,9}", str(wanted)) and -len(names) <= int(wanted) < len(names)):
         return found or [names[int(wanted)]]
@@ -94,6 +95,10 @@ def kept_cells(cells: Mapping[Key, object], keys: Sequence[Key]) -> dict[str, ob
 def kept_keys(reading: Reading, names: Sequence[Key], where: str) -> list[Key]:
     "Those of a table's column `names` that are to be kept."
     return [key for wanted in reading.kept for key in _find(wanted, names, where, "--keep", "with one")]
+
+
+def _unnumbered(name: Key) -> str:
+    return re.sub(r"(?<=\D)\.\d+$", "", plain_name(name))
 
 
 def _all_among(wanted: Sequence[Key], names: Sequence[Key]) -> list[Key]:
@@ -115,6 +120,13 @@ class Columns:
     chosen: dict[str, list[Key]] = field(default_factory=dict)  # Gets the `text` and `labels` of the first table
 
     def _label_keys(self, names: list[Key], first: Record) -> list[Key]:
+        "With all the columns of the same name, as Jira writes several labels, or as pandas renames them."
+        keys = self._named_label_keys(names, first)
+        if len(keys) != 1 or not self.reading.knows_exports:
+            return keys
+        return [name for name in names if _unnumbered(name) == plain_name(keys[0])] or keys
+
+    def _named_label_keys(self, names: list[Key], first: Record) -> list[Key]:
         if self.reading.label_col is None:
             trained = _all_among(self.reading.trained_labels, names)
             if trained:
@@ -142,6 +154,10 @@ class Columns:
         rest = [name for name in names if name not in labels]
         usual = {plain_name(name): name for name in rest}
         default: list[Key] = [name for name in TEXT_NAMES if name in usual]
+        nested = [
+            name for name in rest if re.fullmatch(rf"(data|fields)\.[^.]+|.+\.({'|'.join(TEXT_NAMES)})", str(name))
+        ]
+        default = default or (nested if len(nested) == 1 else [])
         if not default and (len(rest) == 1 or (all(isinstance(name, Integral) for name in rest) and longest in rest)):
             default = rest if len(rest) == 1 else [longest]
         wanted = columns_in(self.reading.text_col) or _all_among(self.reading.trained_text, names)
@@ -156,21 +172,28 @@ class Columns:
         if len(names) > 1:
             self.note(f"Columns: text from {' and '.join(map(repr, texts))}.")
         if labels:
-            self.note(f"Columns: labels from {', '.join(map(repr, labels))}.")
+            self.note(f"Columns: labels from {', '.join(repr(str(name).strip()) for name in labels)}.")
         elif self.reading.label_col is None and len(names) > len(texts):
             self.note("Columns: none is taken for the label; --label-col names one.")
         if not self.chosen:
-            self.chosen.update(text=texts, labels=labels)
+            self.chosen.update(text=texts, labels=labels[:1] if len(set(map(_unnumbered, labels))) == 1 else labels)
         return texts, labels
 
     def documents(self, records: Iterator[Record]) -> Iterator[Document]:
         "A document for each of `records`."
+        if self.reading.knows_exports:
+            records = plain_records(records, self.reading, self.note)
         head = list(islice(records, 100))
         if not any(record.cells for record in head):
             return
         texts, labels = self.choose(head)
         names = list(dict.fromkeys(name for record in head for name in record.cells))
         keep = kept_keys(self.reading, names, head[0].file)
+        if len(labels) == 1 and self.reading.knows_exports:
+            found = [record.cells.get(labels[0]) for record in head]
+            words = [str(record.cells.get(texts[0])) for record in head]
+            refuse_tags(words, [cell.tolist() if hasattr(cell, "tolist") else cell for cell in found], head[0].where)
+        repeats = len(labels) > 1 and len(set(map(_unnumbered, labels))) == 1
         seen = set(names)
         for record in chain(head, records):
             cells = record.cells
@@ -185,7 +208,9 @@ class Columns:
             where = record.where
             text = self._text([text_of(cells.get(name), where) for name in texts])
             label: Label = None
-            if len(labels) > 1:
+            if repeats:
+                label = self._label([cells.get(name) for name in labels], labels[0], record)
+            elif len(labels) > 1:
                 label = {str(name): label_of(cells.get(name), None, where) for name in labels}
             elif labels:
                 label = self._label(cells.get(labels[0]), labels[0], record)
@@ -199,7 +224,14 @@ class Columns:
         return "\n\n".join(filter(None, fields))
 
     def _label(self, cell: object, column: Key, record: Record) -> Label:
-        label = label_of(cell, self.reading.label_delim, record.where)
+        reading = self.reading
+        label = label_of(
+            unwrapped(cell, record.where) if reading.knows_exports else cell, reading.label_delim, record.where
+        )
+        if reading.no_class is not None:
+            given = [*map(class_key, [label] if isinstance(label, str) else label or [])] or [""]
+            if given == [class_key(reading.no_class)] or reading.no_class == "" and label == "[]":
+                return [NO_CLASS]
         names = (record.class_names or {}).get(column)
         if not self.class_names or not label or not names:
             return label

@@ -12,7 +12,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from itertools import chain, islice
 from pathlib import Path
@@ -291,14 +291,18 @@ def _settle(text: _Text, index: ShardIndex, settings: _Settings, stored_classes:
         index.join_copies()
     index.hold_out(0 if index.set_aside else settings.share, reader.note)
     name = column if isinstance(column, str) else "label"
-    encoder.settle(
-        settings.label_kind, name, reader.note, settings.precedent.classes, stored_classes, settings.precedent.declared
+    known, declared = settings.precedent.classes, settings.precedent.declared
+    settle = partial(
+        encoder.settle, column=name, note=reader.note, known=known, stored=stored_classes, declared=declared
     )
+    index.merge_labels(settle, settings.label_kind, reader.note)
     if not settings.precedent.by_chance:
         index.stratify(settings.share)
     if not reader.by_folder:  # A folder for each document is a way to keep text, not a mistake
         encoder.check_not_ids(settings.precedent.has_pool)
-    return fingerprint([index.digest.hexdigest(), index.threshold, encoder.labels, encoder.classes, text.skipped])
+    return fingerprint(
+        [index.digest.hexdigest(), index.threshold, encoder.labels, encoder.kind, encoder.classes, text.skipped]
+    )
 
 # %% ../../nbs/api/corpus/prepare.ipynb #2acd0fd8
 def _make(
@@ -311,7 +315,7 @@ def _make(
     trained_on: str | None,
 ) -> tuple[str, bool]:
     "Tokenize what is missing, and write the corpus unless it is there. Gives its recipe, and if its split was drawn."
-    index = ShardIndex(staging.scratch / "index", settings.seed)
+    index = ShardIndex(staging.scratch / "index", settings.seed, text.reader.reading)
     before = set(os.listdir(staging.shards))
     keep = set()
     if type(tokenizer) is TextTokenizer:
@@ -328,14 +332,19 @@ def _make(
                 staging, index, settings.max_vocab, settings.min_freq, settings.precedent.words, settings.screen
             )
             tokenizer = type(tokenizer)(tokenizer.spec, vocab, tokenizer.model)
+            reading = text.reader.reading
             facts = {"recipe": recipe, "skipped": text.skipped, "class_names": text.reader.class_names}
             facts |= {} if settings.precedent.by_chance else {"by_class": index.by_class}
             facts |= {"joins_copies": settings.precedent.joins_copies, "set_aside": index.set_aside}
             facts |= {"screened": True} if settings.screen else {}
-            facts["columns"] = {  # How a table was read, which a model remembers
-                side: [key if isinstance(key, int) else str(key).strip() for key in keys]
-                for side, keys in text.reader.columns.items()
-            } | {"label_delim": text.reader.reading.label_delim}
+            facts["columns"] = (
+                {  # How a table was read, which a model remembers
+                    side: [key if isinstance(key, int) else str(key).strip() for key in keys]
+                    for side, keys in text.reader.columns.items()
+                }
+                | {"label_delim": reading.label_delim}
+                | ({} if reading.no_class is None else {"no_class": reading.no_class})
+            )
             try:
                 write_corpus(staging, index, tokenizer, facts, trained_on)
             except MismatchError:

@@ -94,7 +94,10 @@ def describe_text(dls: DataLoaders) -> tuple[TextTokenizer, bool]:
     elif type(getattr(stock, "tok", None)) is SentencePieceTokenizer:
         tokenizer = from_fastai(vocab, sp_model=stock.tok.tok.serialized_model_proto())
     else:
-        raise UlmfitError("A bundle needs loaders that tokenize with spaCy or SentencePiece, or a prepared corpus.")
+        raise UlmfitError(
+            "A bundle needs loaders that tokenize with spaCy or SentencePiece, or a prepared corpus. "
+            "A model of your own also needs register_family."
+        )
     tokenizer.spec |= rules_spec(stock.rules)
     first = _sample(dls.train_ds[0])[0]
     return tokenizer, "xxbos" in vocab[first[-1]] and "xxbos" not in vocab[first[0]]

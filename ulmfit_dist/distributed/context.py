@@ -57,6 +57,7 @@ class StepContext:
     alpha: float = 0.0  # Weight of activation regularisation (AR)
     beta: float = 0.0  # Weight of temporal activation regularisation (TAR)
     static: bool = False
+    target_len: int = 0  # How many of the batch's last columns are a sequence target's earlier tokens
 
     def __post_init__(self) -> None:
         self.tensors: dict[Hashable, Tensor] = {}  # Those of static steps
@@ -66,6 +67,10 @@ class StepContext:
         self.key = key
         self.bs = bs
         self.drawn = {}
+
+    def inputs(self, ids: Tensor) -> tuple[Tensor, ...]:
+        "The model's arguments for some rows of the batch."
+        return (ids[:, : -self.target_len], ids[:, -self.target_len :]) if self.target_len else (ids,)
 
     @property
     def on_gpu(self) -> bool:

@@ -76,7 +76,7 @@ def rough_footprint(model: nn.Module) -> Footprint:
 class _ModuleTokens(TokenBody):
     def __call__(self, ids: Tensor, rows: slice) -> TokenOutput:
         with keyed(self.context, range(rows.start, rows.stop)):
-            return logits_in(self.model(ids), self.context)
+            return logits_in(self.model(*self.context.inputs(ids)), self.context)
 
 
 class ModuleLanguageModel(TokenFamily):
@@ -86,7 +86,7 @@ class ModuleLanguageModel(TokenFamily):
     is_opaque = True
 
     def examine(self, model: nn.Module, ids: Tensor, context: StepContext) -> Traits:
-        return try_out(model, lambda x: logits_in(model(x), context).features, ids, context)
+        return try_out(model, lambda x: logits_in(model(*context.inputs(x)), context).features, ids, context)
 
     def footprint(self, model: nn.Module, seq_len: int) -> Footprint:
         return rough_footprint(model)

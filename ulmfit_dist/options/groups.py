@@ -55,7 +55,9 @@ _SHARE = number("a share from 0 up to 1, such as 0.1 for a tenth", lambda share:
 class Reading(Options):
     "How a source becomes documents and labels."
 
-    text_col: Column | None = option(None, "a table's text column, or several", metavar="COLUMN", repeats=True)
+    text_col: Column | None = option(
+        None, "a table's text column or dotted path, or several", metavar="COLUMN", repeats=True
+    )
     folders: str | Sequence[str] | None = option(
         None, "read only these folders of the source, such as train/pos", metavar="FOLDER", repeats=True
     )
@@ -70,6 +72,12 @@ class Reading(Options):
         only=_LABELLED,
     )
     label_delim: str | None = option(None, "what separates several labels in one cell", metavar="TEXT", only=_LABELLED)
+    no_class: str | None = option(
+        None,
+        "of several labels, the one that means none of the classes; '' for an empty cell or list, otherwise unlabelled",
+        metavar="LABEL",
+        only=_LABELLED,
+    )
     label_kind: str | None = option(
         None, "single, multi or regression; by default what the labels suggest", one_of(*LABEL_KINDS), only=_LEARNING
     )
@@ -87,6 +95,7 @@ class Reading(Options):
     trained_text: Sequence[str | int] = field(default=(), repr=False)  # The columns to prefer, where none is named
     trained_labels: Sequence[str | int] = field(default=(), repr=False)
     kept: Sequence[str | int] = field(default=(), repr=False)  # The columns whose cells documents carry along
+    knows_exports: bool = field(default=True, repr=False)  # False in a run that began by reading them as plain tables
     every_row: bool = field(default=False, repr=False)  # Whether empty rows and lines are documents without text
 
 # %% ../../nbs/api/options/groups.ipynb #03bb6764

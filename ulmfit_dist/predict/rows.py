@@ -48,6 +48,7 @@ def reader_for(bundle: "Bundle", reading: Reading, keep: Column | None = None) -
         trained_text=columns.get("text", ()),
         trained_labels=columns.get("labels", ()),
         label_delim=reading.label_delim or columns.get("label_delim"),
+        no_class=columns.get("no_class") if reading.no_class is None else reading.no_class,
         kept=columns_in(keep),
         every_row=reading.label_col is False,
     )

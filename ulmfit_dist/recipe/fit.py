@@ -100,7 +100,7 @@ def fit_ulmfit(
     given = others | {"from": start_from, "classes": classes}
     with open_run(run, "fit", [recipe, reading, tokenizing, training], given, stages) as opened:
         recipe = opened.settled(recipe)
-        reading = opened.settled(reading)
+        reading = replace(opened.settled(reading), knows_exports=opened.features.knows_exports)
         tokenizing = opened.settled(tokenizing)
         training = opened.settled(training)
 
@@ -236,7 +236,7 @@ def _first_plan(
     classes = declared or (earlier.described if earlier else {})
     unlabelled: list[str] = []
     if classes:
-        encoder = LabelEncoder()
+        encoder = LabelEncoder(reading)
         for document in inputs.own_texts(reading, True):
             encoder.number([document.label if document.text else None], [document.where])
         unlabelled = classes_without_labels(encoder, reading.label_kind, classes, is_closed=bool(declared))

@@ -15,7 +15,7 @@ import numpy as np
 from ..bundle.store import Bundle
 from ..corpus.assemble import key_of
 from ..corpus.columns import Document
-from ..corpus.labels import match_classes
+from ..corpus.labels import NO_CLASS, match_classes
 from ..corpus.readers import Documents, Source
 from ..corpus.tokenizers.kinds import repair
 from ..data.layout import Layout
@@ -36,7 +36,11 @@ def keep_texts(trainer: TeacherTrainer) -> None:
     labelled = []
     for row in corpus.train.labelled:
         target = np.asarray(corpus.train.targets)[row]
-        label = corpus.classes[target] if target.ndim == 0 else [corpus.classes[n] for n in np.flatnonzero(target)]
+        label = (
+            corpus.classes[target]
+            if target.ndim == 0
+            else [corpus.classes[n] for n in np.flatnonzero(target)] or [NO_CLASS]
+        )
         labelled.append([trainer.pool.labelled.get(int(corpus.train.hashes[row])), label])
     facts = dict(teacher=plan.teacher, tunes=plan.tunes, classes=corpus.classes, described=plan.classes)
     content = facts | dict(labelled=labelled, unlabelled=trainer.pool.unlabelled)
@@ -62,7 +66,7 @@ class TaughtRun:
         keys: set[int] = set()
         names: set[str] = set()
         for one in inputs.own_texts(reading, mark_fields=False):
-            if one.text and one.label is not None:
+            if one.text and one.label:
                 keys.add(key_of(repair(one.text)))
                 names.update([one.label] if isinstance(one.label, str) else one.label)
         kept = [Document(text, label) for text, label in self.labelled if text and key_of(repair(text)) not in keys]

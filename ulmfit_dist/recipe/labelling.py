@@ -95,7 +95,7 @@ def _keeping(source: Source, reading: Reading, keep: list, may_lack: bool) -> Re
 
 
 def read_table(inputs: Inputs, classes: Classes, reading: Reading, keep: list, seed: int) -> Table:
-    encoder = LabelEncoder()
+    encoder = LabelEncoder(reading)
     reader = replace(_keeping(inputs.source, reading, keep, bool(inputs.unlabelled)), may_lack_labels=bool(classes))
     marked = [one for one in reader.read(inputs.source, "both") if one.text and one.label is not None]
     numbers = encoder.number((one.label for one in marked), (one.where for one in marked))

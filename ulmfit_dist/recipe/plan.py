@@ -89,7 +89,7 @@ def profile_of(documents: Iterable[Document], label_kind: str | None = None) -> 
         others = others or [(len(one.text), one.text[:1000]) for one in group]
         numbers = book.number(document.label for document in group)
         # Whether 'NA' is a label depends on the others
-        is_label = np.array([label is not None for label in without_missing(book.labels, label_kind, noop)])
+        is_label = np.array([label not in (None, [], "[]") for label in without_missing(book.labels, label_kind, noop)])
         sample += [(len(one.text), one.text[:1000]) for one, number in zip(group, numbers) if is_label[number]]
         n_labels = min(FEW_LABELS + 1, int(is_label @ book.counts))
         if n_labels > FEW_LABELS:

@@ -20,7 +20,7 @@ import numpy as np
 from ..bundle.hub import load_bundle
 from ..bundle.store import Bundle, labels_learned
 from ..corpus.assemble import key_of
-from ..corpus.classes import LabelEncoder
+from ..corpus.classes import LabelEncoder, merged_copies
 from ..corpus.labels import missing_among
 from ..corpus.prepare import prepare
 from ..corpus.readers import Source
@@ -92,6 +92,8 @@ def _evaluate_classifier(
         keys += [key_of(repair(text)) for text in texts]
         openings += [text[:300] + "…" * (len(text) > 300) for text in texts]
     _settle_labels(encoder, postprocessor, source.name)
+    if encoder.kind == "multi":  # A row for each label would otherwise count the others as mistakes
+        numbers = merged_copies(encoder, np.array(hashes, np.uint64), np.array(numbers), say).tolist()
     is_labelled = encoder.labelled[numbers]
     is_learned = is_among(np.array(hashes, np.uint64), np.array(keys, np.uint64), labels_learned(bundle))
     rows = np.flatnonzero(is_labelled & ~is_learned)

@@ -52,6 +52,7 @@ class Features:
     joins_copies: bool = True  # Respelled copies of a text stay on one side of the split
     screens_words: bool = True  # Private words stay out of a vocabulary
     reads_whole_documents: bool = True  # A transformer reads on past its window
+    knows_exports: bool = True  # Labelling tools' shapes are read, empty lists are unlabelled, and copies are merged
     corrects_teacher: bool = True  # A student learns the signs and words that its teacher cannot read
 
 
@@ -98,6 +99,7 @@ def _from_format_1(old: dict[str, Any]) -> Record:
         screens_words=is_recent,
         reads_whole_documents=is_recent,
         corrects_teacher=is_recent,
+        knows_exports=False,
     )
     if record.plan:
         record.plan["size"] = chosen.get(".: size", record.settings["size"])

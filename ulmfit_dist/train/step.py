@@ -128,7 +128,7 @@ class WholeStep(Step):
         self.n_tokens = self.ids.numel()
         context.reducer.begin(self.parameters, context.training)
         with keyed(context, range(context.bs)), running_statistics(self.model, context.bs == 1):
-            self.output = rnn_parts(self.model(self.ids), context)
+            self.output = rnn_parts(self.model(*context.inputs(self.ids)), context)
         return self.output.features
 
     def forward(self, targets: tuple[Tensor, ...]) -> tuple[object, tuple[Tensor, ...]]:

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from ..data.describe import NOT_TEXT, counts_of
 from ..data.layout import Layout
 from ..data.loaders import Adoption
+from ..data.pairs import PairLoader
 from ..distributed.context import Cut, MaskKeys, StepContext
 from ..distributed.group import all_gather_object
 from ..distributed.reducer import Reducer
@@ -207,6 +208,9 @@ def step_for(
 ) -> Step:
     "The step, which has been given the batch in `learn.xb`."
     ids = learn.xb[0] if len(learn.xb) == 1 else None
+    target_len = 0
+    if len(learn.xb) == 2 and isinstance(learn.dls.train, PairLoader):  # As one tensor, whose rows are cut together
+        ids, target_len = torch.cat([x.as_subclass(Tensor) for x in learn.xb], 1), learn.xb[1].shape[1]
     ids = ids.as_subclass(Tensor) if isinstance(ids, Tensor) else None
     if ids is None or ids.ndim != 2 or ids.is_floating_point():
         raise UlmfitError(NOT_TEXT)
@@ -215,8 +219,10 @@ def step_for(
     if training not in workspace.steps or workspace.steps[training][0] != built_for:
         workspace.steps.pop(training, None)  # First, so that two are never held
         context = _context(learn, key, ids, layout, workspace.reducer)
+        context.target_len = target_len
         workspace.steps[training] = built_for, _build(learn, workspace, context, ids, first_masks)
     step = workspace.steps[training][1]
+    step.context.target_len = target_len
     is_scaled = training and step.context.half == torch.float16 and learn.scaler.is_enabled()
     # Also on a rank without rows, whose scaler must keep up
     step.begin(key, ids, learn.scaler.scale(torch.ones((), device=ids.device)) if is_scaled else None)

@@ -193,7 +193,7 @@ def is_markup(file: OpenFile) -> bool:
     )
 
 # %% ../../../nbs/api/corpus/formats/base.ipynb #7479e710
-_LABEL = re.compile(r"(?<!\S)__label__(\S+)")
+_LABEL = re.compile(r"(?<![^\s,])__label__([^\s,]+),?")
 _LABELLED_LINE = re.compile(r"^\s*__label__\S|\s__label__\S+\s*$")
 
 
@@ -214,7 +214,7 @@ class FastText(Format):
     def records(self, file: OpenFile) -> Iterator[Record]:
         for number, line in enumerate(file.lines(), 1):
             if line.strip():
-                labels = list(dict.fromkeys(label.removesuffix(",") for label in _LABEL.findall(line)))
+                labels = list(dict.fromkeys(_LABEL.findall(line)))
                 text = " ".join(filter(None, map(str.strip, _LABEL.split(line)[::2]))).removeprefix(", ")
                 label = labels if len(labels) > 1 else labels[0] if labels else None
                 yield Record({"text": text, "label": label}, file.where, number)
