@@ -1,13 +1,17 @@
 "The scripts in examples/, each on two processes."
 
 import gzip
+import io
 import json
+import runpy
+import sys
 import tarfile
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
 import torch
-from harness import ROOT, python
+from harness import ROOT, cli, on_ranks, python, rank
 
 from ulmfit_dist.all import BlockDataset, Corpus, docstrings
 
@@ -119,3 +123,26 @@ def test_fine_tuning_distilgpt2(data):
             text = file.read(100_000).replace("=", "")
         Path(f"{split}.txt").write_text(cut_to_blocks(text, tokenizer, n_blocks), encoding="utf-8")
     check_fine_tuning("distilbert/distilgpt2", bs=4, lr=2e-4)
+
+
+def test_the_summarizer_gains_from_its_encoder_and_agrees_on_two_processes():
+    "A title is the first two words of its text."
+    texts = list(docstrings().text)
+    Path("articles").mkdir()
+    for n, text in enumerate(texts[::2]):
+        Path("articles", f"{n}.txt").write_text(f"{' '.join(text.split()[:2])}\n\n{text}", encoding="utf-8")
+    cli("prepare articles corpus --workers 1")
+    cli("lm corpus lm --size tiny --epochs 4")
+
+    def loss(run, *flags):
+        sys.argv = ["summarizer.py", "articles", "lm", run, "--epochs", "1", *flags]
+        with redirect_stdout(printed := io.StringIO()):
+            runpy.run_path(str(ROOT / "examples/summarizer.py"), run_name="__main__")
+        return rank() == 0 and json.loads(printed.getvalue().splitlines()[-1])["valid_loss"]
+
+    one, two, random = (
+        on_ranks(1, loss, "one")[0],
+        on_ranks(2, loss, "two")[0],
+        on_ranks(1, loss, "random", "--random")[0],
+    )
+    assert two == pytest.approx(one, rel=1e-3) and one < random

@@ -92,7 +92,13 @@ def test_missing_text_is_skipped_and_labels_stay_aligned(tmp_path, capsys):
         ({"label_col": "stars", "label_kind": "regression"}, "regression", ["stars"], [5.0, 1.0], [[5], [1]]),
         ({"label_col": "score"}, "regression", ["score"], [0.5, 2.0], [[0.5], [2]]),
         ({"label_col": ["stars", "score"]}, "regression", ["stars", "score"], [[5, 0.5], [1, 2]], [[5, 0.5], [1, 2]]),
-        ({"label_col": "tags", "label_delim": ";"}, "multi", ["a", "b"], [["a", "b"], []], [[1, 1], [0, 0]]),
+        (
+            {"label_col": "tags", "label_delim": ";", "no_class": ""},
+            "multi",
+            ["a", "b"],
+            [["a", "b"], []],
+            [[1, 1], [0, 0]],
+        ),
         ({"label_col": ["rude", "long"]}, "multi", ["long", "rude"], [["rude"], []], [[0, 1], [0, 0]]),
     ],
 )

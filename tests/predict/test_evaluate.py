@@ -12,6 +12,8 @@ from sklearn import metrics
 from sklearn.preprocessing import MultiLabelBinarizer
 
 from ulmfit_dist.all import Predictor, bundle_from, docstrings, evaluate_bundle, load_bundle, prepare_corpus
+from ulmfit_dist.predict.postprocess import Postprocessor
+from ulmfit_dist.report.scores import Scorer
 
 pytestmark = pytest.mark.full
 
@@ -90,3 +92,25 @@ def test_the_page_keeps_text_as_text(trained):
     evaluate_bundle(trained(), rows, "page.html")
     page = Path("page.html").read_text(encoding="utf-8")
     assert "&lt;script&gt;alert" in page and "<script>" not in page and "<img src=x>" not in page
+
+
+@pytest.mark.parametrize("kind", ["single", "multi"])
+def test_target_precision_is_the_lowest_threshold_that_predict_would_meet_it_at(kind):
+    rng = np.random.default_rng(0)
+    outputs = rng.dirichlet(np.ones(3) / 2, 300).astype(np.float32).round(2)
+    truth = np.array([rng.choice(3, p=row / row.sum()) for row in outputs])
+    postprocessor = Postprocessor(kind, list("abc"))
+    scorer = Scorer(postprocessor, list("abc"), outputs, truth if kind == "single" else np.eye(3, dtype=int)[truth])
+
+    def precision_and_coverage(threshold):
+        labels = [list(postprocessor.result(row, threshold)["label"] or "") for row in outputs]
+        right = [label == "abc"[n] for given, n in zip(labels, truth) for label in given]
+        return np.mean(right), np.mean([*map(bool, labels)])
+
+    found = scorer.threshold_for(0.85)
+    assert precision_and_coverage(found["min_probability"]) == pytest.approx((found["precision"], found["coverage"]))
+    lower = [value / 100 for value in range(round(100 * found["min_probability"]))]
+    assert found["precision"] >= 0.85 > max(precision_and_coverage(value)[0] for value in lower)
+    assert found["precision_interval"][0] < 0.85 and found["safe_min_probability"] > found["min_probability"]
+    wrong = outputs.argmin(1) if kind == "single" else 0 * scorer.targets
+    assert Scorer(postprocessor, list("abc"), outputs, wrong).threshold_for(0.9)["min_probability"] is None

@@ -152,13 +152,18 @@ def test_the_labels_that_score_a_teacher_do_not_choose_its_way(models, monkeypat
     monkeypatch.setattr(teacher.TeacherTrainer, "way", lambda self, *name: trainers.append(self) or stock(self, *name))
     fit_ulmfit(coins(18, seed=0), "run", teacher=models["sentence"], epochs=1, workers=0, **options)
     trainer = trainers[0]
-    merits, corpus = trainer._merits, trainer.corpus
+    corpus = trainer.corpus
     split, rows, name = corpus.train, trainer.folds["fold0"].held, "fold0"
     if options:
         split, rows, name = corpus.valid, corpus.valid.labelled, "tuned"
+
+    def evidence():
+        mixture = trainer._freeze(trainer.folds[name], trainer.learned)
+        return trainer._merits("fold0", name).tolist(), mixture.notes, mixture.promises_tuning
+
+    before = evidence()
     split.targets[rows] = 1 - split.targets[rows]
-    del trainer._merits
-    assert trainer._merits[name].tolist() == merits[name].tolist()
+    assert evidence() == before
 
 
 def test_evaluate_reads_missing_labels_as_fit_does():

@@ -9,7 +9,6 @@ from harness import weather
 
 from ulmfit_dist.all import UlmfitError, fit_ulmfit, load_bundle, predict_texts
 from ulmfit_dist.corpus.tokenizers.kinds import from_hf
-from ulmfit_dist.data.texts import Labels
 from ulmfit_dist.recipe.linear import LabelledTexts, corrected
 
 QUICK = dict(epochs=1, valid_pct=0, workers=0)
@@ -63,5 +62,5 @@ def test_cues_correct_a_teacher_only_where_they_show_the_label(models, kind, mar
     targets = truth if kind == "single" else np.eye(2)[truth]
     known = LabelledTexts(texts, targets, np.arange(60), np.random.default_rng(0).normal(size=(60, 8)))
     unsure, teacher = np.full((2, 2), 0.5), from_hf(models["sentence"][3:])
-    found = corrected(unsure, [f"mild {mark}" for mark in marks], known, Labels(kind, ["a", "b"]), teacher)
+    found = corrected(unsure, [f"mild {mark}" for mark in marks], known, kind, teacher)
     assert np.abs(found - np.eye(2)).max() < 0.15 if any(marks) else found is unsure

@@ -28,7 +28,7 @@ from .formats.registry import known_formats
 from .readers import Reader, Source, is_path, once
 from .shards import StagingDir, open_staging_dir
 from .stats import describe_corpus, format_notes
-from .store import FORMAT_VERSION, Corpus
+from .store import FORMAT_VERSION, ORIGINALS, Corpus
 from ulmfit_dist.corpus.tokenizers.kinds import (
     SPECIALS,
     PieceTokenizer,
@@ -350,6 +350,8 @@ def _make(
             except MismatchError:
                 staging.keep = before
                 raise
+        if index.originals:  # Apart from the corpus, which is the same whatever file it was read from
+            write_json(staging.root / ORIGINALS, index.originals)
     staging.keep = keep | {name for name, _ in index.shards}
     return recipe, not index.set_aside
 

@@ -127,9 +127,8 @@ Questions = dict[str, object]
 
 def _submitted(answers: Iterable[object], statuses: Iterable[object] = ()) -> Answers:
     kept = Answers()
-    for answer, status in zip(answers, chain(statuses, repeat(None))):
-        if isinstance(answer, Mapping):
-            answer, status = answer.get("value"), answer.get("status")
+    for one, listed in zip(answers, chain(statuses, repeat(None))):
+        answer, status = (one.get("value"), one.get("status")) if isinstance(one, Mapping) else (one, listed)
         if answer is not None and status not in ("discarded", "draft"):
             kept.append(answer)
     return kept

@@ -25,6 +25,7 @@ from ..bundle.hub import load_bundle
 from ..bundle.store import Bundle, bundle_from
 from ..corpus.assemble import GrowingArray
 from ..corpus.tokenizers.kinds import SPECIALS, HubTokenizer, TextTokenizer, from_hf, repair
+from ..corpus.tokenizers.rules import apply_rules
 from ..data.loaders import blank_dls
 from ..data.texts import Labels
 from ..environment import say
@@ -124,10 +125,14 @@ def spans_in(text: str, tokenizer: TextTokenizer) -> list[tuple[int, int]]:
     if isinstance(tokenizer, HubTokenizer):
         return [*tokenizer.engine().encode(text, add_special_tokens=False).offsets, (len(text), len(text))]
     ids, _, types = tokenizer.cut([text])
+    if types is None:  # As strings, SentencePiece spells out what it has no piece for
+        tokens = tokenizer.engine().encode(apply_rules([text], tokenizer.rules)[0], out_type=str)
+    else:
+        tokens = [types[n] for n in ids]
     spans = []
     end = 0
     repeats = counts = False  # After xxrep and xxwrep come a count and then what is repeated
-    for token in ((types or tokenizer.vocab)[n] for n in ids):
+    for token in tokens:
         word = token.replace("▁", " ").strip(" ")
         is_count = counts and (word.isdecimal() or not word)
         found = None

@@ -67,9 +67,9 @@ def share_of_new_words(texts: Sequence[str]) -> float:
 
 
 def variations(
-    texts: Iterable[str], seed: int, n_documents: int, share: float = 1.0, borrowed: Sequence[str] = ()
+    texts: Iterable[str], seed: int, n_documents: int, share: float = 1.0, borrowed: Sequence[str] = (), most: int = 30
 ) -> list[str]:
-    "Altered copies of `texts`, as many as that share of `n_documents` lacks, and at most 30 for each."
+    "Altered copies of `texts`, as many as that share of `n_documents` lacks, and at `most` so many for each."
     documents = []
     n_words = 0
     for words in filter(None, (_WORD.findall(text + " ") for text in texts)):
@@ -86,7 +86,7 @@ def variations(
         return next(foreign) + " " if borrowed and rng.random() < 0.5 else own[rng.integers(len(own))]
 
     copies = []
-    for i in range(min(wanted - len(documents), 30 * len(documents))):
+    for i in range(min(wanted - len(documents), most * len(documents))):
         words = documents[i % len(documents)]
         if rng.random() < 0.5:
             other = documents[rng.integers(len(documents))]
@@ -112,12 +112,15 @@ def distillation_texts(pool: Pool, corpus: Corpus, fold: Fold, plan: FitPlan, se
     labelled = [pool.labelled[key] for key in corpus.train.hashes[fold.train].tolist() if key in pool.labelled]
     real = within(pool.unlabelled, share, pool.cuts)
     originals = [*labelled, *real]
-    wanted = WANTED_DOCUMENTS
+    wanted, most = WANTED_DOCUMENTS, 30
     if plan.mixes:
         originals.sort(key=hash_of)  # The copies then stay the same when texts gain labels, and are read already
         wanted = int(WANTED_DOCUMENTS * min(1, 0.4 + 8 * share_of_new_words(originals)))
+        most = int(most * share)
     borrowed = common_words(corpus.tokenizer) if plan.borrows_words else []
-    return DistillationTexts(labelled, real + variations(originals, seed, wanted, share, borrowed), len(originals))
+    return DistillationTexts(
+        labelled, real + variations(originals, seed, wanted, share, borrowed, most), len(originals)
+    )
 
 # %% ../../nbs/api/recipe/distill.ipynb #582df07e
 SPREAD = 0.3  # The standard deviation of the result

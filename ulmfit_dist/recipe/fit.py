@@ -272,7 +272,7 @@ def _preparer(
     if plan.teacher and not plan.from_words and inputs.unlabelled:  # The language model and the teacher both read it
         inputs = replace(inputs, unlabelled=rereadable(inputs.unlabelled))
     tokenizer = plan_tokenizer(replace(tokenizing, tok=start.tokenizer) if start.tokenizer else tokenizing)
-    classes = [*known, *(name for name in plan.classes if not match_classes([name], known))]
+    classes = [*known, *(name for name in sorted(plan.classes) if not match_classes([name], known))]
     classifier = start.classifier if run.features.keeps_head else None
     return Preparer(inputs, reading, tokenizing, tokenizer, seed, classifier, classes, bool(plan.classes))
 

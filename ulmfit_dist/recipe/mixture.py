@@ -14,7 +14,8 @@ from scipy.optimize import minimize
 from scipy.sparse import csr_matrix, diags
 from scipy.special import log_softmax, softmax
 
-from .linear import Head, LabelledTexts, best_penalty, head_with, ngram_features, ngram_scores
+from .linear import Head, LabelledTexts, best_penalty, head_with
+from ..report.ngrams import ngram_features, ngram_scores
 
 # %% ../../nbs/api/recipe/mixture.ipynb #5c476f14
 Names = dict[int, np.ndarray]  # By class number

@@ -22,8 +22,8 @@ from ..data.layout import rng_of
 from ..distributed.group import on_main
 from ..environment import say
 from ..predict.postprocess import Postprocessor
-from .linear import ngram_features, ngram_scores
 from .texts import hash_of
+from ..report.ngrams import tfidf_guesses
 from ..report.scores import MOST_HELD_OUT, advice, interval, is_scores, predict_held_out, score_lines
 from ..resume.record import Run
 from ..storage import read_json, write_json
@@ -34,13 +34,6 @@ BASELINES = "tfidf", "commonest"
 MOST_SCORED = 20_000
 MOST_LEARNED = 50_000
 MOST_TOKENS = 10_000_000  # About 50 million characters
-
-
-def _tfidf(texts: list[str], targets: np.ndarray, held: list[str]) -> np.ndarray:
-    n_classes = targets.max() + 1
-    features = ngram_features(texts, n_classes)
-    scores = ngram_scores(features(texts), targets, n_classes, features(held))
-    return np.where(np.bincount(targets) > 0, scores, -np.inf).argmax(1)
 
 # %% ../../nbs/api/recipe/scoring.ipynb #f89c3d3a
 def _sample(split: Split, rows: np.ndarray, most: int) -> np.ndarray:
@@ -66,7 +59,7 @@ def baselines(corpus: Corpus, folds: Folds, unseen: np.ndarray, texts: Iterable[
         targets = np.asarray(corpus.train.targets)[train]
         truth = np.asarray(held_in.targets)[held]
         learned, scored = ([wanted[key] for key in side] for side in sides)
-        right["tfidf"] += (_tfidf(learned, targets, scored) == truth).tolist()
+        right["tfidf"] += (tfidf_guesses(learned, targets, scored) == truth).tolist()
         right["commonest"] += (np.bincount(targets).argmax() == truth).tolist()
     return {name: float(np.mean(answers)) for name, answers in right.items()}
 

@@ -8,16 +8,18 @@ __all__ = ['STYLE', 'TEMPLATE', 'shown', 'columns_text', 'threshold_text', 'meas
 # %% ../../nbs/api/report/page.ipynb #7092e10c
 import base64
 import io
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jinja2
 import numpy as np
+from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .scores import Scorer, reliability
+from .scores import Scorer, even_reliability
 from ..resume.history import PLACE
 from ..storage import PathLike, atomic, not_ours
 
@@ -36,65 +38,77 @@ def columns_text(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
-# %% ../../nbs/api/report/page.ipynb #5d12f5a3
-def _training_curves(stage: dict[str, Any]) -> Figure:
-    "Loss, the main metric and the learning rate, by step; dotted lines mark restarts."
-    figure = Figure(figsize=(11, 2.9), layout="constrained")
+# %% ../../nbs/api/report/page.ipynb #7560f382
+def _panel(title: str, xlabel: str, ylabel: str = "") -> Axes:
+    "A plot of its own, small enough to be read on a phone."
+    axes = Figure(figsize=(3.6, 2.9), layout="constrained").subplots()
+    axes.set_title(title, parse_math=False)
+    axes.set(xlabel=xlabel, ylabel=ylabel)
+    axes.locator_params(nbins=5)
+    axes.grid(alpha=0.3)
+    return axes
+
+
+def _training_curves(stage: dict[str, Any]) -> dict[str, Axes]:
+    "The loss, the main metric and the learning rate, by their descriptions. Dotted lines mark restarts."
     epochs = stage["epochs"]
-    loss, metric, rate = figure.subplots(1, 3)
     steps, losses, rates = zip(*stage["points"]) if stage["points"] else ((), (), ())
-    ends = [row["step"] for row in epochs]
-    names = [n for n in (epochs[-1] if epochs else {}) if n not in PLACE]
+    scored = [row for row in epochs if row.get("valid_loss") is not None]
+    ends = [row["step"] for row in scored]
+    loss, rate = _panel("Loss", "step"), _panel("Learning rate", "step")
     loss.plot(steps, losses, label="training")
-    loss.plot(ends, [row.get("valid_loss") for row in epochs], "o-", markersize=4, label="validation")
-    loss.legend()
-    name = "perplexity" if "perplexity" in names else names[-1] if names else "valid_loss"
-    metric.plot(ends, [row.get(name) for row in epochs], "o-", markersize=4, color="C1")
-    if name == "perplexity" and "stats" in stage:
-        metric.axhline(stage["stats"]["unigram_perplexity"], color="grey", linestyle="--", label="unigram model")
-        metric.legend()
     rate.plot(steps, rates, color="C2")
-    for axes, title in (loss, "loss"), (metric, f"validation {name}"), (rate, "learning rate"):
-        axes.set_title(title, parse_math=False)
-        axes.set(xlabel="step", xlim=(0, 1.03 * max(1, *steps, *ends, 1)))
+    plots = {f"The loss by step{f', from {losses[0]:.3g} to {losses[-1]:.3g}' if losses else ''}": loss}
+    curves = [scored] if scored else stage["folds"]
+    if curves:
+        names = [name for name in curves[0][-1] if name not in PLACE]
+        name = "perplexity" if "perplexity" in names else names[-1]
+        metric = _panel(f"Validation {name}" if scored else f"Each fold's {name}", "step")
+        for rows in curves:
+            metric.plot([row["step"] for row in rows], [row.get(name) for row in rows], "o-", markersize=4)
+        if name == "perplexity" and "stats" in stage:
+            metric.axhline(stage["stats"]["unigram_perplexity"], color="grey", linestyle="--", label="unigram model")
+            metric.legend()
+        plots[f"{metric.get_title()} by step, ending at {shown([rows[-1].get(name) for rows in curves])}"] = metric
+    if scored:
+        loss.plot(ends, [row["valid_loss"] for row in scored], "o-", markersize=4, label="validation")
+    loss.legend()
+    for axes in loss, rate:
         for step in stage["restarts"]:
             axes.axvline(step, color="C3", linestyle=":")
-    return figure
+    return plots | {f"The learning rate by step, which peaks at {max(rates, default=0):.3g}": rate}
 
 
-def _evaluation_plots(scorer: Scorer) -> dict[str, Figure]:
+def _evaluation_plots(scorer: Scorer) -> dict[str, Axes]:
     "By their descriptions."
-    figures: dict[str, Figure] = {}
-
-    def new_axes(title: str, xlabel: str, ylabel: str) -> Axes:
-        figures[title] = Figure(figsize=(4, 3.4), layout="constrained")
-        axes = figures[title].subplots()
-        axes.set(title=title, xlabel=xlabel, ylabel=ylabel)
-        axes.grid(alpha=0.3)
-        return axes
-
     if scorer.kind == "regression":
-        axes = new_axes("Predicted against actual", "actual", "predicted")
+        axes = _panel("Predicted against actual", "actual", "predicted")
         axes.axline((float(scorer.targets.mean()),) * 2, slope=1, linestyle="--", color="grey")
         axes.plot(scorer.targets[:5000], scorer.outputs[:5000], ".", alpha=0.4)
-        axes.locator_params(nbins=4)
-        return figures
-    axes = new_axes("Reliability", "probability given", "share that came true")
-    shares, claimed, hits = reliability(*scorer.claims).T
-    axes.plot([0, 1], [0, 1], "--", color="grey")
-    axes.plot(claimed, hits)
-    axes.scatter(claimed, hits, s=10 + 200 * shares)
-    axes = new_axes("Accuracy against coverage", "share answered, the surest first", "accuracy of those")
+        return {"A dot for each document: its predicted value against its actual one": axes}
+    trust = _panel("Reliability", "probability given", "share that came true")
+    trust.plot([0, 1], [0, 1], "--", color="grey")
+    trust.plot(*even_reliability(*scorer.claims), "o-")
+    coverage = _panel("Accuracy against coverage", "share answered, the surest first", "accuracy of those")
     right = scorer.right[np.argsort(-scorer.confidence, kind="stable")]
     answered = np.arange(1, len(right) + 1)
-    axes.plot(answered / len(right), right.cumsum() / answered)
-    return figures
+    enough = answered >= min(10, len(right) - 1)
+    coverage.plot(answered[enough] / len(right), (right.cumsum() / answered)[enough])
+    return {
+        "How often a label was right, against the probability that it was given": trust,
+        f"The accuracy of the surest answers, which is {scorer.accuracy:.1%} with all of them": coverage,
+    }
 
 
-def _png(figure: Figure, dpi: int) -> str:
+def _png(axes: Axes) -> str:
     file = io.BytesIO()
-    figure.savefig(file, format="png", dpi=dpi)
+    cast(Figure, axes.figure).savefig(file, format="png", dpi=180)
     return base64.b64encode(file.getvalue()).decode()
+
+
+def _breakable(value: object) -> Markup:
+    "`value`, escaped, with places to break a line between the words of a name or the parts of a path."
+    return Markup("<wbr>").join(re.split(r"(?<=[_/\\])|(?<=[a-z])(?=[A-Z])", shown(value)))
 
 
 def _commonest_confusions(counts: np.ndarray) -> list[tuple[int, int]]:
@@ -103,14 +117,14 @@ def _commonest_confusions(counts: np.ndarray) -> list[tuple[int, int]]:
 # %% ../../nbs/api/report/page.ipynb #5b7ce6e6
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 68em; margin: 2em auto; padding: 0 1em; color: #222 }
-h1, p, blockquote, li { overflow-wrap: anywhere } h1 { font-size: 1.6em } li { margin-bottom: .7em }
+h1, p, blockquote, li { overflow-wrap: break-word } h1 { font-size: 1.6em } li { margin-bottom: .7em }
 h2 { border-bottom: 1px solid #ccc; margin-top: 1.8em } img { max-width: 100% } .scroll { overflow: auto }
 table { border-collapse: collapse } th, td { padding: .2em .5em; border-bottom: 1px solid #e4e4e4; text-align: left }
-.list td:first-child { overflow-wrap: anywhere; min-width: 6em }
+@media (max-width: 480px) { .list { font-size: 13px } .list th, .list td { padding: .2em .3em } }
 .matrix td, .matrix th { padding: .1em .35em; font-size: 12px; white-space: nowrap } .matrix td { text-align: center }
 .scroll:has(.matrix) { max-height: 85vh } .matrix th { position: sticky; background: #fff }
 .matrix tr:first-child th { top: 0 } .matrix tr:first-child th:first-child { z-index: 1 }
-.matrix th:first-child { left: 0; max-width: 35vw; overflow: hidden; text-overflow: ellipsis }
+.matrix th:first-child { left: 0; white-space: normal; min-width: min(35vw, 22em) }
 .warning { background: #fff3cd; padding: .5em .8em } .facts { color: #666 }
 blockquote { white-space: pre-wrap; border-left: 3px solid #ccc; margin: .6em 0; padding-left: 1em }
 """
@@ -120,21 +134,24 @@ TEMPLATE = r"""
 {%- macro table(names, rows) %}
 <div class=scroll><table class=list>
 <tr>{% for name in names %}<th>{{ name }}</th>{% endfor %}</tr>
-{% for row in rows %}<tr>{% for value in row %}<td>{{ shown(value) }}</td>{% endfor %}</tr>{% endfor %}
+{% for row in rows %}<tr>{% for value in row %}<td>{{ breakable(value) }}</td>{% endfor %}</tr>{% endfor %}
 {% if caller is defined %}{{ caller() }}{% endif %}
 </table></div>
 {% endmacro %}
 
-{%- macro image(figure, description, dpi) -%}
-<img alt="{{ description }}" width={{ "%.0f" % (figure.get_figwidth() * 110) }}
-     src="data:image/png;base64,{{ png(figure, dpi) }}">
-{%- endmacro %}
+{%- macro images(plots) %}
+{% for description, axes in plots.items() %}
+<img alt="{{ description }}" width=358 src="data:image/png;base64,{{ png(axes) }}">
+{% endfor %}
+{% endmacro %}
 
 {%- macro confusions(names, counts) %}
 {% set commonest = commonest_confusions(counts) %}
 {% if commonest and names|length > 5 %}
   {% call table(["actual → predicted", "documents"], []) %}
-    {% for i, j in commonest %}<tr><td>{{ names[i] }} → {{ names[j] }}</td><td>{{ counts[i, j] }}</td></tr>{% endfor %}
+    {% for i, j in commonest %}
+      <tr><td>{{ breakable(names[i]) }} → {{ breakable(names[j]) }}</td><td>{{ counts[i, j] }}</td></tr>
+    {% endfor %}
   {% endcall %}
   <br>
 {% endif %}
@@ -142,7 +159,7 @@ TEMPLATE = r"""
   <div class=scroll><table class=matrix>
   <tr><th>actual \ predicted</th>{% for name in names %}<th title="{{ name }}">{{ loop.index }}</th>{% endfor %}</tr>
   {% for actual, row in zip(names, counts) %}
-    <tr><th>{{ loop.index }}. {{ actual }}</th>
+    <tr><th>{{ loop.index }}. {{ breakable(actual) }}</th>
     {%- for predicted, count in zip(names, row) %}
       {% if count %}
         {% set shade = ("46,139,87" if predicted == actual else "220,60,50", 0.7 * (count / row.sum()) ** 0.5) %}
@@ -155,10 +172,15 @@ TEMPLATE = r"""
 {% endif %}
 {% endmacro %}
 
-{%- macro mistake_list(mistakes) %}
+{%- macro mistake_list(mistakes, total) %}
+<p>{{ mistakes|length }} of {{ "{:,}".format(total) }} are shown,
+and {{ "{:,}".format(total - mistakes|length) }} left out.
+These are often wrong labels.</p>
 <ol>
 {% for one in mistakes %}
-  <li><div>{{ one.text }}</div><div class=facts>Labelled {{ shown(one.actual) }}; predicted {{ shown(one.label) }}
+  <li><div>{{ one.text }}</div>
+  <div class=facts>{{ breakable(one.where) }}. Labelled {{ breakable(one.actual) }};
+  predicted {{ breakable(one.label) }}
   {%- if one.probability %} ({{ shown(one.probability) }}){% endif %}</div></li>
 {% endfor %}
 </ol>
@@ -167,7 +189,7 @@ TEMPLATE = r"""
 <!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <title>{{ title }}</title><link rel="icon" href="data:,"><style>{{ style|safe }}</style></head>
-<body><h1>{{ title }}</h1>
+<body><h1>{{ breakable(title) }}</h1>
 
 {% for stage in stages %}
   <h2>{{ stage.name.capitalize() }}</h2>
@@ -177,7 +199,7 @@ TEMPLATE = r"""
   {%- endfor %}</p>
   <p>{{ stage.headline|join(" ") }}</p>
   {% for line in stage.warnings %}<p class=warning>{{ line }}</p>{% endfor %}
-  {{ image(training_curves(stage), "Training curves", 110) }}
+  {{ images(training_curves(stage)) }}
   {% if stage.restarts %}<p class=facts>Dotted lines mark restarts.</p>{% endif %}
   {% if stage.epochs %}
     {% set names = stage.epochs|map("list")|sum(start=[])|unique(case_sensitive=true)|list %}
@@ -200,22 +222,24 @@ TEMPLATE = r"""
   {% endif %}
   {% if "classes" in scores %}
     <h3>Each class</h3>
-    {{ table(["class", "precision", "recall", "F1", "documents"], scores.classes) }}
+    {{ table(["class", "precision", "recall", "F1", "n"], scores.classes) }}
   {% endif %}
   {% if scores.get("mistakes") %}
     <h3>Worst mistakes</h3>
-    {{ mistake_list(scores.mistakes) }}
+    {{ mistake_list(scores.mistakes, scores.n_mistakes) }}
   {% endif %}
 {% endfor %}
 
 {% if result %}
   <p>{{ "{:,}".format(result.scored) }} documents</p>
+  {% if "verdict" in result %}<p><b>{{ result.verdict }}</b></p>{% endif %}
+  {% if "target_precision" in result %}<p>{{ threshold_text(result.target_precision) }}</p>{% endif %}
   {% for line in result.warnings %}<p class=warning>{{ line }}</p>{% endfor %}
   {{ table(["measure", "value", "95% interval"], measure_rows(result)) }}
 {% endif %}
 {% if scorer %}
   {% if scorer.kind != "regression" %}<h2>How far to trust a probability</h2>{% endif %}
-  {% for description, figure in evaluation_plots(scorer).items() %}{{ image(figure, description, 180) }}{% endfor %}
+  {{ images(evaluation_plots(scorer)) }}
   {% if scorer.kind == "single" %}
     {{ table(["--min-probability", "answered", "accuracy"], cutoff_rows(scorer)) }}
     {% if scorer.classes|length <= 5000 %}
@@ -229,8 +253,7 @@ TEMPLATE = r"""
   {% endif %}
   {% if result.mistakes %}
     <h2>The surest mistakes</h2>
-    <p>These are often wrong labels.</p>
-    {{ mistake_list(result.mistakes) }}
+    {{ mistake_list(result.mistakes, result.n_mistakes) }}
   {% endif %}
 {% endif %}
 </body></html>
@@ -304,6 +327,8 @@ def write_page(
         zip=zip,
         shown=shown,
         png=_png,
+        breakable=_breakable,
+        threshold_text=threshold_text,
         training_curves=_training_curves,
         evaluation_plots=_evaluation_plots,
         commonest_confusions=_commonest_confusions,

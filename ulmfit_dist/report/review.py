@@ -14,7 +14,7 @@ import numpy as np
 
 from ..bundle.store import labels_learned, read_bundle
 from ..corpus.stats import corpus_stats
-from ..corpus.store import Corpus, corpus_of, unseen_rows
+from ..corpus.store import Corpus, corpus_of, originals_of, unseen_rows
 from ..data.layout import rng_of
 from ..errors import UlmfitError
 from ..models.family import TokenFamily
@@ -37,11 +37,16 @@ def _scores(held_out: HeldOut, corpus: Corpus) -> dict[str, Any]:
     if scorer.kind != "regression":
         found["classes"] = [list(row.values()) for row in scorer.by_class()]
 
-    def text_of_row(i: int) -> str:
-        split, row = rows[i]
-        return split.corpus.tokenizer.decode(split[row][:150])
+    originals = originals_of(corpus)
 
-    return found | {"mistakes": scorer.mistakes(text_of_row, 10)}
+    def original(i: int) -> list[str]:
+        split, row = rows[i]
+        return originals.get(int(split.hashes[row])) or [
+            "Rebuilt from tokens",
+            split.corpus.tokenizer.decode(split[row][:150]),
+        ]
+
+    return found | {"mistakes": scorer.mistakes(original, 10), "n_mistakes": int((~scorer.right).sum())}
 
 
 def _stage(name: str, folder: Path) -> dict[str, Any]:
@@ -62,6 +67,8 @@ def _stage(name: str, folder: Path) -> dict[str, Any]:
             held_out = predict_held_out(folder, corpus, sample, [] if len(sample) else held)
             if held_out:
                 stage["scores"] = _scores(held_out, corpus)
+    folds = [read_metrics(fold) for fold in sorted(folder.glob("fold*")) if has_curves(fold)]
+    stage["folds"] = list(filter(None, folds))
     if bundle:
         stage["model"] = bundle.summary()
         if isinstance(bundle.family, TokenFamily) and bundle.family.writes:
