@@ -10,8 +10,6 @@ and SAMPLES=1 by stopping after the first sample.
 
 import os
 import shutil
-import tempfile
-from contextlib import chdir
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -21,6 +19,7 @@ import pandas as pd
 import torch
 from accuracy_trec import read
 from common import DATA, imdb, once, work_folder
+from fastcore.xtras import working_directory
 from peer_methods import embeddings, tfidf
 from run import provenance
 
@@ -28,8 +27,6 @@ from ulmfit_dist.all import fit_ulmfit, predict_texts, suggest_texts
 
 SEEDS = {f"banking77-{labels}": 3 for labels in (1000, 0, 100, "suggested")}
 SEEDS |= {"uneven-1000": 3, "trec-100": 3, "trec-1000": 3, "swedish-500": 1, "imdb-100": 1, "imdb-1000": 1}
-SEEDS |= {"trec-all": 1, "banking77-all": 1, "trec-1000-minilm": 1}
-TRANSFORMERS = {"minilm": "hf:sentence-transformers/all-MiniLM-L12-v2"}
 REPEATS = "a sample of labels for each of seeds 0 to 2; some cases have fewer"
 
 
@@ -54,8 +51,8 @@ def tables(name: str) -> list[pd.DataFrame]:
     return [read(split) for split in splits]
 
 
-def run_folder(name: str, labels: str, seed: int, *transformer: str) -> Path:
-    return work_folder("few_labels") / "-".join([name, labels, str(seed), *transformer])
+def run_folder(name: str, labels: str, seed: int) -> Path:
+    return work_folder("few_labels") / "-".join([name, labels, str(seed)])
 
 
 def share_vectors(name: str, run: Path) -> None:
@@ -82,18 +79,20 @@ def split(name: str, labels: str, seed: int) -> tuple[pd.DataFrame, list[str], p
         run = run_folder(name, labels, seed)
         rows = once(run.with_suffix(".rows"), suggested_rows, train, run, seed)
     else:
-        rows = range(len(train) if labels == "all" else int(labels))
+        rows = range(int(labels))
     is_labelled = np.isin(range(len(train)), rows)
     return train[is_labelled], list(train.text[~is_labelled]), test
 
 
-def measure(name: str, labels: str, seed: int, *transformer: str) -> dict[str, Any]:
-    run = run_folder(name, labels, seed, *transformer)
+def measure(name: str, labels: str, seed: int) -> dict[str, Any]:
+    run = run_folder(name, labels, seed)
     share_vectors(name, run)
     labelled, unlabelled, test = split(name, labels, seed)
-    flags: dict[str, Any] = {"start_from": TRANSFORMERS[transformer[0]]} if transformer else {}
-    if os.environ.get("FOLDS") == "0" and len(labelled) < 2000:
+    flags: dict[str, Any] = {}
+    if os.environ.get("FOLDS") == "0":
         flags["valid_pct"] = 0
+    if not len(labelled):  # There is no sample of labels to vary
+        flags["seed"] = seed
     classes = sorted(set(test.label)) if name == "banking77" and len(labelled) < 1000 else None
     commit = provenance()["commit"]  # The cases take hours between them, so each names its own
     source, more = (labelled, unlabelled or None) if len(labelled) else (unlabelled, None)
@@ -112,7 +111,7 @@ def baselines(name: str, labels: str, seed: int) -> dict[str, float]:
     "Their accuracies. Both weight scarce classes, as a teacher does."
     labelled, _, test = split(name, labels, seed)
     methods = {"tfidf": tfidf} | ({"head": embeddings} if name in ("banking77", "uneven", "trec") else {})
-    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+    with working_directory(work_folder("few_labels")):  # Where they save their models
         guesses = {
             who: train(list(labelled.text), list(labelled.label))(list(test.text)) for who, train in methods.items()
         }
@@ -120,9 +119,9 @@ def baselines(name: str, labels: str, seed: int) -> dict[str, float]:
 
 
 def sample(case: str, seed: int) -> dict[str, Any]:
-    name, labels, *transformer = case.split("-")
+    name, labels = case.split("-")
     folder = work_folder("few_labels")
-    found = once(folder / f"{case}-{seed}.json", measure, name, labels, seed, *transformer)
+    found = once(folder / f"{case}-{seed}.json", measure, name, labels, seed)
     if labels != "0":
         found |= once(folder / f"{name}-{labels}-{seed}.baselines", baselines, name, labels, seed)
     print(case, found, flush=True)

@@ -34,13 +34,14 @@ def tfidf(texts: list[str], labels: list[str]) -> Labeller:
     return model.predict
 
 
-def embedder() -> Callable[[list[str]], np.ndarray]:
+def embedder(saves: bool = False) -> Callable[[list[str]], np.ndarray]:
     "The encoder's unit vectors, by plain transformers, in batches of similar length."
     import torch
     from transformers import AutoModel, AutoTokenizer
 
     tokenizer, model = AutoTokenizer.from_pretrained(ENCODER), AutoModel.from_pretrained(ENCODER)
-    model.save_pretrained("model")
+    if saves:
+        model.save_pretrained("model")
 
     @torch.inference_mode()
     def embed(texts: list[str]) -> np.ndarray:
@@ -58,7 +59,7 @@ def embedder() -> Callable[[list[str]], np.ndarray]:
 def embeddings(texts: list[str], labels: list[str]) -> Labeller:
     from sklearn.linear_model import LogisticRegression
 
-    embed = embedder()
+    embed = embedder(saves=not Path("model").exists())
     head = LogisticRegression(**HEAD).fit(embed(texts), labels)
     return lambda texts: head.predict(embed(texts))
 

@@ -1,8 +1,7 @@
-"""What a user would choose instead, on the samples of labels that `few_labels` draws, and on one thread.
+"""What a user would choose instead, on the first sample of 1,000 labels that `few_labels` draws, on one thread.
 
 The peers are installed in an environment of their own, or taken from the Python in $PEERS_PYTHON.
-Ours is the run of `few_labels`, exported. PEERS="TF-IDF SetFit:100" runs only those, the second only
-with that many labels.
+Ours is the default `fit` of `labelling`, exported. PEERS="TF-IDF SetFit" runs only those.
 """
 
 import json
@@ -13,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from common import once, work_folder
-from few_labels import run_folder, sample, split
+from few_labels import split
+from labelling import default_fit
 from peer_methods import METHODS
 from serving import TIMED, output_of
 
@@ -33,19 +33,20 @@ def peers_python() -> str:
     return str(environment / "bin/python")
 
 
-def peer(method: str, name: str, labels: str) -> dict[str, Any]:
-    labelled, _, test = split(name, labels, 0)
+def peer(method: str, name: str) -> dict[str, Any]:
+    labelled, _, test = split(name, "1000", 0)
     data = json.dumps([list(labelled.text), list(labelled.label), list(test.text), list(test.label)])
     return json.loads(output_of(peers_python(), HERE / "peer_methods.py", method, text=data).splitlines()[-1])
 
 
-def ours(name: str, labels: str) -> dict[str, Any]:
-    trained, test = sample(f"{name}-{labels}", 0), split(name, labels, 0)[2]
-    exported = export_onnx(run_folder(name, labels, 0), folder := work_folder("peers") / "export", int8=True)
+def ours(name: str) -> dict[str, Any]:
+    trained, test = default_fit(name, name), split(name, "1000", 0)[2]
+    folder = work_folder("peers") / "export"
+    exported = export_onnx(work_folder("labelling") / name, folder, int8=True)
     seconds, results = json.loads(output_of(sys.executable, "-c", TIMED, folder, text=json.dumps(list(test.text))))
     return dict(
         accuracy=float((test.label == [one["label"] for one in results]).mean()),
-        training_seconds=trained.get("cpu_seconds"),
+        training_seconds=trained["seconds"],
         bytes=exported["bytes"],
         texts_a_second=len(test) / seconds,
     )
@@ -54,9 +55,6 @@ def ours(name: str, labels: str) -> dict[str, Any]:
 def run() -> dict[str, Any]:
     folder, found = work_folder("peers"), {}
     for name in "banking77", "trec":
-        for labels in "100", "1000", "all":
-            chosen = [one for one in METHODS if one in PEERS or f"{one}:{labels}" in PEERS]
-            figures = {one: once(folder / f"{one}-{name}-{labels}.json", peer, one, name, labels) for one in chosen}
-            figures["ulmfit_dist"] = once(folder / f"ours-{name}-{labels}.json", ours, name, labels)
-            found.setdefault(name, {})[labels] = figures
+        found[name] = {"ulmfit_dist": once(folder / f"ours-{name}.json", ours, name)}
+        found[name] |= {one: once(folder / f"{one}-{name}.json", peer, one, name) for one in PEERS}
     return found

@@ -30,10 +30,7 @@ def measure(path: str, name: str, size: str = "base") -> dict[str, Any]:
     silent(learn).fit(1, 1e-3, cbs=watch)
     assert len(ticks) == 4
     found = dict(step_seconds=(ticks[2] - ticks[0]) / 2, baseline=before)
-    found |= dict(training_peak=peaks[2], peak=peaks[3])
-    if name == "lr_find":
-        learn.lr_find(num_it=6, suggest_funcs=None, show_plot=False)
-        found["peak"] = peak() - before
+    found["peak"] = peaks[3]
     return found
 
 
@@ -45,8 +42,7 @@ def run() -> dict[str, Any]:
         for name, figures in found.items():
             figures["turns"] = [turn[name]["step_seconds"] for turn in turns]
             figures["step_seconds"] = min(figures["turns"])
-        live = {"MALLOC_MMAP_THRESHOLD_": "65536"}  # Or else glibc's heap grows a little with each further step
-        return found | {"lr_find at size small": isolated(__file__, path, "lr_find", "small", env=live)}
+        return found
 
 
 if __name__ == "__main__":
