@@ -94,7 +94,7 @@ test-docs: docs
 readme: setup quarto
 	for page in benchmarks index; do $(BIN)/nbdev-test --save nbs/$$page.ipynb || exit; done
 	$(QUARTO) $(BIN)/nbdev-readme
-	$(BIN)/python -c "import pathlib, re; p = pathlib.Path('README.md'); p.write_text(re.sub(r'\]\((?:\./)?([\w/]+)\.(?:ipynb|html)\)', r'](nbs/\1.ipynb)', p.read_text()))"
+	$(BIN)/python -c "import pathlib, re; p = pathlib.Path('README.md'); p.write_text(re.sub(r'\]\((?:\./)?([\w/]+)\.(?:ipynb|html)(\x23[\w-]+)?\)', r'](nbs/\1.ipynb\2)', p.read_text()))"
 
 benchmarks: setup
 	$(BIN)/python benchmarks/run.py $(NAMES)

@@ -1,6 +1,7 @@
 """What a banking77 model does after training: its export, and its calibration.
 
-The model is the default `fit` of `labelling`. The export runs on one thread, in a new environment with only its requirements.
+The model is the default `fit` of `labelling`.
+The export runs on one thread, in a new environment with only its requirements.
 """
 
 import json

@@ -1,7 +1,8 @@
 project:
   type: website
 
-filters: [no_source_links.lua, plain_blocks.lua]
+from: markdown-smart  # Or else --flag becomes a dash
+filters: [links.lua, plain_blocks.lua]
 
 format:
   html:
@@ -22,8 +23,5 @@ website:
       - {text: Python, href: reference.ipynb}
       - {text: Commands, href: command_line.ipynb}
       - {text: Errors, href: error_messages.ipynb}
-  sidebar:
-    style: floating
-    collapse-level: 1
 
 metadata-files: [nbdev.yml, sidebar.yml]

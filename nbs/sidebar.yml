@@ -1,5 +1,8 @@
 website:
   sidebar:
+  - id: manual
+    style: floating
+    collapse-level: 1
     contents:
       - index.ipynb
       - section: Tutorials
@@ -7,6 +10,7 @@ website:
           - tutorials/00_first_model.ipynb
           - tutorials/06_few_labels.ipynb
           - tutorials/01_own_language.ipynb
+          - tutorials/07_summarizer.ipynb
       - section: How to
         contents:
           - your_data.ipynb
@@ -28,41 +32,44 @@ website:
         contents:
           - how_it_works.ipynb
           - benchmarks.ipynb
-      - section: For contributors
-        contents:
-          - api/all.ipynb
-          - api/learner.ipynb
-          - api/options/groups.ipynb
-          - api/launch.ipynb
-          - section: Commands
-            contents: api/cli/*.ipynb
-          - section: The recipe
-            contents: api/recipe/*.ipynb
-          - section: Reports
-            contents: api/report/*.ipynb
-          - section: Inside fastai
-            contents: api/compat/*.ipynb
-          - section: Resuming
-            contents: api/resume/*.ipynb
-          - section: Training
-            contents: api/train/*.ipynb
-          - section: Predicting
-            contents: api/predict/*.ipynb
-          - section: Exporting
-            contents: api/predict/export/*.ipynb
-          - section: Bundles
-            contents: api/bundle/*.ipynb
-          - section: Models
-            contents: api/models/*.ipynb
-          - section: Processes
-            contents: api/distributed/*.ipynb
-          - section: Data
-            contents: api/data/*.ipynb
-          - section: Corpus
-            contents: api/corpus/*.ipynb
-          - section: Formats
-            contents: api/corpus/formats/*.ipynb
-          - section: Tokenizers
-            contents: api/corpus/tokenizers/*.ipynb
-          - section: Foundations
-            contents: [api/options/fields.ipynb, api/tensors.ipynb, api/sample.ipynb, api/devices.ipynb, api/storage.ipynb, api/locks.ipynb, api/environment.ipynb, api/errors.ipynb, api/moved.ipynb]
+  - id: source
+    title: For contributors
+    style: floating
+    collapse-level: 1
+    contents:
+      - api/all.ipynb
+      - api/learner.ipynb
+      - api/options/groups.ipynb
+      - api/launch.ipynb
+      - section: Commands
+        contents: api/cli/*.ipynb
+      - section: The recipe
+        contents: api/recipe/*.ipynb
+      - section: Reports
+        contents: api/report/*.ipynb
+      - section: Inside fastai
+        contents: api/compat/*.ipynb
+      - section: Resuming
+        contents: api/resume/*.ipynb
+      - section: Training
+        contents: api/train/*.ipynb
+      - section: Predicting
+        contents: api/predict/*.ipynb
+      - section: Exporting
+        contents: api/predict/export/*.ipynb
+      - section: Bundles
+        contents: api/bundle/*.ipynb
+      - section: Models
+        contents: api/models/*.ipynb
+      - section: Processes
+        contents: api/distributed/*.ipynb
+      - section: Data
+        contents: api/data/*.ipynb
+      - section: Corpus
+        contents: api/corpus/*.ipynb
+      - section: Formats
+        contents: api/corpus/formats/*.ipynb
+      - section: Tokenizers
+        contents: api/corpus/tokenizers/*.ipynb
+      - section: Foundations
+        contents: [api/options/fields.ipynb, api/tensors.ipynb, api/sample.ipynb, api/devices.ipynb, api/storage.ipynb, api/locks.ipynb, api/environment.ipynb, api/errors.ipynb, api/moved.ipynb, api/progress.ipynb]

@@ -122,5 +122,5 @@ def test_the_readmes_figures_are_the_recorded_ones(monkeypatch):
     from figures import headline
 
     readme = " ".join((ROOT / "README.md").read_text(encoding="utf-8").replace("’", "'").split())
-    rows = headline().data.splitlines()[2:]
+    rows = headline().data.replace("](", "](nbs/").splitlines()[2:]
     assert rows and [row for row in rows if row not in readme] == [], "Run make readme."

@@ -23,6 +23,7 @@ PAGES = [
     re.sub(r"/\d+_", "/", file.relative_to(ROOT / "nbs").with_suffix("").as_posix())
     for file in sorted([*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/tutorials/*.ipynb")])
 ]
+TAUGHT = "tutorials/first_model", "tutorials/few_labels", "evaluating"  # They download a teacher
 WITHOUT_BLOCKS = {"coming_from_fastai", "command_line", "error_messages", "formats", "how_it_works"}
 
 
@@ -39,7 +40,7 @@ def check_syntax(classes, text):
         return
     subprocess.run(["bash", "-n"], input=text, text=True, check=True, timeout=30)
     for line in re.findall(r"(?m)^ulmfit-dist (.*)", text):
-        make_parser().parse_args(shlex.split(line, comments=True))
+        make_parser().parse_args(shlex.split(re.split(r" 2?[>|]", line)[0], comments=True))
 
 
 def run_page(file, left_out):
@@ -57,18 +58,26 @@ def run_page(file, left_out):
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", sorted(set(PAGES) - set(TAUGHT)))
 def test_a_pages_blocks_run(site, page):
     blocks = run_page(site / f"{page}.html", {"elsewhere", "downloads"})
     assert bool(blocks) == (page not in WITHOUT_BLOCKS)
 
 
+@pytest.mark.parametrize("page", TAUGHT)
+def test_a_taught_pages_commands_are_valid_and_its_model_beats_the_baselines(site, page):
+    for block in blocks_of(site / f"{page}.html"):
+        check_syntax(*block)
+    text = BeautifulSoup((site / f"{page}.html").read_text(encoding="utf-8"), "html.parser").main.text
+    assert "the model beats the best baseline" in text and "loses to" not in text
+
+
 @pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.timeout(1800)
-def test_the_blocks_that_download(site):
-    run_page(site / "tutorials/few_labels.html", {"elsewhere"})
-    assert Path("runs/small/teacher").is_dir() and Path("runs/big/bundle/config.json").is_file()
+@pytest.mark.parametrize("page", [*TAUGHT, "reference"])
+def test_the_blocks_that_download(site, page):
+    assert run_page(site / f"{page}.html", {"elsewhere"})
 
 
 @pytest.mark.slow

@@ -1,6 +1,8 @@
 "The built docs and our reports, in headless Chromium."
 
+import json
 import re
+from pathlib import Path
 from urllib.parse import unquote, urlparse
 
 import pandas as pd
@@ -10,6 +12,8 @@ from harness import ROOT, cli, small_classifier, steps, weather
 from PIL import Image
 
 import ulmfit_dist.all as public
+from ulmfit_dist.cli.commands import make_parser
+from ulmfit_dist.options.groups import Forecast, Reading, Training
 
 pytestmark = pytest.mark.site
 OVERFLOW = "document.documentElement.scrollWidth - document.documentElement.clientWidth"
@@ -35,7 +39,7 @@ def test_every_public_name_is_two_clicks_away_and_has_an_example(site, browse):
         tab.goto("/index.html")
         tab.click("main a:text-is('Python reference')")
         tab.wait_for_url("**/reference.html")
-        headings = tab.locator("main h3").all_inner_texts()
+        headings = [text.strip() for text in tab.locator("#TOC a").all_text_contents()]
         examples = "\n".join(tab.locator("main pre").all_inner_texts())
     for name in public.__all__:
         assert name in headings and re.search(rf"\b{name}[(:)]|(=|except ){name}\b", examples), name
@@ -55,8 +59,11 @@ def test_the_manual_fits_a_phone(site, browse):
 
 
 THEIR_ERRORS = {
+    "IndexError": "its own split",
+    'File "/x/fastai/text/data.py", line 97, in create_item if seq>=self.n: raise IndexError': "its own split",
+    "RuntimeError: Input tensor at index 3 has invalid shape [15, 72, 400], but expected [16, 72, 400]": "DataParallel",
     "/usr/bin/python3: No module named fastai.launch": "dropped its launcher",
-    "RuntimeError: stack expects each tensor to be equal size, but got [72] at entry 0 and [31] at entry 5": "collate",
+    "RuntimeError: stack expects each tensor to be equal size, but got [72] at entry 0 and [31] at entry 5": "stack",
     "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1.03 GiB. GPU 0 has a total capacity of 2.94 GiB "
     "of which 512.00 MiB is free.": "micro_bs",
     "size mismatch for encoder.weight: copying a param with shape torch.Size([60000, 400]) from checkpoint, the shape "
@@ -73,40 +80,98 @@ THEIR_ERRORS = {
 def our_errors():
     "Real messages, each with part of its remedy."
     weather(40)
+    Path("edited.npy").write_text("Mine")
     cli("prepare t.csv c --workers 1")
     cli("lm c run --size tiny --epochs 1")
     return {
-        cli("lm c run --size tiny --epochs 1 --bs 9", 2): "Go back to the earlier settings",
-        cli("predict run t.csv", 2): "Run classify",
+        cli("lm c run --size tiny --epochs 1 --bs 9", 2): "holds another run",
         cli("prepare t.csv d --text-col Review", 2): "Its columns are",
-        cli("fit t.csv r --pretrain t.csv --from run", 2): "Pass one of them",
-        cli("evaluate run t.csv --out scores.pdf", 2): "Name a file that ends in",
+        cli("fit t.csv r", 2): "--teacher cannot be had",
+        cli("embed run t.csv edited.npy", 2): "is not as ulmfit_dist wrote",
     }
 
 
-def test_a_pasted_error_finds_its_remedy(site, browse):
-    errors = THEIR_ERRORS | our_errors()
+def first_found(tab, query):
+    tab.goto("/index.html")
+    tab.click("#quarto-search button")
+    tab.fill(".aa-Input", query.strip())
+    return tab.wait_for_selector(".search-result-link")
+
+
+def test_a_pasted_error_finds_its_own_entry_first(site, browse):
+    page = BeautifulSoup((site / "error_messages.html").read_text(encoding="utf-8"), "html.parser")
     with browse(site) as tab:
-        for line, remedy in errors.items():
-            tab.goto("/index.html")
-            tab.click("#quarto-search button")
-            tab.fill(".aa-Input", line.strip())
-            tab.wait_for_selector(".search-result-link")
-            first = tab.locator(".search-result-link").all_inner_texts()[:3]
-            assert any(remedy in result for result in first), (line, first)
+        for line, remedy in (THEIR_ERRORS | our_errors()).items():
+            link = urlparse(first_found(tab, line).get_attribute("href"))
+            assert link.path.endswith("error_messages.html") and link.fragment, (line, link)
+            assert remedy in page.find(id=unquote(link.fragment)).text, (line, link)
 
 
-def test_a_report_opens_and_keeps_text_as_text(browse):
-    frame = public.docstrings(per_library=60).replace({"label": {"email": "<i>e$mail</i>"}})
+@pytest.mark.parametrize("phone", [False, True])
+def test_search_finds_a_name_and_its_link_lands_below_the_top_bar(site, browse, phone):
+    queries = {"lm_learner": "lm_learner", "Predictor": "predictor", "pad_collate": "pad_collate", "IndexError": ""}
+    with browse(site, phone) as tab:
+        for query, anchor in queries.items():
+            link = urlparse(first_found(tab, query).get_attribute("href"))
+            assert not anchor or (Path(link.path).name, link.fragment) == ("reference.html", anchor)
+            tab.goto(f"/{Path(link.path).name}#{link.fragment}")
+            tab.wait_for_timeout(1000)  # The bar slides, and the page scrolls smoothly
+            bar = tab.locator("#quarto-header").bounding_box()
+            heading = tab.locator(f"[id='{unquote(link.fragment)}'] > h2").bounding_box()
+            assert bar["y"] + bar["height"] <= heading["y"] + 1 < 400, query
+
+
+def test_users_are_not_led_to_the_contributors_pages(site):
+    assert not [one["href"] for one in json.loads((site / "search.json").read_text()) if one["href"].startswith("api/")]
+    for file in *site.glob("*.html"), *site.glob("tutorials/*.html"):
+        page = BeautifulSoup(file.read_text(encoding="utf-8"), "html.parser")
+        assert not page.select("a[href*='api/']"), file
+    serving = BeautifulSoup((site / "serving.html").read_text(encoding="utf-8"), "html.parser")
+    assert serving.select("main a[href$='reference.html#predictor']")
+
+
+def test_the_reference_shows_values_and_flags_as_the_package_takes_them(site):
+    page = BeautifulSoup((site / "reference.html").read_text(encoding="utf-8"), "html.parser").main
+    commands = make_parser()._subparsers._group_actions[0].choices.values()
+    flags = {flag for command in commands for flag in command._option_string_actions}
+    assert "–" not in page.text and set(re.findall(r"--[a-z][a-z-]*", page.text)) <= flags
+    rows = [[cell.text for cell in row.select("td")] for row in page.select("tbody tr")]
+    for group in Reading, Training, Forecast:
+        for name, option in group.declared().items():
+            for meaning in (meaning for argument, _, meaning in rows if argument == name):
+                named = [word for word in re.findall(r"[\w-]+", meaning) if word.lower() in option.rule.choices]
+                assert all(map(option.rule.holds, named)), (name, meaning)
+
+
+CLIPPED = (
+    "[...document.querySelectorAll('.list')].filter(one => one.offsetWidth > one.parentNode.clientWidth + 1).length"
+)
+
+
+def check_on_a_phone(tab):
+    assert tab.missing == [] and tab.evaluate(OVERFLOW) == 0 and tab.evaluate(CLIPPED) == 0
+    for image in tab.locator("img").all():
+        assert image.get_attribute("src").startswith("data:") and len(image.get_attribute("alt").split()) > 3
+        assert image.bounding_box()["width"] / 3.6 > 90  # Pixels an inch
+
+
+@pytest.mark.parametrize("valid_pct", [0.3, None], ids=["validation", "folds"])
+def test_a_runs_report_shows_the_users_own_text_as_text(browse, valid_pct):
+    frame = public.docstrings(per_library=40).replace({"label": {"email": "<i>e$mail</i>"}})
     frame["text"] = "<script>document.body.remove()</script> <video src=x> " + frame.text
-    public.fit_ulmfit(frame, "run<u>", size="tiny", lm_epochs=1, epochs=1, valid_pct=0.3, workers=1)
+    frame.to_csv("t.csv", index=False)
+    public.fit_ulmfit("t.csv", "run<u>", size="tiny", lm_epochs=1, epochs=1, valid_pct=valid_pct, workers=1)
     cli(["inspect", "run<u>"])
-    with browse("run<u>") as tab:
+    with browse("run<u>", phone=True) as tab:
         tab.goto("/report.html")
-        assert tab.missing == [] and tab.locator("script, video, i, u").count() == 0
-        assert tab.locator("img").count() == tab.locator("img[src^='data:']").count() == 2
-        text = tab.inner_text("body")
-    assert all(part in text for part in ("<i>e$mail</i>", "unigram", "Generated text", "Worst mistakes", "script"))
+        check_on_a_phone(tab)
+        assert tab.locator("script, video, i, u").count() == 0 and tab.locator("img").count() == 6
+        assert tab.locator("img[alt*='accuracy by step, ending at 0.']").count() == 1
+        text, mistakes = tab.inner_text("body"), tab.locator("ol li").all_inner_texts()
+    assert all(part in text for part in ("<i>e$mail</i>", "unigram", "Generated text", "left out")) and mistakes
+    for mistake in mistakes:
+        line = int(re.search(r"t\.csv, line (\d+)", mistake)[1])
+        assert mistake.startswith(frame.text[line - 2][:300].strip())
 
 
 def test_an_evaluation_of_77_classes_fits_a_phone(browse, tmp_path):
@@ -116,7 +181,9 @@ def test_an_evaluation_of_77_classes_fits_a_phone(browse, tmp_path):
     public.evaluate_bundle(public.bundle_from(learn), frame.assign(text=texts + " Anew."), "scores.html")
     with browse(tmp_path, phone=True) as tab:
         tab.goto("/scores.html")
-        assert tab.evaluate(OVERFLOW) == 0 and tab.locator(".matrix tr").count() == 78
+        check_on_a_phone(tab)
+        assert tab.locator(".matrix tr").count() == 78 and "the best baseline" in tab.inner_text("body")
+        assert re.search(r"25 of \d+ are shown", tab.inner_text("body")) and ", row " in tab.inner_text("ol")
         corner = tab.locator(".matrix tr:last-child td:last-child")
         corner.scroll_into_view_if_needed()
         name = tab.locator(".matrix tr:last-child th").bounding_box()
