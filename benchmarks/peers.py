@@ -1,7 +1,8 @@
 """What a user would choose instead, on the first sample of 1,000 labels that `few_labels` draws, on one thread.
 
 The peers are installed in an environment of their own, or taken from the Python in $PEERS_PYTHON.
-Ours is the default `fit` of `labelling`, exported. PEERS="TF-IDF SetFit" runs only those.
+Ours is the default `fit` of `labelling`, exported. PEERS="TF-IDF SetFit" runs only those,
+and SETS=trec only that set.
 """
 
 import json
@@ -54,7 +55,7 @@ def ours(name: str) -> dict[str, Any]:
 
 def run() -> dict[str, Any]:
     folder, found = work_folder("peers"), {}
-    for name in "banking77", "trec":
+    for name in os.environ.get("SETS", "banking77 trec").split():
         found[name] = {"ulmfit_dist": once(folder / f"ours-{name}.json", ours, name)}
         found[name] |= {one: once(folder / f"{one}-{name}.json", peer, one, name) for one in PEERS}
     return found

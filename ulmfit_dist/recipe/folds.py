@@ -36,6 +36,7 @@ class TrainingSplit(NamedTuple):
     valid: Texts | None = None  # By default, the corpus's
     pseudo_labelled: bool = False  # Whether a classifier like this one labelled most of them
     soft: bool = False  # Whether the targets are a teacher's outputs
+    keeps_embedding: bool = False  # Whether the student's embedding stays as it began
 
 
 def split_of(corpus: Corpus, fold: Fold, backwards: bool = False) -> TrainingSplit:

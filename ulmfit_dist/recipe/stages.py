@@ -325,6 +325,8 @@ def train_classifier(
 
     if pseudo_labelled or soft:
         stages = family.student_stages(learn.model, len(dls.train), has_teacher=not pseudo_labelled)
+        if split and split.keeps_embedding:
+            stages = [replace(stage, freeze_to=stage.freeze_to or 1) for stage in stages]
     else:
         stages = family.stages(learn.model, len(dls.train), start_from is not None)
         if head_from:  # The frozen fits are there to train a new head
