@@ -39,6 +39,7 @@ website:
     contents:
       - api/all.ipynb
       - api/learner.ipynb
+      - api/encoder.ipynb
       - api/options/groups.ipynb
       - api/launch.ipynb
       - section: Commands

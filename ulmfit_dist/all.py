@@ -23,11 +23,11 @@ from .corpus.store import Corpus
 from .data.loaders import DistributedLMDataLoader, clas_dls, lm_dls
 from .data.pairs import pair_dls
 from .data.plain import BlockDataset, BucketBatchSampler, LMBatches, pad_collate
+from .encoder import TextEncoder
 from .errors import UlmfitError
 from .learner import clas_learner, fit_slanted, lm_learner
 from .models.general import ModuleClassifier, ModuleLanguageModel
 from .models.registry import register_family
-from .predict.encoder import TextEncoder
 from .predict.export.onnx_export import export_onnx
 from .predict.predictor import Predictor, generate, predict_texts
 from .recipe.fit import fit_ulmfit

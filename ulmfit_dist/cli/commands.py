@@ -219,7 +219,7 @@ def _predict(**options: object) -> None:
 
 
 def _embed(**options: object) -> None:
-    from ulmfit_dist.predict.encoder import embed_source
+    from ulmfit_dist.encoder import embed_source
 
     embed_source(**options)
 

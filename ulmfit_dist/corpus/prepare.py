@@ -295,7 +295,10 @@ def _settle(text: _Text, index: ShardIndex, settings: _Settings, stored_classes:
     settle = partial(
         encoder.settle, column=name, note=reader.note, known=known, stored=stored_classes, declared=declared
     )
-    index.merge_labels(settle, settings.label_kind, reader.note)
+    if reader.by_folder:  # Where a file was put is no one's answer
+        settle(settings.label_kind)
+    else:
+        index.merge_labels(settle, settings.label_kind, reader.note)
     if not settings.precedent.by_chance:
         index.stratify(settings.share)
     if not reader.by_folder:  # A folder for each document is a way to keep text, not a mistake
