@@ -209,7 +209,7 @@ class TextEncoder:
     @torch.no_grad()
     def token_states(
         self,
-        texts: str | Iterable[str],
+        texts: str | Iterable[str],  # One text, or several
         bs: int = Predicting.bs,  # Texts at a time
     ) -> TokenStates:
         "The `states` of each text's tokens, with their `mask`, their `spans` in the text and their `ids`."

@@ -60,11 +60,11 @@ def pair_dls(
     source: object,  # Anything that `prepare_corpus` reads
     tokenizer: TextTokenizer,  # A `TextEncoder`'s
     target_col: str | int | None = None,  # By default, a document's first line: the title of a Wikipedia article
-    text_col: str | int | None = None,
+    text_col: str | int | None = None,  # A table's column of text; by default one with a usual name
     bs: int = 32,  # Pairs in one optimizer step, over all processes
     seq_len: int = 72,  # The tokens that are read of a text, and held in memory
     target_len: int = 32,  # The most tokens of a target
-    valid_pct: float = 0.1,
+    valid_pct: float = 0.1,  # The share to validate on
     seed: int = 0,  # Decides the split, the order and the dropout masks
     path: PathLike = ".",  # Where the learner saves
     device: torch.device | str | None = None,  # By default this process's GPU, if it has one

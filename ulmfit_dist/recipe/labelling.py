@@ -141,6 +141,7 @@ def _open(
 def _embedded(table: Table, run: PathLike, teacher: str | None) -> tuple[np.ndarray, np.ndarray, Names]:
     "The unit vectors of the labelled texts and of the pool, and the names'."
     texts = [str(one.text) for one in (*table.labelled, *table.pool)]
+    say(f"There are {len(table.labelled):,} labelled texts, and {len(table.pool):,} in the pool.")
     everything = texts + list(filter(None, table.names))
     vectors = _kept_vectors(Path(run), everything, teacher)
     if vectors is None:
@@ -164,9 +165,10 @@ def _result(document: Document, guess: Result) -> Result:
     return {"text": document.text, **kept, **guess, "where": document.where}
 
 
-def _write_table(results: list[Result], table: Table, path: PathLike, delim: str | None) -> None:
+def _write_table(results: list[Result], table: Table, path: PathLike, reading: Reading) -> None:
+    delim, named_labels = reading.label_delim, table.columns.get("labels") or columns_in(reading.label_col)
     text_columns = [name if isinstance(name, str) else "text" for name in table.columns.get("text") or ["text"]]
-    label_columns = [name if isinstance(name, str) else "label" for name in table.columns.get("labels") or ["label"]]
+    label_columns = [name if isinstance(name, str) else "label" for name in named_labels or ["label"]]
 
     def row(result: Result) -> Result:
         rest = dict(result)
@@ -233,7 +235,7 @@ def suggest_texts(
     rows = most_useful(pool, weights, labelling.n, n_clusters, labelling.seed)
     results = [_result(table.pool[row], {} if outputs is None else table.labels.result(outputs[row])) for row in rows]
     if labelling.out is not None:
-        _write_table(results, table, labelling.out, reading.label_delim)
+        _write_table(results, table, labelling.out, reading)
     return results
 
 # %% ../../nbs/api/recipe/labelling.ipynb #2dbf65ef
@@ -297,5 +299,5 @@ def audit_labels(
     if not results:
         say(f"None of the {len(keys):,} labels looks wrong.")
     if labelling.out is not None:
-        _write_table(results, table, labelling.out, reading.label_delim)
+        _write_table(results, table, labelling.out, reading)
     return results

@@ -269,7 +269,7 @@ def describe_plan(
         n_folds and f"score it by training again without each of {n_folds} fold(s) of the labels",
     ]
     lines = [f"  {i}. {step}" for i, step in enumerate(filter(None, steps), 1)]
-    tuning = ", or about three times that if the teacher is worth fine-tuning" * (plan.from_words and plan.tunes)
+    tuning = ", or about twice that if the teacher is worth fine-tuning" * (plan.from_words and plan.tunes)
     return "\n".join(["The plan:", *lines, f"From the start, expect about {show_duration(seconds)} here{tuning}."])
 
 # %% ../../nbs/api/recipe/plan.ipynb #c4fb5c74
