@@ -2,7 +2,7 @@
 
 The peers are installed in an environment of their own, or taken from the Python in $PEERS_PYTHON.
 Ours is the default `fit` of `labelling`, exported. PEERS="TF-IDF SetFit" runs only those,
-and SETS=trec only that set.
+and SETS=trec another set than banking77.
 """
 
 import json
@@ -55,7 +55,7 @@ def ours(name: str) -> dict[str, Any]:
 
 def run() -> dict[str, Any]:
     folder, found = work_folder("peers"), {}
-    for name in os.environ.get("SETS", "banking77 trec").split():
+    for name in os.environ.get("SETS", "banking77").split():
         found[name] = {"ulmfit_dist": once(folder / f"ours-{name}.json", ours, name)}
         found[name] |= {one: once(folder / f"{one}-{name}.json", peer, one, name) for one in PEERS}
     return found

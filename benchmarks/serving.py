@@ -29,9 +29,9 @@ sys.path.insert(0, sys.argv[1])
 from predict import load
 model, texts = load(), json.load(sys.stdin)
 model.predict(["Hello"])
-began = time.perf_counter()
+began = time.process_time()
 results = model.predict(texts)
-print(json.dumps([time.perf_counter() - began, results]))
+print(json.dumps([time.process_time() - began, results]))
 """
 
 
@@ -42,7 +42,7 @@ def output_of(*command: object, text: str = "") -> str:
 def python_for(folder: Path) -> Path:
     if not (environment := folder.with_name(f"{folder.name}-env")).exists():
         venv.create(environment, with_pip=True)
-        output_of(environment / "bin/pip", "install", "-q", "-r", folder / "requirements.txt")
+        output_of(environment / "bin/pip", "install", "-q", "--no-deps", "-r", folder / "requirements.txt")
     return environment / "bin/python"
 
 

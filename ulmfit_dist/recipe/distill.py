@@ -95,7 +95,7 @@ def variations(
     return copies
 
 # %% ../../nbs/api/recipe/distill.ipynb #b4439467
-MANY_NEW = 0.15  # A share of new words
+MANY_NEW = 1 / 12  # A share of new words
 FOLD_SHARE = 0.4  # Of the text, for a student that is only there to be scored
 
 

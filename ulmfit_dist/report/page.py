@@ -261,7 +261,7 @@ These are often wrong labels.</p>
 
 # %% ../../nbs/api/report/page.ipynb #00aab0f4
 def threshold_text(found: Mapping) -> str:
-    "What `Scorer.threshold_for` has `found`."
+    "What a scorer has `found` for a target precision."
     if found["min_probability"] is None:
         return f"No --min-probability gives a precision of {found['target']:.1%} on these documents."
     precision, coverage = (
