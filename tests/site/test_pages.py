@@ -143,7 +143,7 @@ def test_the_reference_shows_values_and_flags_as_the_package_takes_them(site):
                 assert all(map(option.rule.holds, named)), (name, meaning)
 
 
-CLIPPED = "[...document.querySelectorAll('body > * > .list')].filter(one => one.offsetWidth > one.parentNode.clientWidth + 1).length"
+CLIPPED = "[...document.querySelectorAll('body > :has(> .list)')].filter(b => b.scrollWidth > b.clientWidth).length"
 
 
 def check_on_a_phone(tab):
