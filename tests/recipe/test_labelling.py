@@ -11,6 +11,7 @@ from harness import Job, cli, contents, on_ranks, python, weather
 from ulmfit_dist.all import UlmfitError, audit_labels, fit_ulmfit, load_bundle, predict_texts, suggest_texts
 from ulmfit_dist.recipe.names import read_classes
 
+BY_CHANCE = 2 / 3  # The most that guessing gets of 60, 199 times in 200; the teacher here is untrained
 CLASSES = {"up": "sunny mild clear", "down": "foggy bleak damp"}
 
 
@@ -126,12 +127,12 @@ def test_names_alone_teach_a_model_that_resumes_and_is_served_without_spacy(teac
     pool()
     line = f"fit pool.csv {{}} --classes classes.txt --teacher {teacher} --epochs 2 --save-every 9 --workers 0"
     result = json.loads(cli(line.format("run")))
-    assert result.get("accuracy") is None and accuracy("run") > 0.75
+    assert result.get("accuracy") is None and accuracy("run") > BY_CHANCE
     assert Job(1, until, "killed/curves.json").outcomes() == [None]
     cli(line.format("killed"))
     assert cli("predict killed test.csv") == cli("predict run test.csv")
     on_ranks(2, lambda: cli(line.format("shared")))
-    assert vectors_in("shared") == vectors_in("run") and accuracy("shared") > 0.75
+    assert vectors_in("shared") == vectors_in("run") and accuracy("shared") > BY_CHANCE
     before = contents("run/bundle")
     assert len(suggest_texts("pool.csv", "run", n=3)) == 3 and contents("run/bundle") == before
     Path("classes.txt").write_text("up\tfoggy\ndown\tsunny\n")
