@@ -33,7 +33,7 @@ FLAGS = [
     for action in PARSERS[command]._actions
     if action.option_strings and action.nargs != 0
 ]
-PATHS = ("--from", "--like", "--valid", "--pretrain", "--unlabelled", "--classes")  # A wrong path is named by itself
+PATHS = ("--from", "--like", "--valid", "--pretrain", "--unlabelled")  # A wrong path is named by itself
 COUNTS = ("epochs", "--tokens", "--procs", "--workers")  # Large ones are valid, and only take long
 folders = itertools.count()
 

@@ -12,7 +12,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, partial, reduce
 from importlib.metadata import version
 from itertools import chain, islice
 from pathlib import Path
@@ -354,7 +354,12 @@ def _make(
                 staging.keep = before
                 raise
         if index.originals:  # Apart from the corpus, which is the same whatever file it was read from
-            write_json(staging.root / ORIGINALS, index.originals)
+            folders = [os.path.dirname(path.rstrip(os.sep)) + os.sep for one in text.sources for path in one.stored]
+            # A corpus may be moved or shared, so it names no folder above its source
+            originals = {
+                key: (reduce(str.removeprefix, folders, where), one) for key, (where, one) in index.originals.items()
+            }
+            write_json(staging.root / ORIGINALS, originals)
     staging.keep = keep | {name for name, _ in index.shards}
     return recipe, not index.set_aside
 

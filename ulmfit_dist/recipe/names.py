@@ -6,6 +6,7 @@
 __all__ = ['Classes', 'read_classes', 'name_text', 'name_vectors', 'classes_without_labels']
 
 # %% ../../nbs/api/recipe/names.ipynb #cbcceb50
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
@@ -19,7 +20,7 @@ from ..corpus.formats.base import OpenFile
 from ..corpus.formats.grid import plain_name
 from ..corpus.formats.registry import format_of
 from ..corpus.labels import class_key, tidy_label
-from ..corpus.readers import Source, is_path
+from ..corpus.readers import is_path
 from ..errors import UlmfitError, nearest, some_of
 from ..options.groups import Reading
 
@@ -54,7 +55,10 @@ def read_classes(given: object) -> Classes:
     where = str(given) if is_path(given) else "--classes"
     cells: Iterable[Iterable[object]]
     if is_path(given):
-        cells = _rows_of_file(str(Source.of(given).members[0]))
+        path = os.path.expanduser(given)
+        if not os.path.exists(path) or os.path.isdir(path):
+            raise UlmfitError(f"There is no file {where:.300}. --classes takes one with a class on each line.")
+        cells = _rows_of_file(path)
     elif isinstance(given, Iterable):
         cells = given.items() if isinstance(given, Mapping) else ([name] for name in given)
     else:
