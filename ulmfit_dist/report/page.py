@@ -59,7 +59,7 @@ def _training_curves(stage: dict[str, Any]) -> dict[str, Axes]:
     loss.plot(steps, losses, label="training")
     rate.plot(steps, rates, color="C2")
     plots = {f"The loss by step{f', from {losses[0]:.3g} to {losses[-1]:.3g}' if losses else ''}": loss}
-    curves = [scored] if scored else stage["folds"]
+    curves = [scored] if scored else stage.get("folds", [])
     if curves:
         names = [name for name in curves[0][-1] if name not in PLACE]
         name = "perplexity" if "perplexity" in names else names[-1]
