@@ -145,7 +145,7 @@ FEATURES = 1 << 24  # The most features of a batch that are kept just in case so
 
 
 class TokenStep(Step):
-    "`_load` is the host's part of a batch, and `_compute` the device's."
+    "Loading a batch is the host's part, and computing it the device's."
 
     family: TokenFamily
 
