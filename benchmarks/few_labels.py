@@ -3,7 +3,7 @@
 Each seed draws another sample of labels. TF-IDF and a plain head on the teacher's vectors get the same ones.
 banking77 has `--classes` where it has under 1,000 labels; `suggested` are three rounds of `suggest -n 100`, and
 `uneven` is banking77 with its classes thinned to shares of 20 to 1.
-CASES="trec-100 imdb-1000" runs only those.
+CASES="trec-100 imdb-100" runs only those.
 FOLDS=0 saves time by passing --valid-pct 0, which gives the same bundle without the folds that score it,
 and SAMPLES=1 by stopping after the first sample.
 """
@@ -26,7 +26,7 @@ from run import provenance
 from ulmfit_dist.all import fit_ulmfit, predict_texts, suggest_texts
 
 SEEDS = {f"banking77-{labels}": 3 for labels in (1000, 0, 100, "suggested")}
-SEEDS |= {"uneven-1000": 3, "trec-100": 3, "trec-1000": 3, "swedish-500": 1, "imdb-100": 1, "imdb-1000": 1}
+SEEDS |= {"uneven-1000": 3, "trec-100": 3, "trec-1000": 3, "swedish-500": 1, "imdb-100": 1}
 REPEATS = "a sample of labels for each of seeds 0 to 2; some cases have fewer"
 
 

@@ -84,7 +84,9 @@ def load_transformer(
                 name, config=settings, trust_remote_code=False, output_loading_info=True, **safe
             )
             inner = {id(p) for part in (blocks_of(hf), hf.get_input_embeddings()) for p in part.parameters()}
-            lacking = [key for key, p in hf.named_parameters() if id(p) in inner and key in report["missing_keys"]]
+            missing = set(report["missing_keys"])
+            missing |= {key.removeprefix(f"{hf.base_model_prefix}.") for key in missing}  # Older releases add that
+            lacking = [key for key, p in hf.named_parameters() if id(p) in inner and key in missing]
             if lacking:
                 raise ValueError(f"its files lack {len(lacking)} of its weights, such as {lacking[0]}")
             return hf.float()
