@@ -64,7 +64,7 @@ if args.random:
 dls = pair_dls(args.source, encoder.tokenizer, seq_len=48, target_len=12, valid_pct=0.2)
 model = Summarizer(encoder.module, len(encoder.tokenizer.vocab))
 learn = Learner(dls, model, splitter=groups, cbs=[AccumulateGradients(8), Resumable(args.run, every_steps=20)])
-with learn.distrib_ctx():
+with learn.distrib_ctx(), learn.no_bar():
     learn.freeze()
     learn.fit_one_cycle(1, 1e-2)
     learn.unfreeze()
