@@ -45,6 +45,7 @@ def vectors_in(run):
         ("c.txt", "\ufeffup\tsunny mild clear\r\n\r\ndown \t foggy bleak damp\r\n".encode()),
         ("c.txt", "Our classes\n\nClass\tDescription\nup\tsunny mild clear\ndown\tfoggy bleak damp".encode("utf-16")),
         ("c.csv", b"name;description\nup;sunny mild clear\ndown;foggy bleak damp\n"),
+        ("c.csv", b"id,Description,Name\n1,sunny mild clear,up\n2,foggy bleak damp,down\n"),
         ("c.tsv", b"up\tsunny mild clear\ndown\tfoggy bleak damp\n"),
     ],
 )

@@ -26,7 +26,7 @@ from ..options.groups import Reading
 
 # %% ../../nbs/api/recipe/names.ipynb #379ac381
 Classes = dict[str, str]  # Each name's description, which may be empty
-_HEADERS = {"class", "classes", "classname", "label", "labels", "category", "categories"}
+_HEADERS = {"name", "class", "classes", "classname", "label", "labels", "category", "categories"}
 
 
 def _rows_of_file(path: str) -> Iterator[Sequence[object]]:
@@ -40,12 +40,15 @@ def _rows_of_file(path: str) -> Iterator[Sequence[object]]:
 
 
 def _below_header(rows: list[list[str]]) -> list[list[str]]:
-    "A header of two columns may have a title above it."
-    for number, (name, *rest) in enumerate(rows[:5]):
-        describes = bool(rest) and plain_name(rest[0]) in ("description", "descriptions")
-        if describes or (number == 0 and not rest and plain_name(name) in _HEADERS):
-            return rows[number + 1 :]
-    return rows
+    "The name and the description in each row. A header of both says where they are, and may have a title above it."
+    for number, row in enumerate(rows[:5]):
+        titles = [plain_name(cell) for cell in row]
+        if "description" in titles and sum(map(bool, titles)) > 1:
+            others = [i for i, title in enumerate(titles) if title and title != "description"]
+            places = next((i for i in others if titles[i] in _HEADERS), others[0]), titles.index("description")
+            return [[(row + [""] * len(titles))[i] for i in places] for row in rows[number + 1 :]]
+    rows = [list(filter(None, row)) for row in rows]
+    return rows[1:] if rows and len(rows[0]) == 1 and plain_name(rows[0][0]) in _HEADERS else rows
 
 
 def read_classes(given: object) -> Classes:
@@ -63,13 +66,15 @@ def read_classes(given: object) -> Classes:
         cells = given.items() if isinstance(given, Mapping) else ([name] for name in given)
     else:
         raise UlmfitError(f"--classes cannot be {given!r:.60}. Pass a file, a list of names or a dictionary.")
-    rows = [[text.strip() for cell in row if (text := text_of(cell, where))] for row in cells]
-    rows = list(filter(None, rows))
+    rows = [[" ".join((text_of(cell, where) or "").split()) for cell in row] for row in cells]
+    rows = list(filter(any, rows))
 
     classes: Classes = {}
     spellings: dict[str, str] = {}
     for name, *description in _below_header(rows) if is_path(given) else rows:
         name = tidy_label(name)
+        if not name:
+            raise UlmfitError(f"{where} has the description {description[0]!r:.60} without a class. Give it a name.")
         if class_key(name) in spellings:
             raise UlmfitError(f"{where} has the class {spellings[class_key(name)]!r} twice. Give each class one line.")
         spellings[class_key(name)] = name
