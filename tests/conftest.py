@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+DATA = Path(os.environ.get("ULMFIT_DIST_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
 
 
 def pytest_configure():
@@ -20,7 +20,7 @@ def pytest_collection_finish():
 def data():
     "The folder of real corpora, for tests marked `realdata`."
     if not DATA.is_dir():
-        pytest.skip("../shared/data is absent")
+        pytest.skip("$ULMFIT_DIST_DATA names no folder of corpora")
     return DATA
 
 

@@ -48,6 +48,15 @@ SHAPES = {  # The cells of each record besides its text, and the labels that the
     ),
     "argilla, nested": ([nested("b", "a", "b"), nested()], ["b", None]),
     "argilla, lists": ([flat(["a", "b"], ["a"], ["a", "c"]), flat(["b", "c"])], [["a"], ["b", "c"]]),
+    "spacy, printed": ([{"cats": "{'a': 1.0, 'b': 0.0}"}, {"cats": "{'a': 0.0, 'b': 1.0}"}], ["a", "b"]),
+    "spacy, a class called start": ([{"cats": {"start": 1, "stop": 0}}], ["start"]),
+    "a taxonomy": ([{"label": [{"taxonomy": [["a", "b"]]}]}, {"label": [{"taxonomy": [["c"]]}]}], ["a/b", "c"]),
+    "a number": ([{"label": {"number": 3}}, {"label": {"number": 1}}], ["3", "1"]),
+    "prefixes in a list": (
+        [{"label": ["__label__a", "__label__b"]}, {"label": "__label__a;__label__c"}],
+        [["a", "b"], ["a", "c"]],
+    ),
+    "no tool's": ([{"answer": "Use sudo", "accept": 1, "label": name} for name in "ab"], ["a", "b"]),
     "json in a cell": ([{"label": json.dumps({"choices": ["a", "b"]})}, {"label": "a"}], [["a", "b"], ["a"]]),
 }
 
@@ -102,6 +111,10 @@ def test_a_surveys_further_headers_are_left_out(n_further):
     further = [("Response ID", "Describe today", "And the sky?"), ['{"ImportId":"QID"}'] * 3][:n_further]
     rows = [("ResponseId", "Q1", "Q2"), *further, ("R_1", "Rain", "a"), ("R_2", "Sun", "b")]
     assert read(rows, text_col="Q1", label_col="Q2") == ["a", "b"]
+    assert prepare_corpus(pd.read_csv("t.csv"), "d", text_col="Q1", label_col="Q2", valid_pct=0).train.labels == [
+        "a",
+        "b",
+    ]
 
 
 def test_rows_that_share_a_text_are_merged_and_disagreement_is_said(capsys):
@@ -120,6 +133,8 @@ def test_joined_labels_name_the_flag(sign):
     rows = [("text", "label"), ("Rain", "wet"), ("Storm", f"wet{sign}windy")]
     with pytest.raises(UlmfitError, match=f"line 3 .* --label-delim '[{sign}]'"):
         read(rows)
+    with pytest.raises(UlmfitError, match="--label-delim"):
+        read(rows, label_kind="multi")
     assert read(rows, label_delim=sign) == [["wet"], ["wet", "windy"]]
     assert read(rows, label_kind="single") == ["wet", f"wet{sign}windy"]
 
@@ -138,3 +153,53 @@ def test_a_comma_ends_a_fasttext_label():
     Path("t.txt").write_text("__label__a,__label__b,Rain, then sun\n__label__b , Fog\n")
     corpus = prepare_corpus("t.txt", "c", valid_pct=0, min_freq=1)
     assert corpus.train.labels == [["a", "b"], ["b"]] and corpus.tokenizer.decode(corpus.train[0]) == "Rain, then sun"
+
+
+def labels_of(records, **options):
+    records = [{"text": f"note {n}"} | one for n, one in enumerate(records)]
+    return prepare_corpus(records, "c", valid_pct=0, workers=0, **options).train.labels
+
+
+def test_a_row_that_nobody_settled_is_never_one_without_classes():
+    prodigy = [
+        {"accept": names, "answer": one} for names, one in [(["a"], "accept"), ([], "accept"), (["b"], "ignore")]
+    ]
+    assert labels_of(prodigy, no_class="") == [["a"], [], None]
+    submitted_empty = {"annotations": [{"result": []}]}
+    tasks = [studio(["a"]), submitted_empty, studio(), studio(["a"], ["b"]), studio(["b"], was_cancelled=True)]
+    assert labels_of(tasks, no_class="") == [["a"], [], None, None, None]
+    people = [("x", ["a"]), ("x", ["b"]), ("x", ["c"]), ("y", ["a", "b"])]
+    assert prepare_corpus(people, "d", valid_pct=0).train.labels == [None, None, None, ["a", "b"]]
+
+
+def test_the_name_of_no_class_is_found_in_any_spelling():
+    assert read([("text", "label"), ("x", "['a']"), ("y", "['None']")], no_class="none") == [["a"], []]
+    Path("t.txt").write_text("__label__a Rain\n__label__none Sun\n")
+    assert prepare_corpus("t.txt", "d", valid_pct=0, no_class="none").train.labels == [["a"], []]
+
+
+@pytest.mark.parametrize("shape", ["label studio", "prodigy's choices", "argilla, lists"])
+def test_an_export_reads_the_same_through_parquet_and_pandas(shape):
+    records, labels = SHAPES[shape]
+    pd.DataFrame(records).drop(columns="predictions", errors="ignore").to_parquet("t.parquet")
+    frame = pd.read_parquet("t.parquet").assign(text=[f"note {n}" for n in range(len(records))])
+    assert prepare_corpus(frame, "c", valid_pct=0, workers=0).train.labels == labels
+
+
+def test_columns_that_only_look_alike_are_not_repeats():
+    assert read([("text", "label", "Label"), ("x", "0", "wet"), ("y", "1", "dry")], label_col="Label") == ["wet", "dry"]
+    rows = [("text", "topic.1", "topic.2"), ("x", "1", "0"), ("y", "1", "1")]
+    assert read(rows, label_col=["topic.1", "topic.2"]) == [["topic.1"], ["topic.1", "topic.2"]]
+    rows = [("responses", "label"), ("x", "a"), ("y", "b")]
+    assert read(rows, text_col="0", label_col="1") == read(rows, text_col="0", label_col="label") == ["a", "b"]
+
+
+def test_a_model_is_scored_on_the_question_that_it_learned():
+    def export(name, word):
+        rows = ({"text": f"{word} {n}", "label.responses": ["ab"[n % 2]], "note.responses": ["hm"]} for n in range(20))
+        Path(name).write_text(json.dumps(list(rows)))
+
+    export("t.json", "note"), export("new.json", "other")
+    cli("prepare t.json c --label-col label --valid-pct 0 --workers 0")
+    cli("classify c run --size tiny --epochs 1")
+    assert [one["class"] for one in json.loads(cli("evaluate run new.json --json"))["classes"]] == ["a", "b"]

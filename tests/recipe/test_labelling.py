@@ -8,7 +8,15 @@ import pandas as pd
 import pytest
 from harness import Job, cli, contents, on_ranks, python, weather
 
-from ulmfit_dist.all import UlmfitError, audit_labels, fit_ulmfit, load_bundle, predict_texts, suggest_texts
+from ulmfit_dist.all import (
+    UlmfitError,
+    audit_labels,
+    fit_ulmfit,
+    load_bundle,
+    predict_texts,
+    prepare_corpus,
+    suggest_texts,
+)
 from ulmfit_dist.recipe.names import read_classes
 
 BY_CHANCE = 2 / 3  # The most that guessing gets of 60, 199 times in 200; the teacher here is untrained
@@ -46,6 +54,7 @@ def vectors_in(run):
         ("c.txt", "Our classes\n\nClass\tDescription\nup\tsunny mild clear\ndown\tfoggy bleak damp".encode("utf-16")),
         ("c.csv", b"name;description\nup;sunny mild clear\ndown;foggy bleak damp\n"),
         ("c.csv", b"id,Description,Name\n1,sunny mild clear,up\n2,foggy bleak damp,down\n"),
+        ("c.csv", b"Label,What it means\nup,sunny mild clear\ndown,foggy bleak damp\n"),
         ("c.tsv", b"up\tsunny mild clear\ndown\tfoggy bleak damp\n"),
     ],
 )
@@ -102,6 +111,29 @@ def test_audit_finds_wrong_labels_and_copies_that_differ(teacher):
     assert {one["id"] for one in found[:2]} == {7, 100} and "same text" in found[0]["reason"]
     assert len({103, 150, 190} & {one["id"] for one in found}) >= 2
     assert all(one["given"] != one["label"] for one in found[2:])
+
+
+def test_a_corrected_audit_replaces_the_labels_beside_it(teacher):
+    frame = pool(60).drop(columns="id")
+    truth = dict(zip(frame.text, frame.label))
+    Path("labels").mkdir()
+    copy = pd.DataFrame({"text": [frame.text[0].upper()], "label": ["upp"]})
+    pd.concat([frame, copy]).to_csv("labels/all.csv", index=False)
+    cli(f"audit labels run --teacher {teacher} -n 5 --out labels/fixes.csv")
+    table = pd.read_csv("labels/fixes.csv")
+    assert "upp" in set(table.label)
+    table.assign(label=table.text.str.lower().map(truth), id=7).to_csv("labels/fixes.csv", index=False)
+    corpus = prepare_corpus("labels", "c", valid_pct=0, workers=0)
+    assert corpus.classes == ["down", "up"] and len(corpus.train.labelled) == len(frame) + 1
+    again = audit_labels("labels", "run", n=100)
+    assert all("same text" not in one["reason"] and one["given"] != "upp" for one in again)
+
+
+def test_audit_neither_doubts_a_lone_code_nor_a_row_for_each_label(teacher):
+    texts = list(pool(40).text)
+    assert audit_labels([(text, str(int(n == 0))) for n, text in enumerate(texts)], "run", teacher=teacher) == []
+    rows = [(text, name) for n, text in enumerate(texts) for name in ("wet", "cold")[: 1 + n % 2]]
+    assert all("same text" not in one["reason"] for one in audit_labels(rows, "run", n=100))
 
 
 @pytest.mark.full
@@ -185,3 +217,21 @@ def test_one_label_a_class_is_not_fine_tuned_on(teacher):
         workers=0,
     )
     assert result["teacher"]["way"] == "frozen" and not Path("run/teacher/fold0").exists()
+
+
+@pytest.mark.full
+def test_one_label_for_each_code_gives_no_score(teacher, capsys):
+    rows = [(text, str(n)) for n, text in enumerate(pool(20).text[:8])]
+    assert fit_ulmfit(rows, "run", teacher=teacher, epochs=1, workers=0).get("accuracy") is None
+    assert "each class has one label" in capsys.readouterr().err and not Path("run/fold0").exists()
+
+
+@pytest.mark.full
+def test_a_following_run_has_the_labels_that_validated_and_may_add_several_classes(teacher):
+    frame = pool(40)
+    quick = dict(epochs=1, workers=0)
+    fit_ulmfit(frame, "first", teacher=teacher, valid_pct=0.3, **quick)
+    new = [(f"{verb} the {word}", name) for verb, name in [("return", "code"), ("boil", "food")] for word in "abc"]
+    fit_ulmfit(new, "second", start_from="first", classes=["down", "up", "code", "food"], valid_pct=0, **quick)
+    learned = json.loads(Path("second/teacher/texts.json").read_text())["labelled"]
+    assert {*map(tuple, learned)} == {*zip(frame.text, frame.label), *new}

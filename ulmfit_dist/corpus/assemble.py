@@ -21,7 +21,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .classes import LabelEncoder, has_a_row_for_each_label, merged_copies
+from .classes import LabelEncoder, has_a_row_for_each_label, merged_copies, overruled
 from .shards import Shard, StagingDir, hash_text, load_shard
 from .store import FORMAT_VERSION, PART, part_digest
 from .tokenizers.kinds import TextTokenizer, remove_tokenizer
@@ -87,6 +87,7 @@ class ShardIndex:
         self.moved = np.zeros(0, np.uint64)  # Hashes that are on the other side than their draw says
         self.by_class = False
         self.originals: dict[int, tuple[str, str]] = {}  # The place and the text of some labelled documents, by hash
+        self.corrections: list[int] = []  # The documents whose labels replace their copies'
         self._room = MOST_ORIGINAL_CHARACTERS
 
     def add(self, name: str, shard: Shard) -> None:
@@ -99,6 +100,8 @@ class ShardIndex:
         with open(self.path, "ab") as file:
             file.write(entries.tobytes())
         self.digest.update(name.encode() + entries.tobytes())
+        self.digest.update(np.array(shard.corrections, "<i8").tobytes())
+        self.corrections += [self.documents + row for row in shard.corrections]
         self.shards.append((name, len(entries)))
         self.documents += len(entries)
         self.set_aside += sum(shard.valid)
@@ -120,6 +123,12 @@ class ShardIndex:
 
     def merge_labels(self, settle: Callable[[str | None], None], kind: str | None, note: Callable[[str], None]) -> None:
         "`settle` the labels as of `kind`, and give the rows of one text the same. A validation set is merged apart."
+        if self.corrections:
+            entries = np.fromfile(self.path, _ENTRY)
+            rows = overruled(entries["key"] + entries["valid"], self.corrections)
+            self.encoder.withdraw(entries["label"][rows])
+            entries["label"][rows] = 0
+            entries.tofile(self.path)
         settle(kind)
         if not (self.encoder.kind and self.encoder.reading.knows_exports and self.documents <= MOST_STRATIFIED):
             return

@@ -16,8 +16,8 @@ from typing import NamedTuple
 
 from .formats.base import Key, Note, Record
 from .formats.grid import LABEL_NAMES, TEXT_NAMES, columns_in, plain_name
-from .labels import NO_CLASS, Label, as_list, class_key, tidy_label
-from .shapes import plain_records, refuse_tags, unwrapped
+from .labels import NO_CLASS, Label, as_list, tidy_label
+from .shapes import listed, parsed, plain_records, refuse_tags, unwrapped
 from ..errors import UlmfitError
 from ..options.groups import Reading
 
@@ -30,6 +30,7 @@ class Document(NamedTuple):
     valid: bool = False  # Whether the source itself sets it aside for validation
     where: str = "The source"  # Its file, and its line or row
     kept: Mapping[str, object] | None = None  # The cells that the reading asked to keep
+    corrects: bool = False  # Whether it is a row of `audit`'s table, whose label replaces its copies'
 
 # %% ../../nbs/api/corpus/columns.ipynb #320191d7
 SUGGESTED = "suggested_label"  # The column that marks a table which `suggest` or `audit` wrote
@@ -94,11 +95,17 @@ def kept_cells(cells: Mapping[Key, object], keys: Sequence[Key]) -> dict[str, ob
 
 def kept_keys(reading: Reading, names: Sequence[Key], where: str) -> list[Key]:
     "Those of a table's column `names` that are to be kept."
-    return [key for wanted in reading.kept for key in _find(wanted, names, where, "--keep", "with one")]
+    ids = [name for name in names if reading.keeps_id and plain_name(name) == "id"]
+    return ids[:1] + [key for wanted in reading.kept for key in _find(wanted, names, where, "--keep", "with one")]
 
 
 def _unnumbered(name: Key) -> str:
-    return re.sub(r"(?<=\D)\.\d+$", "", plain_name(name))
+    return re.sub(r"(?<=\D)\.\d+$", "", str(name).strip())
+
+
+def _are_repeats(names: Sequence[Key]) -> bool:
+    "Whether they are one column several times, as Jira writes several labels, or as pandas renames those."
+    return len(names) > 1 and set(map(_unnumbered, names)) == {str(names[0]).strip()}
 
 
 def _all_among(wanted: Sequence[Key], names: Sequence[Key]) -> list[Key]:
@@ -120,11 +127,11 @@ class Columns:
     chosen: dict[str, list[Key]] = field(default_factory=dict)  # Gets the `text` and `labels` of the first table
 
     def _label_keys(self, names: list[Key], first: Record) -> list[Key]:
-        "With all the columns of the same name, as Jira writes several labels, or as pandas renames them."
+        "With all the columns of the same name."
         keys = self._named_label_keys(names, first)
         if len(keys) != 1 or not self.reading.knows_exports:
             return keys
-        return [name for name in names if _unnumbered(name) == plain_name(keys[0])] or keys
+        return [name for name in names if _unnumbered(name) == str(keys[0]).strip()] or keys
 
     def _named_label_keys(self, names: list[Key], first: Record) -> list[Key]:
         if self.reading.label_col is None:
@@ -176,7 +183,7 @@ class Columns:
         elif self.reading.label_col is None and len(names) > len(texts):
             self.note("Columns: none is taken for the label; --label-col names one.")
         if not self.chosen:
-            self.chosen.update(text=texts, labels=labels[:1] if len(set(map(_unnumbered, labels))) == 1 else labels)
+            self.chosen.update(text=texts, labels=labels[:1] if _are_repeats(labels) else labels)
         return texts, labels
 
     def documents(self, records: Iterator[Record]) -> Iterator[Document]:
@@ -192,11 +199,12 @@ class Columns:
         if len(labels) == 1 and self.reading.knows_exports:
             found = [record.cells.get(labels[0]) for record in head]
             words = [str(record.cells.get(texts[0])) for record in head]
-            refuse_tags(words, [cell.tolist() if hasattr(cell, "tolist") else cell for cell in found], head[0].where)
-        repeats = len(labels) > 1 and len(set(map(_unnumbered, labels))) == 1
+            refuse_tags(words, [*map(parsed, found)], head[0].where)
+        repeats = _are_repeats(labels)
         seen = set(names)
         for record in chain(head, records):
             cells = record.cells
+            corrects = SUGGESTED in cells and "reason" in cells
             if SUGGESTED in cells:
                 cells = {name: _unescaped(cell) for name, cell in cells.items()}
             if not labels and not seen.issuperset(cells):  # In JSON, the first label may come late
@@ -209,12 +217,13 @@ class Columns:
             text = self._text([text_of(cells.get(name), where) for name in texts])
             label: Label = None
             if repeats:
-                label = self._label([cells.get(name) for name in labels], labels[0], record)
+                parts = [label_of(cells.get(name), self.reading.label_delim, where) for name in labels]
+                label = self._label([one for part in parts for one in listed(part)], labels[0], record)
             elif len(labels) > 1:
                 label = {str(name): label_of(cells.get(name), None, where) for name in labels}
             elif labels:
                 label = self._label(cells.get(labels[0]), labels[0], record)
-            yield Document(text, label, False, where, kept_cells(record.cells, keep))
+            yield Document(text, label, False, where, kept_cells(record.cells, keep), corrects)
 
     def _text(self, fields: list[str | None]) -> str | None:
         if len(fields) == 1 or not any(fields):
@@ -228,10 +237,8 @@ class Columns:
         label = label_of(
             unwrapped(cell, record.where) if reading.knows_exports else cell, reading.label_delim, record.where
         )
-        if reading.no_class is not None:
-            given = [*map(class_key, [label] if isinstance(label, str) else label or [])] or [""]
-            if given == [class_key(reading.no_class)] or reading.no_class == "" and label == "[]":
-                return [NO_CLASS]
+        if reading.no_class == "" and record.is_answered and label in (None, [], "[]"):
+            return [NO_CLASS]
         names = (record.class_names or {}).get(column)
         if not self.class_names or not label or not names:
             return label

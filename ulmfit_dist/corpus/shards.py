@@ -124,6 +124,7 @@ class Shard(NamedTuple):
     valid: list[bool]  # Whether the source sets each aside
     hashes: list[int]  # Of each text, without the white space at its ends
     places: list[str]  # Where each is in the source
+    corrections: list[int]  # The documents whose labels replace their copies'
 
     def name(self, recipe: str) -> str:
         "A digest of the texts and of the `recipe` by which they are cut."
@@ -139,16 +140,18 @@ def hash_text(text: bytes) -> int:
 # %% ../../nbs/api/corpus/shards.ipynb #7e9d5d23
 def group(documents: Iterable[Document]) -> Iterator[Shard]:
     "`documents`, which all have text, in shards."
-    shard = Shard([], [], [], [], [])
+    shard = Shard([], [], [], [], [], [])
     size = 0
     least = SHARD_BYTES // 3
-    for text, label, valid, where, _ in documents:
+    for text, label, valid, where, _, corrects in documents:
         assert text is not None
         check_size(len(text), where)
         try:
             data = text.encode()
         except UnicodeEncodeError:
             data = repair(text).encode()
+        if corrects:
+            shard.corrections.append(len(shard.texts))
         shard.texts.append(data)
         shard.labels.append(label)
         shard.valid.append(valid)
@@ -159,7 +162,7 @@ def group(documents: Iterable[Document]) -> Iterator[Shard]:
         # The texts decide where a shard ends, so that an edit to the source leaves most other shards as they were
         if size >= 6 * least or (size >= least and shard.hashes[-1] % (2 * least) < weight):
             yield shard
-            shard, size = Shard([], [], [], [], []), 0
+            shard, size = Shard([], [], [], [], [], []), 0
     if shard.texts:
         yield shard
 

@@ -82,7 +82,11 @@ class Reading(Options):
         None, "single, multi or regression; by default what the labels suggest", one_of(*LABEL_KINDS), only=_LEARNING
     )
     valid_pct: float | None = option(
-        None, "the share to validate on; by default 0.1, or the source's own split", _SHARE, "SHARE", only=_PREPARING
+        None,
+        "the share to validate on; by default the source's own split, or 0.1; fit cross-validates few labels",
+        _SHARE,
+        "SHARE",
+        only=_PREPARING,
     )
     delimiter: str | None = option(
         None, "what separates a table's cells, such as ';' or tab; by default detected", _DELIMITER, "TEXT"
@@ -95,6 +99,7 @@ class Reading(Options):
     trained_text: Sequence[str | int] = field(default=(), repr=False)  # The columns to prefer, where none is named
     trained_labels: Sequence[str | int] = field(default=(), repr=False)
     kept: Sequence[str | int] = field(default=(), repr=False)  # The columns whose cells documents carry along
+    keeps_id: bool = field(default=False, repr=False)  # Whether they carry an id too, in the tables that have one
     knows_exports: bool = field(default=True, repr=False)  # False in a run that began by reading them as plain tables
     every_row: bool = field(default=False, repr=False)  # Whether empty rows and lines are documents without text
 
@@ -106,17 +111,20 @@ _LANGUAGE = Rule("a code such as en or sv", lambda code: bool(re.fullmatch(r"\w{
 class Tokenizing(Options):
     "How documents become ids."
 
-    tok: object = option("spacy", "spacy, sentencepiece, bpe or hf:NAME; from Python, also a tokenizer")
+    tok: object = option(
+        "spacy",
+        "spacy, sentencepiece, bpe, hf:NAME or, from Python, a tokenizer; a taught fit takes its teacher's subwords",
+    )
     lang: str = option("en", "spaCy's code for the language", _LANGUAGE)
     max_vocab: int = option(
         60000,
-        "the most tokens in the vocabulary",
+        "the most tokens in the vocabulary; a taught fit takes 20000",
         whole(10)._replace(wanted="a whole number that leaves room beside the 9 special tokens"),
         "N",
     )
     min_freq: int = option(
         3,
-        "how often a word must occur to be in it; fit takes 2 for its own text, and leaves out private words",
+        "how often a word must occur to be in it; fit takes 2, or 1 with a teacher, and leaves out private words",
         whole(),
         "N",
     )
@@ -193,7 +201,7 @@ class Training(Options):
     )
     precision: str = option(
         "auto",
-        "fp32, fp16 or bf16; auto is the quickest that the card has, and fp32 on a CPU",
+        "fp32, fp16 or bf16; auto is the quickest that the card has, and on a CPU trains in fp32",
         one_of("auto", "fp32", "fp16", "bf16"),
     )
     fast: bool | None = option(

@@ -148,9 +148,8 @@ def word_start(run: Run, corpus: Corpus, teacher: Teacher, documents: np.ndarray
         i: tokenizer.decode([i]).strip().removeprefix("##") for i in range(len(corpus.vocab)) if i != tokenizer.unk_id
     }
     words = {i: word for i, word in words.items() if word}
-    if (
-        run.features.corrects_teacher
-    ):  # It has one vector for all that it cannot read, which the student must tell apart
+    if run.features.corrects_teacher:
+        # It has one vector for all that it cannot read, which the student must tell apart
         unread = np.array(list(words), int)[unreadable(teacher.bundle.tokenizer, list(words.values()))].tolist()
         weight[unread] *= SPREAD / weight.std()
         words = {i: words[i] for i in sorted(words.keys() - unread)}
@@ -217,23 +216,21 @@ class Distiller:
         self.preparer = preparer
         self.trainer = trainer
         self.corpora, self.texts = self._prepare(run, all_of(trainer.corpus))
-        self.asked = self.texts.asked
 
     def _prepare(self, run: Run, fold: Fold) -> tuple[Corpora, DistillationTexts]:
         "The corpora of the student that trains on `fold`, and the texts for its teacher to label."
         theirs = self.trainer.corpus
         texts = distillation_texts(self.trainer.pool, theirs, fold, self.plan, self.preparer.seed)
         taught = texts.labelled + texts.asked
-        public = public_words(theirs.tokenizer)
         if self.plan.pieces:
             options = self.preparer.student_tokenizing
             real, made_up = taught[: texts.n_real], [*taught[texts.n_real :], *texts.spare_words]
             tokenizer = student_tokenizer(theirs.tokenizer, real, made_up, options.max_vocab, options.min_freq)
             corpora = replace(self.preparer, tokenizer=tokenizer).corpora(run, taught)
         elif self.plan.from_words:
-            corpora = self.preparer.corpora(run, taught, public, texts.n_real)
+            corpora = self.preparer.corpora(run, taught, public_words(theirs.tokenizer), texts.n_real)
         elif run.name == ".":
-            corpora = self.preparer.corpora(run, public=public)
+            corpora = self.preparer.corpora(run, public=public_words(theirs.tokenizer))
         else:  # The folds start from the run's language model, and so have its vocabulary
             corpora = self.corpora
         if not np.array_equal(corpora.labelled.train.hashes, theirs.train.hashes):

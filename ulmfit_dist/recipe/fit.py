@@ -34,7 +34,7 @@ from .corpora import TRAINED_IN, Corpora, Preparer
 from .distill import Distiller, FoldData
 from .folds import MOST_FOLDS, Fold, folds_of, split_of
 from .following import TaughtRun, keep_texts, taught_run
-from .names import Classes, classes_without_labels, read_classes
+from .names import Classes, classes_without_labels, name_text, read_classes
 from ulmfit_dist.recipe.plan import (
     FitPlan,
     Start,
@@ -90,7 +90,7 @@ def fit_ulmfit(
     valid_source = valid_source and rereadable(valid_source)
     inputs = Inputs(rereadable(Source.of(source)), valid_source, more, general, recipe.unlabelled_col)
     declared = read_classes(classes)
-    training = replace(training, fast=training.fast is not False)
+    training = replace(training, fast=training.fast is not False)  # The sampled softmax is on by default here
     starts = [start_of(start_from, backwards, tokenizing) for backwards in _directions(recipe, training)]
     if training.lora and starts[0].family.is_fastai:
         raise UlmfitError(ONLY_TRANSFORMERS)
@@ -110,7 +110,7 @@ def fit_ulmfit(
         if stored and stored.follows and not earlier:
             raise MismatchError(f"{run} began from a taught run, and --from is no longer that. Go back to it.")
         if earlier:
-            inputs = earlier.added_to(inputs, reading)
+            inputs = earlier.added_to(inputs, reading, declared)
             starts = [start_of(None, backwards, tokenizing) for backwards in _directions(recipe, training)]
 
         def decide() -> dict[str, Any]:
@@ -163,20 +163,16 @@ def _fit(
         plan = complete_plan(plan, corpora, starts[0], bool(preparer.classifier), bool(heads[0]), recipe, training)
     run.record.plan = asdict(plan)
     training = replace(training, size=plan.size)
-    folds = folds_of(labelled, training.seed, learned) if plan.cross_validates else []
+    folds = _scoring_folds(run, plan, labelled, learned, training.seed)
     unseen = unseen_rows(labelled, learned)
     _check_corpora(corpora, training, plan, len(unseen))
     seconds = expected_seconds(plan, corpora, distiller, starts, len(folds), recipe, training, run.group)
     say(
         describe_plan(
-            plan, corpora, len(distiller.asked) if distiller else 0, recipe.bidirectional, len(folds), seconds
+            plan, corpora, len(distiller.texts.asked) if distiller else 0, recipe.bidirectional, len(folds), seconds
         )
     )
     say_unscored(labelled, learned)
-    if plan.cross_validates and not folds and not lacks_record(learned):
-        few = "too few labelled texts are distinct, and new to the start and the teacher"
-        leaks = "this run began with folds that hold out texts which the model knows. A new run has better ones"
-        say(f"There will be no score: {few if run.features.joins_copies else leaks}.")
 
     wait_for_all(run.group)
     with watching():
@@ -200,8 +196,10 @@ def _fit(
         # 5. Keep the teacher, so that the user can choose between the two
         if distiller and teacher:
             result["teacher"] = distiller.trainer.keep(teacher, labelled)
-            on_main(run.group, lambda: keep_texts(distiller.trainer))
-            answers = [distiller.trainer.held_out("tuned", teacher)]  # On the validation set; folds replace them
+            texts = preparer.inputs.target_texts(preparer.reading, preparer.tokenizer.uses_rules)
+            on_main(run.group, partial(keep_texts, distiller.trainer, texts))
+            # "tuned" names the teacher with all the labels, frozen or not. Folds replace these validation answers
+            answers = [distiller.trainer.held_out("tuned", teacher)]
         del teacher  # To make room for the folds' own
 
         # 6. Score by cross-validation, where there is no validation set, and calibrate
@@ -250,10 +248,12 @@ def _first_plan(
     holds_out = bool(inputs.valid or reading.valid_pct is not None or training.patience)
     plan = replace(make_plan(profile, recipe, tokenizing, pretrained, holds_out, unlabelled), classes=classes)
     if earlier:
-        plan = replace(plan, follows=True, size=earlier.size, tunes=plan.tunes and earlier.tunes)
+        # The teacher is now named, but one that `auto` left frozen on long texts stays so
+        tunes = plan.tunes and (earlier.tunes or not profile.is_long)
+        plan = replace(plan, follows=True, size=earlier.size, tunes=tunes)
     return plan
 
-# %% ../../nbs/api/recipe/fit.ipynb #abe9752d
+# %% ../../nbs/api/recipe/fit.ipynb #dcae801d
 def _preparer(
     run: Run,
     plan: FitPlan,
@@ -275,6 +275,27 @@ def _preparer(
     classes = [*known, *(name for name in sorted(plan.classes) if not match_classes([name], known))]
     classifier = start.classifier if run.features.keeps_head else None
     return Preparer(inputs, reading, tokenizing, tokenizer, seed, classifier, classes, bool(plan.classes))
+
+
+def _scoring_folds(run: Run, plan: FitPlan, corpus: Corpus, learned: np.ndarray, seed: int) -> list[Fold]:
+    "None, and a word on why, where they could give no fair score."
+    if not plan.cross_validates or lacks_record(learned):
+        return []
+    targets = np.asarray(corpus.train.targets)[corpus.train.labelled]
+    has_names = plan.mixes and any(name_text(name, plan.classes.get(name, "")) for name in corpus.classes)
+    folds = folds_of(corpus, seed, learned)
+    if not len(targets):
+        reason = "no text has a label"
+    elif not folds and run.features.joins_copies:
+        reason = "too few labelled texts are distinct, and new to the start and the teacher"
+    elif not folds:
+        reason = "this run began with folds that hold out texts which the model knows. A new run has better ones"
+    elif corpus.label_kind == "single" and np.bincount(targets).max() == 1 and not (has_names or len(learned)):
+        reason = "each class has one label, so a fold could not learn the classes that it holds out"
+    else:
+        return folds
+    say(f"There will be no score: {reason}.")
+    return []
 
 
 def _learn_classes(trainer: TeacherTrainer) -> Teacher:
@@ -387,11 +408,7 @@ def _stage_names(recipe: Recipe, inputs: Inputs) -> list[str]:
 
 
 def _check_outputs(folder: Path, inputs: Inputs, stages: list[str]) -> None:
-    for source in inputs.sources:
-        if any(Path(path).resolve() == folder.resolve() for path in source.stored):
-            raise UlmfitError(
-                f"{folder} is the source itself. Choose a folder of its own for the run, such as {folder / 'run'}."
-            )
+    inputs.check_run(folder)
     for name in TRAINED_IN:
         check_corpus_folder(folder / "corpora" / name)
     for file in (folder / stage / "guesses.json" for stage in stages):

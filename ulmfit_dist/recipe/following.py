@@ -7,6 +7,7 @@ __all__ = ['keep_texts', 'TaughtRun', 'taught_run']
 
 # %% ../../nbs/api/recipe/following.ipynb #5fa0e308
 import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -24,24 +25,26 @@ from ..environment import say
 from ..options.groups import Reading, Recipe
 from .names import Classes
 from .teacher import TeacherTrainer
-from .texts import Inputs, SavedRows
+from .texts import Inputs, SavedRows, hash_of
 from ..storage import atomic, is_json_with, read_json, write_json
 
 # %% ../../nbs/api/recipe/following.ipynb #f9ddd9bc
-def keep_texts(trainer: TeacherTrainer) -> None:
-    "Write what a later run needs of this one, unless it is there."
+def keep_texts(trainer: TeacherTrainer, texts: Iterable[str | None]) -> None:
+    "Write what a later run needs of this one, unless it is there. `texts` lack those that the user set aside."
     corpus, plan, file = trainer.corpus, trainer.plan, trainer.run.folder / "texts.json"
     if not plan.pieces or corpus.label_kind == "regression":
         return
+    held = set(corpus.valid.hashes[corpus.valid.labelled].tolist())
+    drawn = {hash_of(text): text for text in texts if text and hash_of(text) in held} if held else {}
     labelled = []
-    for row in corpus.train.labelled:
-        target = np.asarray(corpus.train.targets)[row]
-        label = (
-            corpus.classes[target]
-            if target.ndim == 0
-            else [corpus.classes[n] for n in np.flatnonzero(target)] or [NO_CLASS]
-        )
-        labelled.append([trainer.pool.labelled.get(int(corpus.train.hashes[row])), label])
+    for split, by_hash in (corpus.train, trainer.pool.labelled), (corpus.valid, drawn):
+        for key, target in zip(split.hashes[split.labelled].tolist(), np.asarray(split.targets)[split.labelled]):
+            if key not in by_hash:
+                continue
+            if target.ndim == 0:
+                labelled.append([by_hash[key], corpus.classes[target]])
+            else:
+                labelled.append([by_hash[key], [corpus.classes[n] for n in np.flatnonzero(target)] or [NO_CLASS]])
     facts = dict(teacher=plan.teacher, tunes=plan.tunes, classes=corpus.classes, described=plan.classes)
     content = facts | dict(labelled=labelled, unlabelled=trainer.pool.unlabelled)
     if not is_json_with(file, *content) or read_json(file) != content:
@@ -61,16 +64,17 @@ class TaughtRun:
     labelled: list[list]  # Pairs of a text and its label
     unlabelled: list[str]
 
-    def added_to(self, inputs: Inputs, reading: Reading) -> Inputs:
+    def added_to(self, inputs: Inputs, reading: Reading, declared: Classes) -> Inputs:
         "`inputs`, with the earlier texts that they do not replace. For another task, the classes are forgotten."
         keys: set[int] = set()
-        names: set[str] = set()
+        names = set(declared)
         for one in inputs.own_texts(reading, mark_fields=False):
             if one.text and one.label:
                 keys.add(key_of(repair(one.text)))
                 names.update([one.label] if isinstance(one.label, str) else one.label)
         kept = [Document(text, label) for text, label in self.labelled if text and key_of(repair(text)) not in keys]
         if len(names) > 1 and not match_classes(names, self.classes):
+            say(f"The source has none of the classes of {self.folder}, so it is another task. --classes can name both.")
             self.classes, self.described = [], {}
         elif len(kept) > len(self.labelled) / 2:
             say(f"{len(kept):,} labels of {self.folder} are not in the source, and are learned too.")

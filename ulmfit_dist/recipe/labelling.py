@@ -16,9 +16,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ..corpus.assemble import key_of
-from ..corpus.classes import LabelEncoder
+from ..corpus.classes import LabelEncoder, has_a_row_for_each_label, merged_copies, overruled
 from ..corpus.columns import SUGGESTED, Document
 from ..corpus.formats.grid import columns_in
+from ..corpus.labels import NO_CLASS
 from ..corpus.readers import Reader, Source
 from ..corpus.tokenizers.kinds import load_tokenizer, repair
 from ..environment import is_launched, is_main, say
@@ -89,21 +90,29 @@ class Table(NamedTuple):
 def _keeping(source: Source, reading: Reading, keep: list, may_lack: bool) -> Reader:
     "A reader that keeps `keep`, or by default any column called id; and the parts of a text that has several."
     parts = columns_in(reading.text_col)
-    wanted = [keep, []] if keep and may_lack else [keep] if keep else [["id"], []]
-    attempts = [replace(reading, kept=[*one, *parts * (len(parts) > 1)]) for one in wanted]
+    wanted = [keep, []] if keep and may_lack else [keep]
+    attempts = [replace(reading, kept=[*one, *parts * (len(parts) > 1)], keeps_id=not keep) for one in wanted]
     return text_reader(first_that_reads(source, attempts), mark_fields=False)
 
 
 def read_table(inputs: Inputs, classes: Classes, reading: Reading, keep: list, seed: int) -> Table:
     encoder = LabelEncoder(reading)
     reader = replace(_keeping(inputs.source, reading, keep, bool(inputs.unlabelled)), may_lack_labels=bool(classes))
-    marked = [one for one in reader.read(inputs.source, "both") if one.text and one.label is not None]
+    marked = [one for one in reader.read(inputs.source, "both") if one.text and (one.label is not None or one.corrects)]
+    keys = np.array([key_of(repair(str(one.text))) for one in marked], np.uint64)
     numbers = encoder.number((one.label for one in marked), (one.where for one in marked))
+    replaced = overruled(keys, [row for row, one in enumerate(marked) if one.corrects])
+    encoder.withdraw(numbers[replaced])
+    numbers[replaced] = 0
     if classes:
         classes_without_labels(encoder, reading.label_kind, classes)
     else:
         encoder.settle(reading.label_kind)
         encoder.check_not_ids(has_pool=True)
+    if reading.label_kind is None and has_a_row_for_each_label(encoder, keys, numbers):
+        encoder.settle("multi", known=encoder.classes)
+    if encoder.kind == "multi" and encoder.targets.sum(1).max() <= 1:  # Such rows are parts, and do not disagree
+        numbers = merged_copies(encoder, keys, numbers, say)
     labelled = [one for one, number in zip(marked, numbers) if encoder.labelled[number]]
     taken = {key_of(repair(str(one.text))) for one in labelled}
 
@@ -130,8 +139,7 @@ def _open(
     inputs = Inputs(rereadable(Source.of(source)), None, more, None, labelling.unlabelled_col)
     if Path(run).is_file():
         raise not_ours(run)
-    if any(Path(path).resolve() == Path(run).resolve() for one in inputs.sources for path in one.stored):
-        raise UlmfitError(f"{run} is the source itself. Choose a folder of its own for the run.")
+    inputs.check_run(Path(run))
     for one in inputs.sources if labelling.out is not None else []:
         # A new table may join a folder of earlier ones
         check_out(labelling.out or "", WRITERS, one if Path(labelling.out or "").exists() else None)
@@ -182,7 +190,10 @@ def _write_table(results: list[Result], table: Table, path: PathLike, reading: R
 
     if is_main():
         write_results(map(row, results), [*text_columns, *label_columns, SUGGESTED], path)
-    say(f"Wrote {len(results):,} rows to {path}. Fill in or correct {' and '.join(label_columns)}, and pass it to fit.")
+    say(
+        f"Wrote {len(results):,} rows to {path}. Fill in or correct {' and '.join(label_columns)}. Then give fit a "
+        "folder that has it beside your other labels, or give it the table with --from your last run."
+    )
 
 # %% ../../nbs/api/recipe/labelling.ipynb #c9ee9f2b
 def unsureness(outputs: np.ndarray, kind: str) -> np.ndarray:
@@ -246,12 +257,16 @@ def out_of_fold(table: Table, keys: np.ndarray, x: np.ndarray, pool: np.ndarray,
     for part in np.unique(parts):
         held = parts == part
         head = _head(x[~held], table.targets[~held], names, table.labels)
-        if head is None:
+        if head is None and (table.labels.kind != "single" or held.all()):
             raise UlmfitError("There are too few labels to check them against each other. Label more texts first.")
-        outputs[held] = head(x[held])
-        if len(pool) > len(x):
+        if head:
+            outputs[held] = head(x[held])
+        if head and len(pool) > len(x):
             near = neighbours(x[held], pool).indices.reshape(held.sum(), -1)
             outputs[held] = (outputs[held] + head(pool[near.ravel()]).reshape(*near.shape, -1).mean(1)) / 2
+        if table.labels.kind == "single":  # Where nothing else shows a class, nothing speaks against its labels
+            is_alone = held & (~np.isin(table.targets, [*table.targets[~held], *names]) | (head is None))
+            outputs[is_alone] = np.eye(outputs.shape[1])[table.targets[is_alone]]
     return outputs
 
 
@@ -294,7 +309,8 @@ def audit_labels(
     results = []
     for row in [row for row in rows if has_conflict[row] or is_disputed[row]][: labelling.n]:
         reason = "the same text has another label" if has_conflict[row] else "similar texts have another label"
-        guess = {"given": table.labelled[row].label, **table.labels.result(outputs[row]), "reason": reason}
+        given = table.labelled[row].label
+        guess = {"given": [] if given == [NO_CLASS] else given, **table.labels.result(outputs[row]), "reason": reason}
         results.append(_result(table.labelled[row], guess))
     if not results:
         say(f"None of the {len(keys):,} labels looks wrong.")

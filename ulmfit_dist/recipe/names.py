@@ -48,7 +48,9 @@ def _below_header(rows: list[list[str]]) -> list[list[str]]:
             places = next((i for i in others if titles[i] in _HEADERS), others[0]), titles.index("description")
             return [[(row + [""] * len(titles))[i] for i in places] for row in rows[number + 1 :]]
     rows = [list(filter(None, row)) for row in rows]
-    return rows[1:] if rows and len(rows[0]) == 1 and plain_name(rows[0][0]) in _HEADERS else rows
+    first, *titles = rows[0] if rows else [""]
+    has_header = plain_name(first) in _HEADERS and all(len(title.split()) <= 3 for title in titles)
+    return rows[has_header:]
 
 
 def read_classes(given: object) -> Classes:
@@ -87,10 +89,13 @@ def read_classes(given: object) -> Classes:
     return classes
 
 # %% ../../nbs/api/recipe/names.ipynb #c5178ff3
+_PREFIX = "(label|class|category|cat|topic|cluster|group|type)"
+
+
 def name_text(name: str, description: str = "") -> str:
     "What the teacher reads for a class; nothing, if it is only a code."
     words = " ".join(re.sub(r"(?<=[a-z])(?=[A-Z])|[_/:.-]", " ", name.removeprefix("__label__")).split())
-    is_code = re.fullmatch(r"(?i)((label|class|category|cat|topic|cluster|group|type) ?)?[a-z]?[\d\W]*", words)
+    is_code = re.fullmatch(rf"(?i)({_PREFIX}( |(?=[a-z]?\d)))?[a-z]?[\d\W]*", words)
     return ": ".join(filter(None, ["" if is_code else words, description]))
 
 

@@ -66,6 +66,12 @@ class Inputs:
     def sources(self) -> list[Source]:
         return [source for source in (self.source, self.valid, self.unlabelled, self.pretrain) if source]
 
+    def check_run(self, folder: Path) -> None:
+        if any(Path(path).resolve() == folder.resolve() for source in self.sources for path in source.stored):
+            raise UlmfitError(
+                f"{folder} is the source itself. Choose a folder of its own for the run, such as {folder / 'run'}."
+            )
+
     def own_texts(self, reading: Reading, mark_fields: bool) -> Iterator[Document]:
         "The documents of the source and of `valid`, whatever their labels."
         yield from text_reader(reading, mark_fields).read(self.source, "both")

@@ -83,7 +83,7 @@ def expected_seconds(
             seconds += training_seconds(epochs * n_tokens, epochs * n_steps, decoder)
 
     n_labels = len(labelled.train.labelled)
-    n_documents = n_labels + (len(distiller.asked) if distiller else 0)
+    n_documents = n_labels + (len(distiller.texts.asked) if distiller else 0)
     n_tokens = n_documents * text.train.n_tokens // len(text.train)
     n_steps = math.ceil(n_documents / (training.bs or classifier_defaults(n_documents, 2, None)["bs"]))
     stages = classifier_stages(n_weights, len(labelled.classes), n_steps, True)

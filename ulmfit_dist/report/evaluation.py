@@ -94,12 +94,13 @@ def _evaluate_classifier(
 ) -> tuple[Evaluation, Scorer | None]:
     classifier = Classifier(bundle)
     postprocessor = classifier.postprocessor
-    encoder = LabelEncoder()
+    reader = reader_for(bundle, reading)
+    encoder = LabelEncoder(Reading(no_class=reader.reading.no_class))
     numbers, outputs, hashes, keys = [], [], [], []
     originals: list[tuple[str, str]] = []
     training = _training_texts(bundle)
     n_rows = 0
-    for group in groups_of_documents(Progress("Scoring", reader_for(bundle, reading).read(source))):
+    for group in groups_of_documents(Progress("Scoring", reader.read(source))):
         n_rows += len(group)
         group = [one for one in group if one.text is not None and one.label is not None]
         texts = [str(one.text) for one in group]

@@ -41,6 +41,7 @@ class Record(NamedTuple):
     number: int  # Of the line that it starts on, or of its row, from 1
     unit: str = "line"  # What that number counts
     class_names: Mapping[Key, Sequence[str]] | None = None  # For the columns whose numbers stand for names
+    is_answered: bool = True  # False where a labelling tool says that nobody has settled its label
 
     @property
     def where(self) -> str:

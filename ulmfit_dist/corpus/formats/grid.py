@@ -124,15 +124,6 @@ def _with_blank_lines(rows: Iterable[Row], n_columns: int) -> Iterator[Row]:
             waiting.append((number, [""]))
 
 # %% ../../../nbs/api/corpus/formats/grid.ipynb #27c88eaf
-def _heads_survey(row: list[str], header: list[str]) -> bool:
-    "Whether `row` is one of the further headers that Qualtrics and SurveyMonkey write."
-    respelled = {
-        plain_name(cell) for cell, name in zip(row, header) if cell != name and plain_name(cell) == plain_name(name)
-    }
-    is_marked = any(re.match(r"""\{["']ImportId["']|Open-Ended Response$""", cell) for cell in row)
-    return is_marked or bool(respelled & {"responseid", "startdate"})
-
-
 def grid_records(
     rows: Iterator[Row],  # Without the blank ones, unless the reading asks for `every_row`
     file: OpenFile,
@@ -159,12 +150,6 @@ def grid_records(
         file.note("Columns: there seems to be no header, so they are numbered from 0; --header says that there is.")
     if top:
         file.note(f"Left out: what is above {unit} {start} of {where}, which is taken for a title.")
-    further = [
-        n for n, row in head[top + 1 : top + 4] if named and file.reading.knows_exports and _heads_survey(row, first)
-    ]
-    if further:
-        start = further[-1]
-        file.note(f"Left out: {where} has further headers down to {unit} {start}, as a survey's export does.")
     body = _with_blank_lines((row for row in rows if row[0] >= start + named), len(names))
     every_row = file.reading.every_row
     for number, row in body if every_row else _without_total(body, file.note, f"{where}, {unit}"):
