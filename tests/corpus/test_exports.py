@@ -203,3 +203,8 @@ def test_a_model_is_scored_on_the_question_that_it_learned():
     cli("prepare t.json c --label-col label --valid-pct 0 --workers 0")
     cli("classify c run --size tiny --epochs 1")
     assert [one["class"] for one in json.loads(cli("evaluate run new.json --json"))["classes"]] == ["a", "b"]
+
+
+def test_a_mistyped_verdict_does_not_let_rejected_labels_in():
+    with pytest.raises(UlmfitError, match="has the answer 'acept'"):
+        labels_of([{"label": "a", "answer": one} for one in ("accept", "acept", "reject")])

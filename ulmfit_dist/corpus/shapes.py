@@ -17,7 +17,7 @@ from itertools import chain, islice, repeat
 
 from .formats.base import Key, Note, Record
 from .formats.grid import LABEL_NAMES, TEXT_NAMES, columns_in, plain_name
-from .labels import NO_CLASS, as_list, as_number
+from .labels import MARKS, NO_CLASS, as_list, as_number
 from ..errors import UlmfitError
 from ..options.groups import Reading
 
@@ -180,7 +180,7 @@ VERDICTS = {"accept", "reject", "ignore"}
 
 
 def _verdict(cell: object) -> str:
-    return cell.strip().lower() if isinstance(cell, str) else ""
+    return cell.strip().lower() if isinstance(cell, str) and cell not in MARKS else ""
 
 
 def _prodigy(cells: Cells) -> Questions:
@@ -251,8 +251,9 @@ class _Unpacker:
         self.is_chosen = bool(columns_in(reading.label_col) or questions & self.asked.keys())
         self.question: str | None = None
         self.verdict_key = next((key for key in head[0].cells if plain_name(key) == "answer"), "answer")
-        verdicts = {_verdict(record.cells.get(self.verdict_key)) for record in head} - {"", "nan"}
-        self.has_verdicts = bool(verdicts) and verdicts <= VERDICTS and "answer" not in self.asked
+        verdicts = [_verdict(record.cells.get(self.verdict_key)) for record in head]
+        are_known = [verdict in VERDICTS for verdict in verdicts if verdict]
+        self.has_verdicts = 2 * sum(are_known) > len(are_known) and "answer" not in self.asked
         self.counts: Counter[str] = Counter()
         self.first_disputed = ""
 
@@ -289,7 +290,13 @@ class _Unpacker:
             return record._replace(cells=cells)
         ties_before = self.counts["ties"]
         cells |= self._labels(record)
-        is_refused = self.has_verdicts and _verdict(cells.get(self.verdict_key)) != "accept"
+        verdict = _verdict(cells.get(self.verdict_key)) if self.has_verdicts else "accept"
+        if verdict and verdict not in VERDICTS:
+            raise UlmfitError(
+                f"{record.where} has the answer {verdict!r:.60}, where other rows say accept, reject or ignore. "
+                "Correct it, or rename that column if it says nothing of the labels."
+            )
+        is_refused = verdict != "accept"
         if is_refused:
             self.counts["refused"] += 1
             cells |= {key: None for key in cells if plain_name(key) in (*LABEL_NAMES, *self.asked)}
