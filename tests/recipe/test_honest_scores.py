@@ -11,11 +11,13 @@ import pandas as pd
 import pytest
 from harness import ROOT, cli
 from scipy.stats import binom
+from sklearn.metrics import f1_score
 
-from ulmfit_dist.all import Corpus, UlmfitError, evaluate_bundle, fit_ulmfit, load_bundle, prepare_corpus
+from ulmfit_dist.all import Corpus, Predictor, UlmfitError, evaluate_bundle, fit_ulmfit, load_bundle, prepare_corpus
 from ulmfit_dist.recipe import teacher
 from ulmfit_dist.recipe.texts import hash_of
 from ulmfit_dist.report.review import review_run
+from ulmfit_dist.report.scores import held_out_decisions
 
 pytestmark = pytest.mark.full
 
@@ -171,3 +173,14 @@ def test_evaluate_reads_missing_labels_as_fit_does():
     fit_ulmfit(rows, "run", valid_pct=0, epochs=1, **PLAIN)
     found = evaluate_bundle("run", [(text, label) for (text, _), label in zip(coins(4, 1), ["1", "NA", "?", "1"])])
     assert (found["scored"], found["left_out"], found["unseen_labels"]) == (2, 2, [])
+
+
+def test_thresholds_are_not_scored_on_the_texts_that_chose_them():
+    rng = random.Random(0)
+    rows = [(text, [tag for tag in "abcdef" if rng.random() < 0.2] or ["g"]) for text, _ in coins(400, seed=3)]
+    fit_ulmfit(rows[:200], "run", valid=rows[200:], epochs=10, size="tiny", **PLAIN)
+    reported = [f1 for _, _, _, f1, _ in review_run("run")["stages"][-1]["scores"]["classes"]]
+    outputs = Predictor("run").probabilities([text for text, _ in rows[200:]])
+    targets = np.array([[tag in tags for tag in "abcdefg"] for _, tags in rows[200:]], int)
+    assert reported == pytest.approx(f1_score(targets, held_out_decisions(outputs, targets), average=None))
+    assert reported != pytest.approx(f1_score(targets, outputs > load_bundle("run").head["thresholds"], average=None))

@@ -184,7 +184,8 @@ def describe_corpus(corpus: Corpus, drawn: bool) -> list[str]:
         labels = f"regression on {some_of(corpus.classes)}"
     elif corpus.label_kind:
         each = "one" if corpus.label_kind == "single" else "any number"
-        labels = f"{len(corpus.classes):,} classes, {each} to a document: {some_of(corpus.classes)}"
+        count = "1 class" if len(corpus.classes) == 1 else f"{len(corpus.classes):,} classes"
+        labels = f"{count}, {each} to a document: {some_of(corpus.classes)}"
     missing = total - len(corpus.train.labelled) - len(corpus.valid.labelled)
     if corpus.label_kind and missing:
         labels += f"; {missing:,} of {total:,} documents have none"

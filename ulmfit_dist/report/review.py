@@ -18,9 +18,19 @@ from ..corpus.store import Corpus, corpus_of, originals_of, unseen_rows
 from ..data.layout import rng_of
 from ..errors import UlmfitError
 from ..models.family import TokenFamily
+from ..predict.postprocess import Postprocessor
 from ..predict.predictor import generate
 from .page import check_report_path, columns_text, shown, write_page
-from .scores import MOST_HELD_OUT, HeldOut, Scorer, advice, is_scores, predict_held_out, score_lines
+from ulmfit_dist.report.scores import (
+    MOST_HELD_OUT,
+    HeldOut,
+    Scorer,
+    advice,
+    held_out_decisions,
+    is_scores,
+    predict_held_out,
+    score_lines,
+)
 from ..resume.history import PLACE, read_metrics
 from ..resume.record import StageRecord, read_record
 from ..storage import PathLike, folder_size, has_curves, has_manifest, is_run, read_json
@@ -35,7 +45,11 @@ def _scores(held_out: HeldOut, corpus: Corpus) -> dict[str, Any]:
         found["majority"] = np.bincount(targets).max() / len(rows)
         found["confusion"] = scorer.confusion().tolist()
     if scorer.kind != "regression":
-        found["classes"] = [list(row.values()) for row in scorer.by_class()]
+        fair = scorer
+        if isinstance(postprocessor.thresholds, list):  # They were chosen on these very documents
+            decisions = held_out_decisions(scorer.outputs, targets)
+            fair = Scorer(Postprocessor("multi", postprocessor.classes), corpus.classes, decisions, targets)
+        found["classes"] = [list(row.values()) for row in fair.by_class()]
 
     originals = originals_of(corpus)
 
