@@ -22,6 +22,7 @@ import cloudpickle
 import pytest
 import torch
 from fastai.callback.core import Callback
+from fastai.learner import Learner
 from fastcore.basics import defaults
 
 from ulmfit_dist.all import clas_dls, clas_learner, lm_dls, lm_learner
@@ -163,6 +164,21 @@ def cli(line, status=0):
         found = main(shlex.split(line) if isinstance(line, str) else line)
     assert found == status, said.getvalue()
     return said.getvalue() if status else out.getvalue()
+
+
+def cli_until(file, line, step=None):
+    "Run a command in a process that dies once `file` exists: at the next batch, or the next of that number."
+
+    def work():
+        def one_batch(learn, i, batch):
+            if step in (None, i) and Path(file).exists():
+                os._exit(9)
+            stock(learn, i, batch)
+
+        stock, Learner.one_batch = Learner.one_batch, one_batch
+        cli(line)
+
+    assert Job(1, work).outcomes() == [None], "The command ended before it could be killed."
 
 
 def weather(n=200, seed=0, name="t.csv", flip=False):

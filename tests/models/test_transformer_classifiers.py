@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from fastai.text.all import Callback
-from harness import Job, cli, flat, gap, on_ranks, recorded, steps, weather
+from harness import cli, cli_until, flat, gap, on_ranks, recorded, steps, weather
 from safetensors.torch import load_file, save_file
 
 from ulmfit_dist.all import (
@@ -245,24 +245,13 @@ def test_several_labels_and_regression(models, kind):
 
 @pytest.mark.parametrize("name, kind", [("roberta", "masked"), ("gpt2", "causal"), ("sentence", None)])
 def test_fit_adapts_then_classifies_and_survives_a_kill_in_each_stage(models, name, kind):
-    def until(file):
-        import os
-
-        from fastai.learner import Learner
-
-        stock = Learner.one_batch
-        Learner.one_batch = lambda learn, i, batch: (
-            os._exit(9) if i == 2 and Path(file).exists() else stock(learn, i, batch)
-        )
-        cli(line.format("killed"))
-
     weather()
     line = f"fit t.csv {{}} --from {models[name]} --seq-len 16 --epochs 5 --lr 1e-2 --save-every 2 --workers 1"
     line += " --valid-pct 0.1"
     assert json.loads(cli(line.format("run")))["accuracy"] > 0.8 and "classifier" in cli("inspect run")
     assert (load_bundle("run/finetune").kind if Path("run/finetune").exists() else None) == kind
     for file in ["killed/finetune/curves.json"] * bool(kind) + ["killed/bundle"]:
-        assert Job(1, until, file).outcomes() == [None]
+        cli_until(file, line.format("killed"), step=2)
     Path("killed").rename("moved")
     cli(line.format("moved"))
     assert cli("predict moved t.csv") == cli("predict run t.csv")

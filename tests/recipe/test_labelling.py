@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from harness import Job, cli, contents, on_ranks, python, weather
+from harness import cli, cli_until, contents, on_ranks, python, weather
 
 from ulmfit_dist.all import (
+    Predictor,
     UlmfitError,
     audit_labels,
     fit_ulmfit,
@@ -150,18 +151,11 @@ def test_suggest_agrees_on_two_processes_and_then_starts_without_torch(teacher):
 
 @pytest.mark.full
 def test_names_alone_teach_a_model_that_resumes_and_is_served_without_spacy(teacher):
-    def until(file):
-        from fastai.learner import Learner
-
-        stock = Learner.one_batch
-        Learner.one_batch = lambda learn, i, batch: os._exit(9) if Path(file).exists() else stock(learn, i, batch)
-        cli(line.format("killed"))
-
     pool()
     line = f"fit pool.csv {{}} --classes classes.txt --teacher {teacher} --epochs 2 --save-every 9 --workers 0"
     result = json.loads(cli(line.format("run")))
     assert result.get("accuracy") is None and accuracy("run") > BY_CHANCE
-    assert Job(1, until, "killed/curves.json").outcomes() == [None]
+    cli_until("killed/curves.json", line.format("killed"))
     cli(line.format("killed"))
     assert cli("predict killed test.csv") == cli("predict run test.csv")
     on_ranks(2, lambda: cli(line.format("shared")))
@@ -235,3 +229,27 @@ def test_a_following_run_has_the_labels_that_validated_and_may_add_several_class
     fit_ulmfit(new, "second", start_from="first", classes=["down", "up", "code", "food"], valid_pct=0, **quick)
     learned = json.loads(Path("second/teacher/texts.json").read_text())["labelled"]
     assert {*map(tuple, learned)} == {*zip(frame.text, frame.label), *new}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("columns", [["warmth"], ["warmth", "light"]])
+def test_a_run_of_regression_is_followed_too(teacher, columns, monkeypatch):
+    monkeypatch.setattr("ulmfit_dist.recipe.teacher.promises_tuning", lambda *args: False)  # Which would take a minute
+    frame = pool(60)
+    frame["warmth"] = frame["light"] = frame.label.map({"up": 20.5, "down": -3.25})
+    quick = dict(label_col=columns, epochs=4, valid_pct=0, workers=0)
+    fit_ulmfit(frame[:30], "first", teacher=teacher, **quick)
+    assert fit_ulmfit(frame[30:40], "second", start_from="first", **quick)["teacher"]["bytes"]
+    assert len(json.loads(Path("second/teacher/texts.json").read_text())["labelled"]) == 40
+    warm, cold = Predictor("second").probabilities(["sunny mild clear sunny", "foggy bleak damp foggy"])
+    assert len(warm) == len(columns) and (warm > cold + 5).all()
+
+    fit_ulmfit(frame[40:], "classes", start_from="second", **quick | {"label_col": "label"})
+    assert load_bundle("classes").labels.classes == ["down", "up"]
+
+
+@pytest.mark.full
+def test_several_labels_that_are_too_few_are_not_fine_tuned_on(teacher):
+    rows = [(text, [label, f"tag{n % 6}"]) for n, (text, label) in enumerate(weather(30))]
+    result = fit_ulmfit(rows, "run", teacher=teacher, epochs=1, valid_pct=0, workers=0)
+    assert result["teacher"]["way"] == "frozen" and not Path("run/teacher/fold0").exists()

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from harness import Job, cli, free_port, gap, on_ranks, python, weather
+from harness import cli, cli_until, free_port, gap, on_ranks, python, weather
 from safetensors.torch import load_file
 
 from ulmfit_dist.all import Corpus, fit_ulmfit, load_bundle, predict_texts
@@ -38,20 +38,13 @@ def notes(run, mark):
 
 @pytest.mark.full
 def test_a_taught_run_is_the_same_after_kills_and_close_on_two_processes(models):
-    def until(file):
-        from fastai.learner import Learner
-
-        stock = Learner.one_batch
-        Learner.one_batch = lambda learn, i, batch: os._exit(9) if Path(file).exists() else stock(learn, i, batch)
-        cli(line.format("killed"))
-
     weather(40, seed=1), weather(30, name="few.csv")
     line = TAUGHT.format("{}", models["sentence"])
     result = json.loads(cli(line.format("run")))
     assert load_bundle("run").kind == "classifier" and load_bundle(result["teacher"]["bundle"]).kind == "sequence"
     assert result["accuracy"] > 0.7 and result["teacher"]["accuracy"] > 0.6 and not Path("run/finetune").exists()
     for file in "teacher/fold1/curves.json", "words.safetensors", "curves.json", "fold1/curves.json":
-        assert Job(1, until, f"killed/{file}").outcomes() == [None]
+        cli_until(f"killed/{file}", line.format("killed"))
     max(Path("killed/teacher/outputs").iterdir(), key=os.path.getsize).write_bytes(b"")
     assert json.loads(cli(line.format("killed")))["valid_loss"] == result["valid_loss"]
     assert cli("predict killed t.csv") == cli("predict run t.csv")

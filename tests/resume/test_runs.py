@@ -15,6 +15,7 @@ from harness import (
     SMALL,
     Job,
     cli,
+    cli_until,
     contents,
     flat,
     on_ranks,
@@ -229,17 +230,7 @@ def test_a_copy_holds_no_path_to_itself_and_keeps_its_scores(run, finished):
 
 def test_an_unfinished_run_inside_its_source_moves_with_it(run):
     put("data/t.csv", Path("t.csv").read_text())
-
-    def die():
-        from fastai.learner import Learner
-
-        stock = Learner.one_batch
-        Learner.one_batch = lambda learn, i, batch: (
-            os._exit(9) if i == 2 and Path("data/r/curves.json").exists() else stock(learn, i, batch)
-        )
-        cli(f"fit data data/r {FIT}")
-
-    assert Job(1, die).outcomes() == [None]
+    cli_until("data/r/curves.json", f"fit data data/r {FIT}", step=2)
     os.rename("data", "moved")
     cli(f"fit moved moved/r {FIT}")
     assert cli("predict moved/r moved") == run

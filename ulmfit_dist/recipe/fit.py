@@ -196,8 +196,8 @@ def _fit(
         # 5. Keep the teacher, so that the user can choose between the two
         if distiller and teacher:
             result["teacher"] = distiller.trainer.keep(teacher, labelled)
-            texts = preparer.inputs.target_texts(preparer.reading, preparer.tokenizer.uses_rules)
-            on_main(run.group, partial(keep_texts, distiller.trainer, texts))
+            documents = preparer.inputs.own_texts(preparer.reading, preparer.tokenizer.uses_rules)
+            on_main(run.group, partial(keep_texts, distiller.trainer, documents))
             # "tuned" names the teacher with all the labels, frozen or not. Folds replace these validation answers
             answers = [distiller.trainer.held_out("tuned", teacher)]
         del teacher  # To make room for the folds' own

@@ -9,6 +9,7 @@ __all__ = ['keep_texts', 'TaughtRun', 'taught_run']
 import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,8 @@ import numpy as np
 from ..bundle.store import Bundle
 from ..corpus.assemble import key_of
 from ..corpus.columns import Document
-from ..corpus.labels import NO_CLASS, match_classes
+from ..corpus.labels import NO_CLASS, is_number, match_classes
+from ..corpus.prepare import classes_of
 from ..corpus.readers import Documents, Source
 from ..corpus.tokenizers.kinds import repair
 from ..data.layout import Layout
@@ -25,28 +27,37 @@ from ..environment import say
 from ..options.groups import Reading, Recipe
 from .names import Classes
 from .teacher import TeacherTrainer
-from .texts import Inputs, SavedRows, hash_of
+from .texts import MOST_DOCUMENTS, Inputs, SavedRows, hash_of
 from ..storage import atomic, is_json_with, read_json, write_json
 
 # %% ../../nbs/api/recipe/following.ipynb #f9ddd9bc
-def keep_texts(trainer: TeacherTrainer, texts: Iterable[str | None]) -> None:
-    "Write what a later run needs of this one, unless it is there. `texts` lack those that the user set aside."
-    corpus, plan, file = trainer.corpus, trainer.plan, trainer.run.folder / "texts.json"
-    if not plan.pieces or corpus.label_kind == "regression":
-        return
-    held = set(corpus.valid.hashes[corpus.valid.labelled].tolist())
-    drawn = {hash_of(text): text for text in texts if text and hash_of(text) in held} if held else {}
-    labelled = []
-    for split, by_hash in (corpus.train, trainer.pool.labelled), (corpus.valid, drawn):
+def _labels_to_keep(trainer: TeacherTrainer, documents: Iterable[Document]) -> list[list]:
+    "Pairs of a text and its label, with those that were drawn to validate."
+    corpus = trainer.corpus
+    labelled = (one for one in documents if one.text and one.label is not None and not one.valid)
+    own = {hash_of(str(one.text)): one for one in islice(labelled, MOST_DOCUMENTS)}
+    pairs = []
+    for split in corpus.train, corpus.valid:
         for key, target in zip(split.hashes[split.labelled].tolist(), np.asarray(split.targets)[split.labelled]):
-            if key not in by_hash:
+            if key not in own:
                 continue
-            if target.ndim == 0:
-                labelled.append([by_hash[key], corpus.classes[target]])
+            if corpus.label_kind == "regression":  # As it was written, so that it is read as the later source's are
+                label = own[key].label
+            elif target.ndim == 0:
+                label = corpus.classes[target]
             else:
-                labelled.append([by_hash[key], [corpus.classes[n] for n in np.flatnonzero(target)] or [NO_CLASS]])
-    facts = dict(teacher=plan.teacher, tunes=plan.tunes, classes=corpus.classes, described=plan.classes)
-    content = facts | dict(labelled=labelled, unlabelled=trainer.pool.unlabelled)
+                label = [corpus.classes[n] for n in np.flatnonzero(target)] or [NO_CLASS]
+            pairs.append([own[key].text, label])
+    return pairs
+
+
+def keep_texts(trainer: TeacherTrainer, documents: Iterable[Document]) -> None:
+    "Write what a later run needs of this one, unless it is there. `documents` are the source's."
+    plan, file = trainer.plan, trainer.run.folder / "texts.json"
+    if not plan.pieces:
+        return
+    facts = dict(teacher=plan.teacher, tunes=plan.tunes, classes=classes_of(trainer.corpus), described=plan.classes)
+    content = facts | dict(labelled=_labels_to_keep(trainer, documents), unlabelled=trainer.pool.unlabelled)
     if not is_json_with(file, *content) or read_json(file) != content:
         write_json(file, content)
 
@@ -59,10 +70,17 @@ class TaughtRun:
     size: str | None
     teacher: str
     tunes: bool
-    classes: list[str]
+    classes: list[str]  # Empty for regression
     described: Classes
     labelled: list[list]  # Pairs of a text and its label
     unlabelled: list[str]
+
+    def _has_any(self, names: set[str]) -> bool:
+        "Whether any of the source's labels, or of its columns of numbers, is of this run's task."
+        if self.classes:
+            return bool(match_classes(names, self.classes))
+        columns = [name for _, label in self.labelled[:1] if isinstance(label, dict) for name in label]
+        return bool(names & set(columns) if columns else any(is_number(name.replace(",", ".")) for name in names))
 
     def added_to(self, inputs: Inputs, reading: Reading, declared: Classes) -> Inputs:
         "`inputs`, with the earlier texts that they do not replace. For another task, the classes are forgotten."
@@ -73,8 +91,8 @@ class TaughtRun:
                 keys.add(key_of(repair(one.text)))
                 names.update([one.label] if isinstance(one.label, str) else one.label)
         kept = [Document(text, label) for text, label in self.labelled if text and key_of(repair(text)) not in keys]
-        if len(names) > 1 and not match_classes(names, self.classes):
-            say(f"The source has none of the classes of {self.folder}, so it is another task. --classes can name both.")
+        if len(names) > 1 and not self._has_any(names):
+            say(f"The source has no label like those of {self.folder}, so it is another task. --classes can name both.")
             self.classes, self.described = [], {}
         elif len(kept) > len(self.labelled) / 2:
             say(f"{len(kept):,} labels of {self.folder} are not in the source, and are learned too.")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Names', 'FEW_A_CLASS', 'PENALTY', 'NEIGHBOURS', 'STEPS', 'KEPT', 'METHODS', 'PRIOR', 'PRIOR_SPREAD',
            'FREQUENCY_DISCOUNT', 'unit', 'useful_names', 'named_head', 'neighbours', 'graph_of', 'spread',
-           'mixing_weights', 'Mixture']
+           'promises_tuning', 'mixing_weights', 'Mixture']
 
 # %% ../../nbs/api/recipe/mixture.ipynb #9e070f22
 from collections.abc import Sequence
@@ -14,6 +14,8 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.sparse import csr_matrix, diags
 from scipy.special import log_softmax, softmax
+from sklearn.kernel_ridge import KernelRidge
+from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
 from .linear import Head, LabelledTexts, best_penalty, head_with
 from ..report.ngrams import ngram_features, ngram_scores
@@ -105,6 +107,32 @@ def spread(probabilities: np.ndarray, graph: csr_matrix, rows: np.ndarray, targe
         scores = KEPT * start + (1 - KEPT) * (graph @ scores)
     return _evened(_normalised(scores), power)
 
+# %% ../../nbs/api/recipe/mixture.ipynb #01970eff
+def _promises(head_error: float, ngram_error: float, n_labels: int, n_outputs: int) -> bool:
+    return bool(n_labels >= 5 * n_outputs and head_error > 0.1 and ngram_error < 1.5 * head_error)
+
+
+def promises_tuning(known: LabelledTexts, kind: str) -> bool:
+    "For several labels or numbers, which have no `Mixture` to tell. Ridge regression stands in for both methods."
+    texts, targets = known.texts[:2000], known.targets[:2000].astype(float)
+    parts = np.unique(known.keys[:2000], return_inverse=True)[1] % 5
+    if not parts.any():
+        return False
+    centred = targets - targets.mean(0)
+
+    def error(x: np.ndarray | csr_matrix) -> float:
+        "How often a text's likeliest class is none of its own; or the share of the variance that is left."
+        outputs = cross_val_predict(KernelRidge(), x, centred, cv=PredefinedSplit(parts))
+        if kind == "regression":
+            return np.square(outputs - centred).sum() / (np.square(centred).sum() + 1e-12)
+        likeliest = (outputs + targets.mean(0)).argmax(1)
+        return np.mean(targets.any(1) & (targets[np.arange(len(targets)), likeliest] == 0))
+
+    assert known.vectors is not None
+    vectors = unit(known.vectors[:2000] - known.vectors.mean(0))
+    ngrams = ngram_features(texts, targets.shape[1])(texts)
+    return _promises(error(vectors), error(ngrams), len(known.texts), targets.shape[1])
+
 # %% ../../nbs/api/recipe/mixture.ipynb #1c44d10d
 METHODS = "the head", "spreading", "n-grams"
 PRIOR = np.array([0.3, 1.0, 0.0])
@@ -193,6 +221,5 @@ class Mixture:
 
     @property
     def promises_tuning(self) -> bool:
-        "Whether the vectors do little better than n-grams, and so miss something that fine-tuning could bring out."
         head, _, ngrams = self.errors
-        return bool(len(self.targets) >= 5 * self.n_classes and head > 0.1 and ngrams < 1.5 * head)
+        return _promises(head, ngrams, len(self.targets), self.n_classes)

@@ -40,7 +40,7 @@ from ..predict.postprocess import batches_by_length
 from ..progress import Progress
 from .folds import MOST_FOLDS, Fold, all_of, folds_of, inner_fold, split_of
 from .linear import Head, LabelledTexts, fit_head, squared_error
-from .mixture import METHODS, Mixture, Names
+from .mixture import METHODS, Mixture, Names, promises_tuning
 from .names import name_text, name_vectors
 from .plan import FEW_LABELS, FitPlan
 from .stages import train_classifier
@@ -197,8 +197,8 @@ class FrozenTeachers:
         teacher, split = self.untrained, self.corpus.train
         group, kind, n_outputs = teacher.cache.group, str(self.corpus.label_kind), len(self.corpus.classes)
         mixes = self.plan.mixes and kind == "single"
+        known = labelled_texts(self.corpus, fold, self.pool, teacher)
         if mixes:
-            known = labelled_texts(self.corpus, fold, self.pool, teacher)
             pool, names = teacher.rows(self.pool.unlabelled), self.names
             mixture = cache(lambda: Mixture(known, pool, names, n_outputs, self.balance))  # Only rank 0 makes it
         else:
@@ -210,7 +210,7 @@ class FrozenTeachers:
                 found = dict(zip(METHODS, mixture().weights.tolist())), mixture().promises_tuning
             else:
                 head = fit_head(vectors, np.asarray(split.targets)[fold.train], kind, n_outputs, self.balance)
-                found = {}, True
+                found = {}, not self.plan.mixes or promises_tuning(known, kind)
             return [torch.from_numpy(part).float().contiguous() for part in (head.weight, head.bias)], *found
 
         def teach(texts: Sequence[str], rows: np.ndarray) -> np.ndarray:
