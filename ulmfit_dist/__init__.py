@@ -25,11 +25,13 @@ _MOVED = {
 
 
 class _MovedModules(MetaPathFinder, Loader):
+    table = _MOVED  # IPython empties this page's globals before the last imports of a docs build
+
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name in _MOVED else None
+        return ModuleSpec(name, self) if name in self.table else None
 
     def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = import_module(_MOVED[module.__name__])
+        sys.modules[module.__name__] = import_module(self.table[module.__name__])
 
 
 sys.meta_path.append(_MovedModules())
