@@ -76,7 +76,9 @@ class Job:
     def __init__(self, n, work, *args):
         with patch.dict(os.environ, CPU):  # Importing transformers asks CUDA, which must find nothing before a fork
             forkserver.ensure_running()
-        cloudpickle.register_pickle_by_value(sys.modules[work.__module__])
+        for name, module in list(sys.modules.items()):
+            if name.startswith("tests."):  # pytest made these names up, so a new process could not import them
+                cloudpickle.register_pickle_by_value(module)
         payload, port, self.processes, self.pipes = cloudpickle.dumps((work, args)), free_port(), [], []
         for rank in range(n):
             env = dict(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=n, LOCAL_WORLD_SIZE=n, MASTER_PORT=port)
