@@ -26,7 +26,7 @@ from run import provenance
 from ulmfit_dist.all import fit_ulmfit, predict_texts, suggest_texts
 
 SEEDS = {f"banking77-{labels}": 3 for labels in (0, 100, "suggested", 1000)}
-SEEDS |= {"uneven-1000": 3, "trec-100": 3, "trec-1000": 3, "swedish-500": 1, "imdb-100": 1}
+SEEDS |= {"uneven-1000": 3, "trec-100": 3, "trec-1000": 3, "swedish-500": 1, "imdb-100": 1, "imdb-1000": 1}
 REPEATS = "a sample of labels for each of seeds 0 to 2; some cases have fewer"
 
 
