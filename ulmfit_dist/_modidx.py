@@ -2915,6 +2915,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                   'ulmfit_dist/recipe/linear.py'),
                                            'ulmfit_dist.recipe.linear.fit_head': ( 'api/recipe/linear.html#fit_head',
                                                                                    'ulmfit_dist/recipe/linear.py'),
+                                           'ulmfit_dist.recipe.linear.five_folds': ( 'api/recipe/linear.html#five_folds',
+                                                                                     'ulmfit_dist/recipe/linear.py'),
                                            'ulmfit_dist.recipe.linear.head_with': ( 'api/recipe/linear.html#head_with',
                                                                                     'ulmfit_dist/recipe/linear.py'),
                                            'ulmfit_dist.recipe.linear.squared_error': ( 'api/recipe/linear.html#squared_error',

@@ -28,7 +28,7 @@ from ..options.fields import keywords
 from ..options.groups import Labelling, Reading
 from ..predict.postprocess import Postprocessor, Result
 from ..predict.rows import WRITERS, check_out, write_results
-from .linear import Head, head_with
+from .linear import Head, five_folds, head_with
 from .mixture import PENALTY, Names, named_head, neighbours, unit, useful_names
 from .names import Classes, classes_without_labels, name_text, name_vectors, read_classes
 from .texts import Inputs, SavedRows, first_that_reads, rereadable, sample_of, text_reader, token_key
@@ -253,7 +253,7 @@ def suggest_texts(
 def out_of_fold(table: Table, keys: np.ndarray, x: np.ndarray, pool: np.ndarray, names: Names) -> np.ndarray:
     "The outputs for each labelled text, from the other four fifths. Copies are left out together."
     outputs = np.zeros((len(x), len(table.labels.classes)), np.float32)
-    parts = np.unique(keys, return_inverse=True)[1] % 5
+    parts = five_folds(keys)
     for part in np.unique(parts):
         held = parts == part
         head = _head(x[~held], table.targets[~held], names, table.labels)

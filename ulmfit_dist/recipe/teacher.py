@@ -197,7 +197,10 @@ class FrozenTeachers:
         teacher, split = self.untrained, self.corpus.train
         group, kind, n_outputs = teacher.cache.group, str(self.corpus.label_kind), len(self.corpus.classes)
         mixes = self.plan.mixes and kind == "single"
-        known = labelled_texts(self.corpus, fold, self.pool, teacher)
+        if (
+            self.plan.mixes
+        ):  # For the mixture or the trial. All ranks read texts together, so this cannot wait for `fit`
+            known = labelled_texts(self.corpus, fold, self.pool, teacher)
         if mixes:
             pool, names = teacher.rows(self.pool.unlabelled), self.names
             mixture = cache(lambda: Mixture(known, pool, names, n_outputs, self.balance))  # Only rank 0 makes it
