@@ -56,7 +56,7 @@ class EncoderModule(nn.Module):
         "Layer groups from the bottom up, for a `splitter`."
         raise NotImplementedError
 
-
+# %% ../nbs/api/encoder.ipynb #e1be5c2e
 class LSTMEncoder(EncoderModule):
     "The states of each direction, side by side."
 
@@ -91,7 +91,7 @@ class LSTMEncoder(EncoderModule):
         layers = zip(*([lstm.encoder, *lstm.rnns] for lstm in cast(list[AWD_LSTM], self.lstms)))
         return [[p for layer in level for p in layer.parameters()] for level in layers]
 
-
+# %% ../nbs/api/encoder.ipynb #01467396
 class TransformerEncoder(EncoderModule):
     "The last layer's states. A text that is longer than the model's window is read a window at a time."
 
@@ -166,7 +166,7 @@ def _as_classifier(start: Bundle | str) -> Bundle:
     bundle.backward_model = other and _as_classifier(other)
     return bundle
 
-
+# %% ../nbs/api/encoder.ipynb #49b0bf1f
 class TextEncoder:
     "The encoder of a language model, a classifier or a transformer. A text always gives the same result."
 

@@ -272,7 +272,7 @@ def _inspect(path: str, others: Sequence[str] = (), json: bool = False) -> None:
     except UlmfitError as error:  # The review is the result, and it stands without its page
         say(f"No report was written. {error}")
 
-
+# %% ../../nbs/api/cli/commands.ipynb #93859334
 @keywords()
 def _doctor(json: bool = False, selftest: bool = False, *, forecast: Forecast) -> int:
     number_gpus_by_slot()
@@ -296,7 +296,7 @@ def _demo() -> None:
         os.environ.update(NO_GPUS)
     demo(possible_procs(2))
 
-
+# %% ../../nbs/api/cli/commands.ipynb #9c46258d
 COMMANDS: dict[str, Callable[..., int | None]] = {
     function.__name__[1:]: function
     for function in (

@@ -136,7 +136,7 @@ def graphs() -> dict[str, object]:
         found["replays"] = list(replays.values())
     return found
 
-
+# %% ../../nbs/api/cli/selftest.ipynb #4a4f01fa
 def speed() -> dict[str, object]:
     "The seconds that stock fastai and we take for a step of a language model, in the device's best precision."
     device = local_device()
@@ -159,7 +159,7 @@ def speed() -> dict[str, object]:
         seconds.append((ticks[1] - ticks[0]) / (len(learn.dls.train) - 7))
     return dict(stock=seconds[0], ours=seconds[1], size=size, precision=precision)
 
-
+# %% ../../nbs/api/cli/selftest.ipynb #a957c7b6
 def several_processes() -> list[float]:
     return _both()
 
@@ -178,7 +178,7 @@ def resumable(folder: str, die_at: int | None) -> dict[str, list[float]]:
     _trained(learn, epochs=2)
     return dict(steps=[*steps], weights=torch.cat([p.detach().flatten() for p in learn.model.parameters()]).tolist())
 
-
+# %% ../../nbs/api/cli/selftest.ipynb #36ed9dce
 def memory() -> dict[str, int]:
     "The predicted and the measured bytes of training a `small` language model on 20,000 words."
     _trained(_learner("lm"))  # So that what the libraries load on first use is not counted

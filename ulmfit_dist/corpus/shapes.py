@@ -149,7 +149,7 @@ def _items(cell: object) -> list:
     cell = parsed(cell)
     return cell if isinstance(cell, list) else as_list(cell) or [] if isinstance(cell, str) else []
 
-
+# %% ../../nbs/api/corpus/shapes.ipynb #04b8902e
 def _annotations(cells: Cells) -> list[Mapping]:
     "Those of a Label Studio task that were not cancelled."
     found = _items(cells.get("annotations")) or _items(cells.get("completions"))
@@ -164,7 +164,7 @@ def _label_studio(cells: Cells) -> Questions:
                 found.setdefault(str(result.get("from_name")), Answers()).append(result.get("value"))
     return dict(found)
 
-
+# %% ../../nbs/api/corpus/shapes.ipynb #b36ed1f3
 def _argilla(cells: Cells) -> Questions:
     nested = parsed(cells.get("responses"))
     found = {name: _submitted(_items(one)) for name, one in nested.items()} if isinstance(nested, Mapping) else {}
@@ -175,7 +175,7 @@ def _argilla(cells: Cells) -> Questions:
             found[str(key)] = _submitted(_items(cell))  # Its first version's
     return dict(found)
 
-
+# %% ../../nbs/api/corpus/shapes.ipynb #98dd69af
 VERDICTS = {"accept", "reject", "ignore"}
 
 
@@ -193,7 +193,7 @@ def _prodigy(cells: Cells) -> Questions:
 def _spacy(cells: Cells) -> Questions:
     return {"cats": cells["cats"]} if isinstance(parsed(cells.get("cats")), Mapping) else {}
 
-
+# %% ../../nbs/api/corpus/shapes.ipynb #17dd4c61
 SHAPES: dict[str, Callable[[Cells], Questions]] = {
     "Label Studio": _label_studio,
     "Argilla": _argilla,
@@ -237,7 +237,7 @@ def _nested_text(head: list[Record]) -> list[str]:
     fields = [path for path in paths if path.startswith(("data.", "fields."))]  # As Label Studio and Argilla have it
     return usual[:1] or [path for path in fields if isinstance(at_path(head[0].cells, path), str)]
 
-
+# %% ../../nbs/api/corpus/shapes.ipynb #199ebc5e
 class _Unpacker:
     "Makes the records of one table plain, and counts what it had to decide."
 

@@ -66,7 +66,7 @@ def _configuration(
             raise UlmfitError(f"config (--config) has no key {key!r} for {name}.{nearest(key, plain.to_dict())}")
     return read(**changes)
 
-
+# %% ../../nbs/api/models/pretrained.ipynb #a3bad135
 def load_transformer(
     name: str, pretrained: bool = True, config: dict[str, Any] | None = None, auto: str = CAUSAL
 ) -> "PreTrainedModel":
@@ -101,7 +101,7 @@ def load_transformer(
             )
             raise UlmfitError(f"Could not load {name!r} with {auto}: {reason}. Check {flags}.") from error
 
-
+# %% ../../nbs/api/models/pretrained.ipynb #774e8da3
 def new_transformer(config: "PretrainedConfig", auto: str = CAUSAL) -> "PreTrainedModel":
     "A model with new weights, from a `transformers` configuration."
     return getattr(require("transformers"), auto).from_config(config, trust_remote_code=False).float()

@@ -164,7 +164,7 @@ class SequenceClassifier(nn.Module):
     def forward(self, ids: Tensor) -> Tensor:
         return self._over_windows(self._logits, ids)
 
-
+# %% ../../nbs/api/models/sequence.ipynb #ebbdc4da
 def _mixed(matrix: Tensor, rows: Tensor) -> Tensor:
     "`matrix @ rows`, in float64, which mixed precision leaves alone."
     return (matrix @ rows.double()).to(rows.dtype)
@@ -201,7 +201,7 @@ class _WindowedDocuments:
     def head(self, features: Tensor) -> object:
         return self.body.head(features)
 
-
+# %% ../../nbs/api/models/sequence.ipynb #a7d1c45c
 def sequence_groups(model: SequenceClassifier) -> list[list[nn.Parameter]]:
     "Layer groups from the bottom up: the embeddings, each block, and all that comes after the blocks."
     blocks = [list(block.parameters()) for block in blocks_of(model.hf)]

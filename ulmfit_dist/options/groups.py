@@ -50,7 +50,7 @@ _QUOTE = Rule(
 )
 _SHARE = number("a share from 0 up to 1, such as 0.1 for a tenth", lambda share: 0 <= share < 1)
 
-
+# %% ../../nbs/api/options/groups.ipynb #9f063207
 @dataclass(frozen=True)
 class Reading(Options):
     "How a source becomes documents and labels."
@@ -284,7 +284,7 @@ class Recipe(Options):
     )
     lm_lr: float | None = option(None, "its peak learning rate there", _RATE, "LR")
 
-
+# %% ../../nbs/api/options/groups.ipynb #923a9708
 @dataclass(frozen=True)
 class Sampling(Options):
     "How text is generated."
@@ -295,7 +295,7 @@ class Sampling(Options):
     )
     seed: int | None = option(None, "for the same text each time", SEED)
 
-
+# %% ../../nbs/api/options/groups.ipynb #011cd235
 @dataclass(frozen=True)
 class Predicting(Options):
     "How documents are labelled."
@@ -328,7 +328,7 @@ class Predicting(Options):
         None, "write a .csv, .jsonl or .parquet file instead of printing", metavar="FILE", only=("predict",)
     )
 
-
+# %% ../../nbs/api/options/groups.ipynb #e18edf05
 @dataclass(frozen=True)
 class Forecast(Options):
     "The language model whose memory is predicted."

@@ -145,7 +145,7 @@ def five_folds(keys: np.ndarray) -> np.ndarray:
     "A fold from 0 to 4 for each text. Copies have one key, and so one fold."
     return np.unique(keys, return_inverse=True)[1] % 5
 
-
+# %% ../../nbs/api/recipe/linear.ipynb #31bb498c
 class LabelledTexts(NamedTuple):
     texts: list[str]
     targets: np.ndarray

@@ -74,7 +74,7 @@ def _settle_labels(encoder: LabelEncoder, model: Postprocessor, name: str) -> No
             f"Its classes are {some_of(model.classes)}. Check --label-col."
         )
 
-
+# %% ../../nbs/api/report/evaluation.ipynb #54af14dc
 MOST_COMPARED = 30_000  # Documents that the baseline labels
 
 
@@ -88,7 +88,7 @@ def _training_texts(bundle: Bundle) -> tuple[list[str], np.ndarray] | None:
     are_whole = [hash_text(text.encode()) for text in texts] == corpus.train.hashes[rows].tolist()
     return (texts, np.asarray(corpus.train.targets)[rows]) if are_whole else None
 
-
+# %% ../../nbs/api/report/evaluation.ipynb #5baefe6a
 def _evaluate_classifier(
     bundle: Bundle, source: Source, reading: Reading, asked: Predicting
 ) -> tuple[Evaluation, Scorer | None]:

@@ -78,7 +78,7 @@ def _training_curves(stage: dict[str, Any]) -> dict[str, Axes]:
             axes.axvline(step, color="C3", linestyle=":")
     return plots | {f"The learning rate by step, which peaks at {max(rates, default=0):.3g}": rate}
 
-
+# %% ../../nbs/api/report/page.ipynb #b5a81493
 def _evaluation_plots(scorer: Scorer) -> dict[str, Axes]:
     "By their descriptions."
     if scorer.kind == "regression":
@@ -99,7 +99,7 @@ def _evaluation_plots(scorer: Scorer) -> dict[str, Axes]:
         f"The accuracy of the surest answers, which is {scorer.accuracy:.1%} with all of them": coverage,
     }
 
-
+# %% ../../nbs/api/report/page.ipynb #adc4aad5
 def _png(axes: Axes) -> str:
     file = io.BytesIO()
     cast(Figure, axes.figure).savefig(file, format="png", dpi=180)
@@ -297,7 +297,7 @@ def _weakest_first(classes: list[dict]) -> list[list[object]]:
     "Classes without documents have no score to speak of, and come last."
     return [list(row.values()) for row in sorted(classes, key=lambda row: (not row["n"], row["f1"]))]
 
-
+# %% ../../nbs/api/report/page.ipynb #4aac195f
 def check_report_path(path: Path) -> None:
     "Refuse to write a report over anything but a report."
     if path.exists() and not (
