@@ -197,9 +197,7 @@ class FrozenTeachers:
         teacher, split = self.untrained, self.corpus.train
         group, kind, n_outputs = teacher.cache.group, str(self.corpus.label_kind), len(self.corpus.classes)
         mixes = self.plan.mixes and kind == "single"
-        if (
-            self.plan.mixes
-        ):  # For the mixture or the trial. All ranks read texts together, so this cannot wait for `fit`
+        if self.plan.mixes:  # For the mixture or the trial. Not in `fit`, since all ranks read texts together
             known = labelled_texts(self.corpus, fold, self.pool, teacher)
         if mixes:
             pool, names = teacher.rows(self.pool.unlabelled), self.names
