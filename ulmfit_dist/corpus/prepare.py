@@ -31,8 +31,11 @@ from .stats import describe_corpus, format_notes
 from .store import FORMAT_VERSION, ORIGINALS, Corpus
 from ulmfit_dist.corpus.tokenizers.kinds import (
     SPECIALS,
+    WHITESPACE,
+    HubTokenizer,
     PieceTokenizer,
     TextTokenizer,
+    WhitespaceTokenizer,
     WordTokenizer,
     from_fastai,
     from_hf,
@@ -60,7 +63,7 @@ from ..storage import PathLike, fingerprint, is_json_with, read_json, write_json
 def _from_object(tok: Any, lang: str, rules: dict[str, Any]) -> TextTokenizer:
     "The tokenizer, or the plan for one, that the object `tok` stands for."
     if isinstance(tok, TextTokenizer):
-        return WordTokenizer(tok.spec) if isinstance(tok, WordTokenizer) else tok
+        return type(tok)(tok.spec) if isinstance(tok, WordTokenizer) else tok
     if hasattr(tok, "save_pretrained") or hasattr(tok, "encode_batch"):
         return from_hf(tok)
     tok = tok() if isinstance(tok, type) else tok
@@ -72,7 +75,9 @@ def _from_object(tok: Any, lang: str, rules: dict[str, Any]) -> TextTokenizer:
         trained = from_fastai(pieces + ["xxfake"] * (8 - len(pieces) % 8), lang, tok.tok.serialized_model_proto())
         return PieceTokenizer(trained.spec | rules, trained.vocab, trained.model)
     if not callable(tok):
-        raise UlmfitError(f"tok cannot be {tok!r:.60}. Pass spacy, sentencepiece, bpe, hf:NAME or a tokenizer.")
+        raise UlmfitError(
+            f"tok cannot be {tok!r:.60}. Pass spacy, sentencepiece, bpe, whitespace, hf:NAME or a tokenizer."
+        )
     name = name_code(tok)
     if type(tok).__name__ == "SpacyTokenizer":
         its_lang = tok.pipe.__self__.lang
@@ -99,8 +104,10 @@ def plan_tokenizer(tokenizing: Tokenizing, like: object = None) -> TextTokenizer
         tokenizer = _from_object(tok, tokenizing.lang, ruled)
     elif tok.startswith("hf:"):
         tokenizer = from_hf(tok[3:])
+    elif tok == "whitespace":
+        tokenizer = WhitespaceTokenizer(WHITESPACE)
     else:
-        check_choice("--tok", tok, ["spacy", "sentencepiece", "bpe", "hf:NAME"])
+        check_choice("--tok", tok, ["spacy", "sentencepiece", "bpe", "whitespace", "hf:NAME"])
         spec = {"kind": tok} if tok == "bpe" else {"kind": tok, "lang": tokenizing.lang, **ruled}
         tokenizer = WordTokenizer(spec) if tok == "spacy" else TextTokenizer(spec)
     if rules is not None and ruled.get("rules") != tokenizer.spec.get("rules") and (rules or like is not None):
@@ -256,7 +263,7 @@ def _jobs(
         for shard in shards.group(text):
             tokenized = shard
             if scrubs:
-                texts = scrubbed(shard.texts, " xxunk " if tokenizer.uses_rules else " ")
+                texts = scrubbed(shard.texts, " " if isinstance(tokenizer, HubTokenizer) else " xxunk ")
                 tokenized = shard._replace(texts=[*map(str.encode, texts)])
             path = staging.shards / f"{tokenized.name(recipe)}.npz"
             first = index.documents + 1
@@ -325,7 +332,7 @@ def _make(
         trained = _train(staging, tokenizer.spec, *_sample(text, staging.scratch, settings), settings)
         tokenizer = load_tokenizer(trained)
         keep.add(trained.name)
-    cutter = WordTokenizer(tokenizer.spec) if isinstance(tokenizer, WordTokenizer) else tokenizer
+    cutter = type(tokenizer)(tokenizer.spec) if isinstance(tokenizer, WordTokenizer) else tokenizer
     workers = shards.default_workers() if tokenizing.workers is None else tokenizing.workers
     shards.run_jobs(_jobs(text, tokenizer, staging, index, bool(settings.screen)), cutter, workers, tokenizing.executor)
     recipe = fingerprint([options, _settle(text, index, settings, classes_of(staging.path))])
@@ -384,6 +391,7 @@ def prepare(
         raise UlmfitError("--valid and --valid-pct both say what to validate on. Pass one of them.")
     path = path.expanduser().absolute()
     notes: list[str] = []
+    reading = replace(reading, keeps_blank_lines=isinstance(tokenizer, WhitespaceTokenizer))
     reader = Reader.of(reading, tokenizer.uses_rules if mark_fields is None else mark_fields, once(notes.append))
     reader = replace(reader, workers=tokenizing.workers, executor=tokenizing.executor)
     precedent = precedent or Precedent()

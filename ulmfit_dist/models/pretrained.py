@@ -20,7 +20,7 @@ from fastai.data.core import DataLoaders
 from huggingface_hub import constants, try_to_load_from_cache
 from torch import Tensor, nn
 
-from ..corpus.tokenizers.kinds import TextTokenizer, from_hf
+from ..corpus.tokenizers.kinds import HubTokenizer, TextTokenizer, from_hf
 from ..data.texts import TextDataset
 from ..environment import say
 from ..errors import MismatchError, UlmfitError, hub_trouble, model_file, nearest, require
@@ -114,7 +114,7 @@ def save_transformer(hf: "PreTrainedModel", tokenizer: TextTokenizer, folder: Pa
             save_merged(hf, folder)
         else:
             hf.save_pretrained(folder)
-        if not tokenizer.uses_rules:
+        if isinstance(tokenizer, HubTokenizer):
             tokenizer.to_hf().save_pretrained(folder)
 
 # %% ../../nbs/api/models/pretrained.ipynb #70a9a9f7

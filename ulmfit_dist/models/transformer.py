@@ -19,7 +19,7 @@ from fastai.learner import Learner
 from fastai.text.learner import LMLearner
 from torch import Tensor, nn
 
-from ..corpus.tokenizers.kinds import TextTokenizer
+from ..corpus.tokenizers.kinds import HubTokenizer, TextTokenizer
 from ..data.loaders import with_stream
 from ..data.streams import Blocks, Masking, Stream
 from ..distributed.context import Cut, MaskKeys, StepContext
@@ -223,7 +223,7 @@ MASKED = "AutoModelForMaskedLM"
 
 def special_ids(tokenizer: TextTokenizer) -> tuple[list[int], list[int]]:
     "What the tokenizer would put before a text, and after it."
-    if tokenizer.uses_rules:
+    if not isinstance(tokenizer, HubTokenizer):
         raise UlmfitError("This transformer needs a Hugging Face tokenizer. Prepare the corpus with --tok hf:NAME.")
     encoding = tokenizer.engine().encode("a")
     own = [i for i, sequence in enumerate(encoding.sequence_ids) if sequence is not None]

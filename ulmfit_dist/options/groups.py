@@ -101,6 +101,7 @@ class Reading(Options):
     kept: Sequence[str | int] = field(default=(), repr=False)  # The columns whose cells documents carry along
     keeps_id: bool = field(default=False, repr=False)  # Whether they carry an id too, in the tables that have one
     knows_exports: bool = field(default=True, repr=False)  # False in a run that began by reading them as plain tables
+    keeps_blank_lines: bool = field(default=False, repr=False)  # Around an article, where each is a token
     every_row: bool = field(default=False, repr=False)  # Whether empty rows and lines are documents without text
 
 # %% ../../nbs/api/options/groups.ipynb #03bb6764
@@ -113,7 +114,8 @@ class Tokenizing(Options):
 
     tok: object = option(
         "spacy",
-        "spacy, sentencepiece, bpe, hf:NAME or, from Python, a tokenizer; a taught fit takes its teacher's subwords",
+        "spacy, sentencepiece, bpe, hf:NAME, whitespace for text that is already tokenized or, from Python, a "
+        "tokenizer; a taught fit takes its teacher's subwords",
     )
     lang: str = option("en", "spaCy's code for the language", _LANGUAGE)
     max_vocab: int = option(

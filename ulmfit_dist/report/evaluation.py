@@ -26,7 +26,7 @@ from ..corpus.prepare import prepare
 from ..corpus.readers import Source
 from ..corpus.shards import hash_text
 from ..corpus.store import NO_TEXTS, is_among, originals_of
-from ..corpus.tokenizers.kinds import repair
+from ..corpus.tokenizers.kinds import WhitespaceTokenizer, repair
 from ..data.loaders import lm_dls
 from ..environment import say
 from ..errors import UlmfitError, some_of
@@ -139,7 +139,8 @@ def _evaluate_classifier(
 
 # %% ../../nbs/api/report/evaluation.ipynb #bea3c012
 def _evaluate_language_model(bundle: Bundle, source: Source, reading: Reading) -> Evaluation:
-    texts = (one.text for one in reader_for(bundle, replace(reading, label_col=False)).read(source))
+    reading = replace(reading, label_col=False, keeps_blank_lines=isinstance(bundle.tokenizer, WhitespaceTokenizer))
+    texts = (one.text for one in reader_for(bundle, reading).read(source))
     with tempfile.TemporaryDirectory() as folder:
         rows = Source([texts], source.name)
         everything = Reading(valid_pct=0)

@@ -132,11 +132,16 @@ class TextFormat(Format):
         raise NotImplementedError
 
     def records(self, file: OpenFile) -> Iterator[Record]:
+        blank_lines = ""
         for run in self.runs(enumerate(file.lines(), 1)):
             number, first = next(run)
-            text = join_parts(chain([first], (line for _, line in run)), file.where).strip()
-            if text:
-                yield Record({"text": text}, file.where, number)
+            text = join_parts(chain([first], (line for _, line in run)), file.where)
+            if not text.strip():
+                blank_lines += f"{text}\n"
+                continue
+            text = blank_lines + text if file.reading.keeps_blank_lines else text.strip()
+            blank_lines = ""
+            yield Record({"text": text}, file.where, number)
 
 # %% ../../../nbs/api/corpus/formats/base.ipynb #12b79fc4
 class Files(Format):

@@ -11,7 +11,7 @@ import inspect
 from importlib.metadata import version
 from pathlib import Path
 
-from ...corpus.tokenizers.kinds import TextTokenizer
+from ...corpus.tokenizers.kinds import HubTokenizer, TextTokenizer
 from ...corpus.tokenizers.rules import RULES
 from ...corpus.tokenizers.stock import fastai_text
 from ...errors import UlmfitError
@@ -106,7 +106,8 @@ def sources_for(tokenizer: TextTokenizer) -> dict[Path, str]:
     modules = _with_imports(Path(runtime.__file__).relative_to(ROOT), {})
     modules[STOCK] = fastai_source() if tokenizer.uses_rules else "fastai_text = None  # This tokenizer has no rules\n"
     modules |= {folder / "__init__.py": "" for file in modules for folder in file.parents}
-    pinned = ["fastcore", tokenizer.spec["kind"]] if tokenizer.uses_rules else ["tokenizers"]
+    pinned = ["fastcore", tokenizer.spec["kind"]] if tokenizer.uses_rules else []
+    pinned += ["tokenizers"] if isinstance(tokenizer, HubTokenizer) else []
     requirements = [
         *FLOORS,
         *["pyarrow>=17.0.0"] * tokenizer.uses_rules,
