@@ -12,7 +12,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-DATA = Path(os.environ.get("ULMFIT_DIST_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
+REPOSITORY = Path(__file__).resolve().parents[1]
+DATA = Path(os.environ.get("ULMFIT_DIST_DATA", REPOSITORY.parent / "shared" / "data"))
 
 
 _temporary = cache(tempfile.TemporaryDirectory)
@@ -124,3 +125,28 @@ def imdb() -> dict[str, list[tuple[str, str]]]:
                 text = archive.extractfile(member).read().decode()
                 found["unsup" if parts[2] == "unsup" else parts[1]].append((text, parts[2]))
     return found
+
+
+def wikitext() -> Any:
+    "The corpus of WikiText-2's standard tokens."
+    from ulmfit_dist.corpus.prepare import prepare_corpus
+
+    train, valid = (DATA / "wikitext-2" / f"{split}.txt.gz" for split in ("train", "valid"))
+    return prepare_corpus(train, work_folder("corpora") / "wikitext", valid=valid, tok="whitespace")
+
+
+def command(*arguments: object, release: str | None = None) -> dict[str, Any]:
+    "Run `ulmfit-dist` on one thread, and give its JSON with the seconds that it took. `release` names an earlier commit."
+    env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore"}
+    if release:
+        folder = work_folder(f"release-{release}")
+        if not (folder / "ulmfit_dist").exists():
+            files = subprocess.check_output(["git", "archive", release, "ulmfit_dist"], cwd=REPOSITORY, timeout=60)
+            subprocess.run(["tar", "x"], input=files, cwd=folder, check=True, timeout=60)
+        env["PYTHONPATH"] = str(folder)
+    before = os.times()
+    line = [sys.executable, "-P", "-m", "ulmfit_dist.cli", *map(str, arguments)]
+    out = subprocess.run(line, env=env, stdout=subprocess.PIPE, text=True, timeout=8 * 3600, check=True).stdout
+    after = os.times()
+    processor = after.children_user + after.children_system - before.children_user - before.children_system
+    return json.loads(out.splitlines()[-1]) | {"wall": after.elapsed - before.elapsed, "processor": processor}

@@ -46,6 +46,8 @@ website:
         contents: api/cli/*.ipynb
       - section: The recipe
         contents: api/recipe/*.ipynb
+      - section: Language models
+        contents: api/lm/*.ipynb
       - section: Reports
         contents: api/report/*.ipynb
       - section: Inside fastai

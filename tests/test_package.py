@@ -14,7 +14,7 @@ import pytest
 from harness import CPU, ROOT, wait_until, weather
 
 ORDER = "errors environment progress storage locks options devices corpus sample tensors data distributed".split()
-ORDER += "models bundle predict train resume compat learner encoder report recipe launch cli all".split()
+ORDER += "models bundle predict train resume compat learner lm encoder report recipe launch cli all".split()
 
 
 def test_imports_point_down():

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['prepare_corpus', 'Corpus', 'docstrings', 'tickets', 'register_format', 'Format', 'Record', 'lm_dls', 'clas_dls',
-           'pair_dls', 'DistributedLMDataLoader', 'lm_learner', 'clas_learner', 'fit_slanted', 'fit_ulmfit',
+           'pair_dls', 'DistributedLMDataLoader', 'lm_learner', 'clas_learner', 'fit_lm', 'fit_slanted', 'fit_ulmfit',
            'suggest_texts', 'audit_labels', 'AccumulateGradients', 'ChunkedLoss', 'SampledSoftmax', 'Muon',
            'ValidateEvery', 'Resumable', 'EncoderHandoff', 'bundle_from', 'load_bundle', 'push_bundle', 'import_fastai',
            'export_fastai', 'generate', 'predict_texts', 'Predictor', 'TextEncoder', 'evaluate_bundle', 'export_onnx',
@@ -26,6 +26,7 @@ from .data.plain import BlockDataset, BucketBatchSampler, LMBatches, pad_collate
 from .encoder import TextEncoder
 from .errors import UlmfitError
 from .learner import clas_learner, fit_slanted, lm_learner
+from .lm.fit import fit_lm
 from .models.general import ModuleClassifier, ModuleLanguageModel
 from .models.registry import register_family
 from .predict.export.onnx_export import export_onnx
@@ -53,6 +54,7 @@ _all_ = [
     DistributedLMDataLoader,
     lm_learner,
     clas_learner,
+    fit_lm,
     fit_slanted,
     fit_ulmfit,
     suggest_texts,

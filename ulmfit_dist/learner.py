@@ -77,7 +77,7 @@ def _check_arguments(function: Callable[..., object], given: Iterable[str], *tak
 # %% ../nbs/api/learner.ipynb #5dbf3f26
 def lm_learner(
     dls: DataLoaders,  # From `lm_dls`, or fastai's own
-    size: str | None = None,  # 'tiny', 'small' or 'base'; by default that of `start_from`, or 'base'
+    size: str | None = None,  # 'tiny', 'mini', 'small' or 'base'; by default that of `start_from`, or 'base'
     config: dict[str, Any] | None = None,  # Changes to fastai's `awd_lstm_lm_config`, or to a transformer's own
     start_from: object = None,  # A bundle, run, fastai model, Hub id or 'wt103'; 'hf:NAME', or such a model or config
     micro_bs: int | str | None = None,  # Rows at a time on each process, or 'auto'
@@ -124,7 +124,7 @@ def clas_learner(
     micro_bs: int | str | None = None,  # Documents at a time on each process, or 'auto'
     drop_mult: float = 0.5,  # Scales the dropout
     *,
-    size: str | None = None,  # 'tiny', 'small' or 'base'; by default that of `start_from`, or 'base'
+    size: str | None = None,  # 'tiny', 'mini', 'small' or 'base'; by default that of `start_from`, or 'base'
     config: dict[str, Any] | None = None,  # Changes to fastai's `awd_lstm_clas_config`, or to a transformer's own
     max_memory: int | str | None = None,  # A budget for each process, such as '3GB'
     pretrained: bool = False,  # Start from fastai's English WT103 model

@@ -175,9 +175,10 @@ def _prepare(source: str, corpus: str, **options: object) -> None:
 
 
 def _lm(**options: object) -> None:
-    from ulmfit_dist.recipe.stages import run_lm
+    began = time.monotonic()  # Importing torch counts towards --time
+    from ulmfit_dist.recipe.language_model import run_lm
 
-    _result(run_lm(**options))
+    _result(run_lm(began=began, **options))
 
 
 def _classify(**options: object) -> None:

@@ -11,6 +11,7 @@ import copy
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -120,6 +121,7 @@ class DistributedLMDataLoader(KeyedLoader):
 
     types = (LMTensorText, TensorText)
     stream: Stream = Lanes
+    most_batches: int | None = None  # A pass ends after this many, if that is before the end of the text
 
     def __init__(
         self,
@@ -133,6 +135,11 @@ class DistributedLMDataLoader(KeyedLoader):
         super().__init__(dataset, bs, **kwargs)
 
     def __len__(self) -> int:
+        return min(self.whole_pass, self.most_batches or self.whole_pass)
+
+    @property
+    def whole_pass(self) -> int:
+        "The number of batches in all of the text."
         return self.stream.count(self.texts.n_tokens, self.bs, self.seq_len)
 
     def get_idxs(self) -> list[int]:
@@ -140,7 +147,8 @@ class DistributedLMDataLoader(KeyedLoader):
         return list(range(self.bs))
 
     def arrays(self, start: int) -> Iterator[tuple[np.ndarray, ...]]:
-        return self.stream(self.texts, self.bs, self.seq_len, self.order_rng()).batches(start)
+        batches = self.stream(self.texts, self.bs, self.seq_len, self.order_rng()).batches(start)
+        return islice(batches, max(0, len(self) - start))
 
 # %% ../../nbs/api/data/loaders.ipynb #080b7db0
 class DocumentLoader(KeyedLoader):

@@ -22,6 +22,7 @@ from ..options.fields import ANYTHING, SWITCH, number, whole
 # %% ../../nbs/api/models/lstm_defaults.ipynb #6dbbeba5
 SIZES = {
     "tiny": dict(emb_sz=64, n_hid=128, n_layers=2),
+    "mini": dict(emb_sz=128, n_hid=256, n_layers=2),
     "small": dict(emb_sz=200, n_hid=512, n_layers=2),
     "base": dict(emb_sz=400, n_hid=1152, n_layers=3),
 }
@@ -105,7 +106,7 @@ def lm_stages(
     steps_per_epoch: int,
     pretrained: bool,
 ) -> list[Stage]:
-    "The fits of an LSTM language model."
+    "The fits of an LSTM language model under fastai's schedules. By default it follows an `LMRecipe` instead."
     if n_weights >= LARGE:
         stages = [Stage(1, 1e-2, freeze_to=-1), Stage(10, 1e-3)] if pretrained else [Stage(10, 3e-3)]
     else:

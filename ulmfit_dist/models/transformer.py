@@ -209,7 +209,7 @@ class CausalTransformer(SavedByTransformers, TokenFamily[CausalLM]):
 
     def stages(self, model: nn.Module, steps_per_epoch: int, pretrained: bool) -> list[Stage]:
         return [
-            Stage(3, 5e-4 if self.fixed(model) else 1e-4)
+            Stage(epochs_for(5000, steps_per_epoch, 1, 3), 5e-4 if self.fixed(model) else 1e-4)
             if pretrained
             else Stage(epochs_for(5000, steps_per_epoch, 1, 10), 1e-3)
         ]

@@ -34,6 +34,7 @@ from .corpora import TRAINED_IN, Corpora, Preparer
 from .distill import Distiller, FoldData
 from .folds import MOST_FOLDS, Fold, folds_of, split_of
 from .following import TaughtRun, keep_texts, taught_run
+from .language_model import train_lm
 from .names import Classes, classes_without_labels, name_text, read_classes
 from ulmfit_dist.recipe.plan import (
     FitPlan,
@@ -54,7 +55,6 @@ from ulmfit_dist.recipe.stages import (
     head_to_keep,
     say_unscored,
     train_classifier,
-    train_lm,
 )
 from .teacher import TEACHER_STAGES, Teacher, TeacherTrainer
 from .texts import Inputs, pool_of, rereadable

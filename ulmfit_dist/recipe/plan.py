@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FEW_LABELS', 'SHORT', 'LONG', 'MULTILINGUAL', 'MEGABYTES', 'FitPlan', 'DatasetProfile', 'profile_of', 'Start',
            'start_of', 'is_sentence_encoder', 'default_teacher', 'make_plan', 'size_for', 'complete_plan',
-           'show_duration', 'describe_plan', 'fetch', 'at_revision', 'encoder_start', 'teacher_start']
+           'describe_plan', 'fetch', 'at_revision', 'encoder_start', 'teacher_start']
 
 # %% ../../nbs/api/recipe/plan.ipynb #ae5b7b3b
 import re
@@ -32,6 +32,7 @@ from ..models.family import Family, Task
 from ..models.pretrained import is_transformer, load_transformer, sentence_settings, settings_of_start
 from ..models.registry import starter
 from ..models.transfer import check_same_text
+from ..options.fields import show_duration
 from ..options.groups import Recipe, Tokenizing, Training
 from .corpora import Corpora
 from .folds import MOST_FOLDS
@@ -248,12 +249,6 @@ def complete_plan(
     return replace(plan, corpus=labelled.fingerprint, finetunes_lm=finetunes_lm, size=size, rounds=rounds)
 
 # %% ../../nbs/api/recipe/plan.ipynb #347f8657
-def show_duration(seconds: float) -> str:
-    unit, size = ("second", 1) if seconds < 90 else ("minute", 60) if seconds < 5400 else ("hour", 3600)
-    count = max(10, round(seconds, -1)) if size == 1 else round(seconds / size)
-    return f"{count:,.0f} {unit}s"
-
-
 def describe_plan(
     plan: FitPlan, corpora: Corpora, n_taught: int, bidirectional: bool, n_folds: int, seconds: float
 ) -> str:

@@ -15,13 +15,14 @@ import torch
 from ..bundle.store import Bundle
 from ..data.layout import Layout
 from ..devices import half_precision, local_device
-from ..models.lstm_defaults import SIZES, classifier_stages, fitted, lm_stages, taught_stages
+from ..lm.defaults import LMDefaults, LSTMShape
+from ..models.lstm_defaults import SIZES, classifier_stages, fitted, taught_stages
 from ..models.pretrained import blocks_of, is_transformer, load_transformer
 from ..options.groups import Recipe, Training
 from .corpora import Corpora
 from .distill import FOLD_SHARE, Distiller
 from .plan import FitPlan, Start
-from .stages import classifier_defaults, lm_defaults
+from .stages import classifier_defaults
 
 # %% ../../nbs/api/recipe/timing.ipynb #30ab063e
 TRANSFORMER_SHARE = 0.5
@@ -77,10 +78,12 @@ def expected_seconds(
     for corpus, epochs in (general, recipe.pretrain_epochs), (text if plan.finetunes_lm else None, recipe.lm_epochs):
         if corpus:
             n_tokens = corpus.train.n_tokens
-            n_steps = math.ceil(n_tokens / training.seq_len / lm_defaults(n_tokens, training.seq_len)["bs"])
-            epochs = epochs or sum(stage.epochs for stage in lm_stages(n_weights, n_steps, False))
-            decoder = SIZES[plan.size or "base"]["emb_sz"] * min(len(corpus.vocab), 8192)
-            seconds += training_seconds(epochs * n_tokens, epochs * n_steps, decoder)
+            shape = SIZES[plan.size or "base"]
+            pretrained = starts[0].model is not None or general is not None and corpus is text
+            defaults = LMDefaults(n_tokens, LSTMShape(shape["emb_sz"], shape["n_hid"], n_weights), pretrained)
+            fit = defaults.for_epochs(epochs or defaults.epochs)
+            decoder = shape["emb_sz"] * min(len(corpus.vocab), 2000)  # The words of a sampled softmax
+            seconds += training_seconds(fit.steps * fit.batch.n_tokens, fit.steps, decoder)
 
     n_labels = len(labelled.train.labelled)
     n_documents = n_labels + (len(distiller.texts.asked) if distiller else 0)

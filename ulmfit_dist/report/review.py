@@ -173,8 +173,7 @@ def _settings(run: Path) -> dict[str, object]:
     if record:
         settings = {"command": record.command, **record.settings}
         decided = {name: record.plan[name] for name in ("size", "teacher") if record.plan.get(name)}
-        for arguments in record.stages.get(".", StageRecord()).arguments.values():
-            decided = arguments | decided
+        decided = record.stages.get(".", StageRecord()).choices() | decided
         settings |= {name: value for name, value in decided.items() if name in settings and settings[name] is None}
         if record.added:
             settings["added_epochs"] = sum(record.added)

@@ -37,7 +37,7 @@ from ulmfit_dist.storage import (
 )
 
 # %% ../../nbs/api/resume/record.ipynb #866fc7e6
-RECORD_VERSION = 2
+RECORD_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -62,11 +62,19 @@ class StageRecord:
 
     arguments: dict[str, dict[str, Any]] = field(default_factory=dict)  # The batch size, and the learner's arguments
     schedule: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # The epochs and rates of each fit
+    recipes: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # Or a language model's `LMRecipe` for each
+    seconds: float | None = None  # The --time that those recipes fill, if one was given
+    minutes_between_saves: float = 10
     precision: str | None = None  # What `auto` meant
     teacher_way: dict[str, str] = field(default_factory=dict)  # Frozen, fine-tuned or as given
     teacher_finished: bool = False  # Whether fine-tuning has ended, so that its checkpoints may go
     teacher_mark: str | None = None  # What names the fine-tuned teacher's outputs, so that its weights may go
     teacher_saved: str | None = None  # Which teacher the stage's bundle holds
+
+    def choices(self) -> dict[str, Any]:
+        "The values that the stage began with, by the names of their options."
+        chosen = [*(recipes[0] for recipes in self.recipes.values() if recipes), *self.arguments.values()]
+        return {name: value for values in chosen for name, value in values.items()}
 
 
 @dataclass
@@ -139,7 +147,9 @@ def _from_no_record(folder: Path, new: Record) -> Record:
     # It may also be a later run whose record was deleted, and its corpora tell
     screened = any(is_json_with(file, "screened") for file in folder.glob("corpora/*/corpus.json"))
     features = Features(**{one.name: False for one in fields(Features)} | {"screens_words": screened})
-    return replace(new, features=features, plan={"size": "base"} if new.command == "fit" else {})
+    usual = {"schedule": "one-cycle", "seq_len": 72, "fast": False}
+    settings = new.settings | {name: value for name, value in usual.items() if new.settings.get(name, "") is None}
+    return replace(new, settings=settings, features=features, plan={"size": "base"} if new.command == "fit" else {})
 
 # %% ../../nbs/api/resume/record.ipynb #ea80ae7f
 AFTER_DIVERGING = {"lr", "lm_lr", "precision"}
@@ -174,7 +184,8 @@ def _check_settings(folder: Path, old: Record, new: Record) -> None:
     if old.command != new.command:
         raise MismatchError(f"{folder} holds a run of `{old.command}`, not of `{new.command}`. Choose another folder.")
     # A default may be spelled out later, but not in `fit`, whose stages each have their own
-    defaults = [one for stage in old.stages.values() for one in stage.arguments.values() if old.command != "fit"]
+    defaults = [stage.choices() for stage in old.stages.values() if old.command != "fit"]
+    has_recipes = old.command == "lm" and old.settings["schedule"] is None
     changes = []
     for name in sorted({*old.given, *new.given}):
         was = old.settings.get(name)
@@ -182,6 +193,8 @@ def _check_settings(folder: Path, old: Record, new: Record) -> None:
         if old.diverged and name in AFTER_DIVERGING:
             old.settings[name] = now
             old.given = sorted({*old.given, name})
+        elif name in ("steps", "time") or name == "epochs" and has_recipes:
+            continue  # The stage compares these with its recipes
         elif name == "epochs" and now is not None and now >= (was or 0):
             continue  # More may be added
         elif name == "epochs" and was and old.added:
@@ -223,7 +236,9 @@ class Run:
     def settled(self, options: G) -> G:
         "`options`, with the values that the run began with wherever the user gave none."
         given = {*options.given, *self.record.given} - {"epochs"}  # Added epochs are counted apart
-        kept = (self.record.settings.keys() & options.declared().keys()) - given
+        kept = (self.record.settings.keys() & options.declared().keys()) - given - {"steps", "time"}
+        if options.given & {"steps", "time"}:
+            kept -= {"epochs"}
         return replace(options, **{name: self.record.settings[name] for name in kept})
 
     def save(self) -> None:

@@ -241,6 +241,7 @@ def settings_of(learn: Learner) -> dict[str, object]:
     regulariser = last_of(learn, RNNRegularizer)
     chances = (vars(module).get(name) for module in learn.model.modules() for name in ("p", "embed_p", "weight_p"))
     return {
+        **getattr(last_of(learn, ParamScheduler), "budget", {}),
         "the loss": describe_code(learn.loss_func),
         "the optimizer": describe_code(learn.opt_func, depth=1),
         "wd": describe_code(learn.opt.hypers[-1].get("wd")),

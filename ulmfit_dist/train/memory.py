@@ -21,7 +21,7 @@ from torch import nn
 from ..devices import T, retried
 from ..distributed.context import Cut
 from ..environment import available_ram, global_rank, local_world_size
-from ..errors import UlmfitError
+from ..errors import NoRoomError, UlmfitError
 from ..models.family import TokenFamily
 from ..models.registry import AnyFamily
 from ..options.fields import show_size
@@ -54,6 +54,7 @@ def estimate_memory(
     bits: int = 32,  # Of the optimizer's state
     shares: int = 1,  # How many processes that is shared out among
     rounded: bool = False,  # Whether a copy of the gradients travels in bf16
+    kept_apart: int = 0,  # How many weights a callback updates, whose state is neither in 8 bits nor shared out
 ) -> MemoryEstimate:
     "An estimate for `model` as it is frozen now."
     parameters = list(model.parameters())
@@ -67,7 +68,8 @@ def estimate_memory(
     size = parameters[0].element_size()
 
     def training(n: int, bits: int) -> int:
-        return int(n * (size + 2 * rounded + (2.04 if bits == 8 else 2 * size) / shares))
+        state = (n - kept_apart) * (2.04 if bits == 8 else 2 * size) / shares + kept_apart * 2 * size
+        return int(n * (size + 2 * rounded) + state)
 
     now = training(trained, bits)
     savings = {
@@ -131,7 +133,7 @@ class Plan:
         if self.captures or self.chunk_logits > LOGITS:  # These only buy speed, so they go first
             return Plan(self.micro_bs, self.kept_tokens)
         if self.micro_bs == 1 and not (recomputes and self.kept_tokens):
-            raise UlmfitError(f"Out of memory with a single row of {seq_len} tokens at a time. {ADVICE}")
+            raise NoRoomError(f"Out of memory with a single row of {seq_len} tokens at a time. {ADVICE}")
         micro_bs = max(1, self.micro_bs // 2)
         return Plan(micro_bs, 0 if self.micro_bs == 1 else min(self.kept_tokens // 2, micro_bs * seq_len))
 
@@ -143,7 +145,7 @@ def plan_for(needs: MemoryEstimate, rows: int, seq_len: int, micro_bs: int | Non
         return Plan(at_once, at_once * seq_len if micro_bs else max(at_once * seq_len, ACTIVATIONS // needs.per_token))
     tokens = (room - needs.total(0)) // needs.per_token
     if tokens < seq_len:
-        raise UlmfitError(
+        raise NoRoomError(
             f"Training needs about {show_size(needs.total(seq_len))} even for one row at a time, and there is room for "
             f"{show_size(max(0, room))}. {flags_that_fit(needs, seq_len, room)}Allow more memory (--max-memory). "
             f"{ADVICE}"

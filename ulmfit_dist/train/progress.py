@@ -40,7 +40,8 @@ class Pace(Callback):
             return
         self.steps_since += 1
         seconds = max(time.monotonic() - self.began, 1e-9)
-        left = (learn.n_iter * (learn.n_epoch - learn.epoch) - learn.iter - 1) * seconds / self.steps_since
+        n_steps = getattr(getattr(runner_of(learn), "fit", None), "n_steps", None) or learn.n_iter * learn.n_epoch
+        left = max(0, n_steps - learn.train_iter) * seconds / self.steps_since
         self.status = (
             f"{(self._tokens() - self.tokens_before) / seconds:,.0f} tokens/s, {tqdm.format_interval(left)} left, "
             f"peak {show_size(peak_memory(learn.xb[0].device))}"

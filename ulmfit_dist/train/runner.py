@@ -23,8 +23,8 @@ from fastai.callback.core import (
     CancelTrainException,
     GatherPredsCallback,
 )
+from fastai.imports import noop
 from fastai.learner import Learner
-from fastcore.imports import noop
 from torch import Tensor, nn
 
 from ..data.describe import seed_of_loader
@@ -63,6 +63,7 @@ class FitState:
     paused_at: float | None = None  # fastai's `pct_train`, while an epoch has paused to validate
     check_loss: Callable[[Learner, float, bool], None] | None = None  # Set by a callback that saves
     tokens: int = 0  # Read so far, by all the ranks
+    n_steps: int | None = None  # Its length, where that is not a whole number of epochs
     announced: bool = False
     unread: deque[Report] = field(default_factory=deque)
     reads_late: bool = False  # Whether the step in hand leaves the recorder to `catch_up`
@@ -192,7 +193,8 @@ class Runner:
         "Whether the epoch pauses when it has had `n_steps`."
         learn = self.learn
         every = getattr(last_of(learn, ValidateEvery), "steps", None) if self.real_fit else None
-        return bool(every and 0 < n_steps < learn.n_iter and (learn.epoch * learn.n_iter + n_steps) % every == 0)
+        earlier = learn.epoch * getattr(learn.dl, "whole_pass", learn.n_iter)  # The last epoch may be a shorter one
+        return bool(every and 0 < n_steps < learn.n_iter and (earlier + n_steps) % every == 0)
 
     def _train(self, fit: FitState, loop: Loop) -> None:
         "The rest of the epoch, or as much of it as comes before the next validation."

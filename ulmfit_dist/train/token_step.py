@@ -202,6 +202,13 @@ class TokenStep(Step):
             (y.shape, self.decoder.n_words, self.chunk, plan.micro_bs, context.reducer.buffer.data_ptr())
         )
 
+    def touched_words(self) -> Tensor:
+        "The ids of the words that the last batch read or decoded. No other word has a gradient."
+        if not isinstance(self.decoder, SampledDecoder):
+            return torch.arange(self.options.linear.out_features, device=self.context.device)
+        words = np.union1d(self.decoder.words, on_host(self.ids).numpy())
+        return sent_to(self.context.device, torch.from_numpy(words))
+
     def _decode(self, features: Tensor, rows: slice) -> Tensor:
         "Add the loss of `rows`, and give the gradient of their flat `features`."
         tokens = slice(rows.start * self.real.shape[1], rows.stop * self.real.shape[1])

@@ -178,7 +178,14 @@ def _build(learn: Learner, workspace: Workspace, context: StepContext, ids: Tens
     shares = context.layout.world_size if workspace.sharded else 1
     rounded = context.layout.shared and workspace.reducer.dtype is not None
     needs = partial(
-        estimate_memory, model, family, chunked=chunked, bits=workspace.optimizer_bits, shares=shares, rounded=rounded
+        estimate_memory,
+        model,
+        family,
+        chunked=chunked,
+        bits=workspace.optimizer_bits,
+        shares=shares,
+        rounded=rounded,
+        kept_apart=sum(p.numel() for cb in learn.cbs for p in vars(cb).get("own_parameters", ())),
     )
     arguments = model, family, context, learn.loss_func, workspace.planner, needs
     if traits.cut is Cut.NONE and family.is_opaque:
