@@ -35,7 +35,8 @@ from sklearn.svm import LinearSVC
 from ulmfit_dist.all import Corpus, fit_ulmfit, predict_texts, prepare_corpus
 from ulmfit_dist.models.lstm_defaults import SIZES
 from ulmfit_dist.models.registry import family_of
-from ulmfit_dist.recipe.stages import classifier_defaults, lm_defaults, run_classifier
+from ulmfit_dist.recipe.language_model import one_cycle_defaults
+from ulmfit_dist.recipe.stages import classifier_defaults, run_classifier
 
 
 @dataclass
@@ -107,7 +108,7 @@ def stock_scratch(task: Task, lm: Any = None) -> list[str]:
 def stock_ulmfit(task: Task) -> list[str]:
     "It takes the size of the text from the `ulmfit` run, which must come before this."
     set_seed(task.seed)
-    options = lm_defaults(Corpus(task.folder("ulmfit") / "corpora" / "text").train.n_tokens, 72)
+    options = one_cycle_defaults(Corpus(task.folder("ulmfit") / "corpora" / "text").train.n_tokens, 72)
     text = TextBlock.from_df("text", is_lm=True, min_freq=2, n_workers=1)
     dls = _stock_dls(task.train[["text"]], (text,), 0.05, options.pop("bs"))
     lm = silent(language_model_learner(dls, AWD_LSTM, awd_lstm_lm_config | SIZES["tiny"], pretrained=False, **options))

@@ -136,7 +136,7 @@ def wikitext() -> Any:
 
 
 def command(*arguments: object, release: str | None = None) -> dict[str, Any]:
-    "Run `ulmfit-dist` on one thread, and give its JSON with the seconds that it took. `release` names an earlier commit."
+    "Run `ulmfit-dist`, or that of an earlier `release`, on one thread. Gives its JSON and the seconds that it took."
     env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore"}
     if release:
         folder = work_folder(f"release-{release}")

@@ -8,7 +8,7 @@ import random
 import shutil
 from typing import Any
 
-from common import DATA, command, imdb, once, wikitext, work_folder
+from common import DATA, command, imdb, once, work_folder
 
 RELEASE = "12942c0"
 

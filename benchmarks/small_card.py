@@ -38,7 +38,7 @@ def lora(folder: str) -> dict[str, Any]:
 
     from ulmfit_dist.cli.doctor import predicted_memory
     from ulmfit_dist.options.groups import Forecast
-    from ulmfit_dist.recipe.stages import run_lm
+    from ulmfit_dist.recipe.language_model import run_lm
 
     before, model = peak(), f"hf:{folder}/gpt2-medium"
     with redirect_stderr(said := io.StringIO()):

@@ -121,7 +121,7 @@ def test_an_interrupted_fit_with_a_teacher_and_folds_ends_as_it_would_have(gener
     assert finish("run") == expected | {"train_loss": pytest.approx(expected["train_loss"], rel=1e-4)}
     said = capsys.readouterr().err
     assert "at epoch 0, step 3" in said and "Fine-tuning the teacher" not in said
-    assert json.loads(Path("run/run.json").read_text())["format_version"] == 2
+    assert json.loads(Path("run/run.json").read_text())["format_version"] == 3
 
 
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="fastai's exports hold the bytecode of one Python")

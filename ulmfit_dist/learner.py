@@ -8,6 +8,7 @@ __all__ = ['lm_learner', 'head_shape', 'with_head_of', 'clas_learner', 'fit_slan
 # %% ../nbs/api/learner.ipynb #5bbcd8df
 import inspect
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -24,10 +25,12 @@ from fastcore.foundation import L
 import ulmfit_dist.compat.patches  # noqa: F401
 from .bundle.hub import WT103, load_bundle
 from .bundle.store import Bundle, labels_learned
+from .corpus.store import Split, is_among
 from .data.describe import describe_text, labels_in, seed_of_loader
 from .data.layout import seed_of
+from .data.texts import SomeDocuments
 from .devices import checked, local_device
-from .environment import is_launched
+from .environment import is_launched, say
 from .errors import UlmfitError
 from .models.family import ModelRequest, Task
 from .models.pretrained import is_transformer
@@ -74,6 +77,24 @@ def _check_arguments(function: Callable[..., object], given: Iterable[str], *tak
     known = {name for taker in (function, *takers) for name in inspect.signature(taker).parameters}
     check_keywords(function.__name__, given, known | {"alpha", "beta"})
 
+# %% ../nbs/api/learner.ipynb #f96aa88e
+def _without_validating(dls: DataLoaders, known: np.ndarray | None) -> DataLoaders:
+    "`dls`, or a copy whose validation leaves out the documents that have the `known` keys."
+    texts = getattr(dls.valid, "texts", None)
+    if known is None or texts is None or not isinstance(texts.documents, Split):
+        return dls
+    is_known = is_among(texts.documents.hashes, texts.documents.keys, known)
+    if not is_known.any():
+        return dls
+    say(
+        f"The starting model was trained on {is_known.sum():,} of the {len(is_known):,} validation documents, "
+        "which are left out."
+    )
+    unseen = replace(texts, documents=SomeDocuments(texts.documents, np.flatnonzero(~is_known)))
+    return type(dls)(
+        dls.train, dls.valid.new(replace(dls.valid.dataset, texts=unseen)), path=dls.path, device=dls.device
+    )
+
 # %% ../nbs/api/learner.ipynb #5dbf3f26
 def lm_learner(
     dls: DataLoaders,  # From `lm_dls`, or fastai's own
@@ -105,7 +126,10 @@ def lm_learner(
         start, size, config, drop_mult, freeze, from_scratch, gradient_checkpointing, lora, bool(max_memory)
     )
     cbs = _step_callbacks(micro_bs, max_memory, StepOptions(optimizer_bits, reduce_precision, shard_optimizer))
-    return _assemble(Task.NEXT_TOKEN, dls, request, arguments).add_cbs(cbs)
+    read_before = start.trained_on if isinstance(start, Bundle) and not from_scratch else None
+    learn = _assemble(Task.NEXT_TOKEN, _without_validating(dls, read_before), request, arguments)
+    learn.start_read = read_before
+    return learn.add_cbs(cbs)
 
 # %% ../nbs/api/learner.ipynb #2c2688f9
 def head_shape(start: Bundle) -> dict[str, object]:

@@ -41,6 +41,7 @@ from ulmfit_dist.all import (
     predict_texts,
     prepare_corpus,
 )
+from ulmfit_dist.lm.defaults import Batch, LMDefaults
 from ulmfit_dist.options.groups import Training
 
 pytestmark = pytest.mark.full
@@ -145,20 +146,20 @@ def test_other_settings_or_text_are_named_and_touch_nothing(run):
         assert "other text or labels" in cli(f"fit {source} r {FIT}", 2)
     assert "run of `fit`" in cli("classify r/corpora/labelled r", 2)
     assert contents("r") == before
-    cli(f"fit t.csv r {FIT} --micro-bs 3 --save-every 2 --seq-len 72 --workers 2 --fast")
+    cli(f"fit t.csv r {FIT} --micro-bs 3 --save-every 2 --seed 0 --workers 2 --fast")
     assert cli("predict r t.csv") == run
 
 
 def test_a_run_keeps_the_defaults_that_it_began_with(corpus, monkeypatch):
     line = f"lm {corpus.path} r --size tiny"
-    monkeypatch.setattr("ulmfit_dist.models.lstm_defaults.epochs_for", lambda *args: 1)
+    monkeypatch.setattr(LMDefaults, "epochs", 1)
     result = cli(line)
-    monkeypatch.setattr("ulmfit_dist.models.lstm_defaults.epochs_for", lambda *args: 2)
-    monkeypatch.setattr("ulmfit_dist.recipe.stages.lm_defaults", lambda *args: dict(bs=5, drop_mult=0.2, wd=0.3))
+    monkeypatch.setattr(LMDefaults, "epochs", 2)
+    monkeypatch.setattr("ulmfit_dist.lm.defaults.batch_for", lambda *args: Batch(5, 30))
     monkeypatch.setattr(
-        Training.__init__, "__defaults__", tuple(30 if one == 72 else one for one in Training.__init__.__defaults__)
+        Training.__init__, "__defaults__", tuple(8 if one == 32 else one for one in Training.__init__.__defaults__)
     )
-    assert Training().seq_len == 30 and cli(line) == cli(f"{line} --wd 0.01") == result
+    assert Training().optimizer_bits == 8 and cli(line) == cli(f"{line} --seq-len 36 --fast") == result
 
 
 def test_settings_may_change_until_something_is_saved():

@@ -149,6 +149,7 @@ class Bundle(Description):
     flaw: str | None = None  # Why only its encoder can be used, if so
     trained_on: np.ndarray | None = None  # Hashes and keys of its training texts, and of its start's and teacher's
     start_trained_on: np.ndarray | None = None  # In a language model, those of a classifier that it descends from
+    thresholds_from: np.ndarray | None = None  # The keys of the validation texts on which its thresholds were chosen
 
     @property
     def family(self) -> AnyFamily:
@@ -206,6 +207,8 @@ class Bundle(Description):
             np.save(staging / "trained_on.npy", self.trained_on)
         if self.start_trained_on is not None:
             np.save(staging / "start_trained_on.npy", self.start_trained_on)
+        if self.thresholds_from is not None:
+            np.save(staging / "thresholds_from.npy", self.thresholds_from)
 
     def summary(self) -> dict[str, Any]:
         "What the bundle is, in a few plain values."
@@ -275,9 +278,11 @@ def bundle_from(
     inherited = vars(learn).get("start_trained_on", NO_TEXTS)
     if not isinstance(family, DocumentFamily):
         keys = getattr(texts.documents, "keys", None) if texts else None
+        earlier = vars(learn).get("start_read")  # The texts that a starting model had read
         if keys is not None and len(keys) > MOST_HASHES:  # Hashes are spread evenly, so the lowest are a fair sample
             keys = keys[keys < np.uint64(2**64 * MOST_HASHES // len(keys))]
-        bundle.trained_on = None if keys is None else np.unique(keys)
+        known = [some for some in (keys, earlier) if some is not None]
+        bundle.trained_on = np.unique(np.concatenate(known)) if known else None
         bundle.start_trained_on = inherited if len(inherited) else None
     else:
         own = texts.identities if texts else None
@@ -306,14 +311,21 @@ def read_bundle(path: PathLike, with_backward: bool = True) -> Bundle:
         raise DamagedError(f"{path / 'tokenizer'} is not the one that this model was trained with. Restore it.")
     bundle.trained_on = read_hashes(path / "trained_on.npy")
     bundle.start_trained_on = read_hashes(path / "start_trained_on.npy")
+    bundle.thresholds_from = read_hashes(path / "thresholds_from.npy")
     if with_backward and has_manifest(backward_folder(path), "bundle"):
         bundle.backward_model = read_bundle(backward_folder(path), with_backward=False)
     return bundle
 
 
-def amend_head(path: Path, facts: dict[str, object]) -> None:
-    "Add `facts` to the `head` of the bundle in `path`."
+def amend_head(path: Path, facts: dict[str, object], thresholds_from: np.ndarray | None = None) -> None:
+    "Add `facts` to the `head` of the bundle in `path`, with the keys of any texts that chose its thresholds."
     manifest = read_manifest(path, "bundle", FORMAT_VERSION)
+    if thresholds_from is not None:
+        if "files" in manifest:  # First, or a later bundle would find a file in its way that is not listed as ours
+            manifest["files"] = sorted({*manifest["files"], "thresholds_from.npy"})
+            write_json(path / "bundle.json", manifest)
+        with atomic(path / "thresholds_from.npy") as partial, open(partial, "wb") as file:
+            np.save(file, thresholds_from)
     write_json(path / "bundle.json", manifest | {"head": manifest["head"] | facts})
 
 

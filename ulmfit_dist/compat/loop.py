@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/compat/loop.ipynb #3a49c550
+import inspect
 import io
 import re
 import warnings
@@ -200,6 +201,21 @@ def _end_search(stock: Stock, cb: Callback) -> None:
 _taking_turns = ContextVar("taking_turns", default=False)
 
 
+def _check_accelerate_options(options: dict[str, object]) -> None:
+    "Refuse the arguments that fastai would pass to Accelerate, which a text learner's steps do not use."
+    # The result is right without these: the head sees the whole batch, and unused parameters need no handler
+    needless = "sync_bn", "in_notebook", "kwargs_handlers"
+    for name in options.keys() - needless:
+        from accelerate import Accelerator
+
+        usual = inspect.signature(Accelerator).parameters.get(name)
+        if usual is None or options[name] != usual.default:
+            raise UlmfitError(
+                f"{name} is an option for Accelerate, which does not run this learner's steps. Leave it out. For "
+                "mixed precision call learn.to_fp16(), and for accumulation add AccumulateGradients(micro_bs)."
+            )
+
+
 def _runner_for_sharing(learn: Learner) -> Runner | None:
     "Under fastai's own loop each process would keep its own split and vocabulary, so text loaders always get ours."
     if world_size() > 1 and isinstance(next(iter(getattr(learn.dls, "loaders", ())), None), LMDataLoader | SortedDL):
@@ -237,6 +253,7 @@ def _distrib_ctx(stock: Stock, learn: Learner, *args: object, **kwargs: object) 
     with ExitStack() as stack:
         runner = _runner_for_sharing(learn)
         if runner:
+            _check_accelerate_options(kwargs)
             stack.enter_context(_distributed(runner))
         elif loaders == []:
             join_group()
@@ -251,6 +268,7 @@ def _to_distributed(stock: Stock, learn: Learner, *args: object, **kwargs: objec
     runner = _runner_for_sharing(learn)
     if runner is None:
         return stock(learn, *args, **kwargs)
+    _check_accelerate_options(kwargs)
     runner.attached.enter_context(_distributed(runner, watch=False))  # Scripts often never detach, and just end
     return learn
 

@@ -13,6 +13,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -24,12 +25,14 @@ import pandas as pd
 from fastai.data.transforms import MultiCategory
 from fastai.learner import Learner
 from fastai.text.data import TensorText
-from fastai.text.learner import LMLearner, TextLearner
+from fastai.text.learner import LMLearner, TextLearner, decode_spec_tokens
 from fastai.torch_core import TitledStr, get_empty_df, rank_distrib
 from fastcore.foundation import L
 
 import ulmfit_dist.compat.adoption  # noqa: F401
 import ulmfit_dist.compat.loop  # noqa: F401
+import ulmfit_dist.compat.metrics  # noqa: F401
+import ulmfit_dist.compat.plain  # noqa: F401
 from .replacing import Stock, replaces
 from ..data.texts import TextDataset
 from ..distributed.group import arrange_shutdown
@@ -37,7 +40,7 @@ from ..distributed.watchdog import follow_launcher
 from ..environment import adopt_slurm, is_main
 from ..models.family import TokenFamily
 from ..models.registry import family_of
-from ..predict.predictor import continue_text
+from ..predict.predictor import continued_ids
 from ..resume.handoff import EncoderHandoff
 from ..resume.resumable import Resumable
 from ..storage import PathLike, atomic
@@ -147,8 +150,15 @@ def _predict(stock: Stock, learn: Learner, text: str, *args: object, **kwargs: o
     call = inspect.signature(stock).bind(learn, text, *args, **kwargs)
     call.apply_defaults()
     options = [call.arguments[name] for name in ("n_words", "temperature", "min_p", "no_unk")]
-    read = cast(TokenFamily, family_of(learn)).reader(learn.model.to(learn.dls.device).eval())
-    return continue_text(read, dataset.tokenizer, dataset.texts.backwards, text, *options)
+    new_reader = partial(cast(TokenFamily, family_of(learn)).reader, learn.model.to(learn.dls.device).eval())
+    # As in fastai, `only_last_word` has the model forget all but the last word each time
+    read = (lambda ids: new_reader()(ids)) if call.arguments["only_last_word"] else new_reader()
+    ids = continued_ids(read, dataset.tokenizer, dataset.texts.backwards, text, *options)
+    decoder = call.arguments["decoder"]
+    if decoder is decode_spec_tokens:
+        return dataset.tokenizer.decode(ids)
+    tokens = [dataset.tokenizer.vocab[i] for i in ids]
+    return " ".join(decoder([token for token in tokens if token not in ("xxbos", "xxpad")]))
 
 # %% ../../nbs/api/compat/patches.ipynb #1e08adff
 TESTED_FASTAI = ["2.8.12"]

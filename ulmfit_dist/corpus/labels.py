@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Label', 'NO_CLASS', 'MARKS', 'WORDS', 'tidy_label', 'as_number', 'is_number', 'as_list', 'visible', 'missing_among',
-           'number_readings', 'class_key', 'class_spellings', 'match_classes', 'lookalikes']
+           'number_readings', 'class_key', 'class_spellings', 'match_classes', 'lookalikes', 'meaning_of']
 
 # %% ../../nbs/api/corpus/labels.ipynb #91127b27
 import ast
@@ -153,3 +153,15 @@ def lookalikes(classes: list[str]) -> tuple[str, str] | None:
         if seen.setdefault(key, name) != name:
             return seen[key], name
     return None
+
+# %% ../../nbs/api/corpus/labels.ipynb #39c1feba
+def meaning_of(label: Label) -> frozenset[str]:
+    "What all spellings of `label` have in common, however a spreadsheet has saved it. It is empty for no label."
+    if isinstance(label, dict):
+        return frozenset(f"{class_key(column)}: {one}" for column, cell in label.items() for one in meaning_of(cell))
+    printed = as_list(label) if isinstance(label, str) else label
+    names = [label] if isinstance(label, str) and printed is None else printed or []
+    numbers = (as_number(name.replace(",", ".")) for name in names)
+    return frozenset(
+        class_key(name) if math.isnan(n) else repr(n) for name, n in zip(names, numbers) if name != NO_CLASS
+    )

@@ -6,6 +6,7 @@
 __all__ = ['is_path', 'Documents', 'Source', 'Reader', 'once', 'read_documents']
 
 # %% ../../nbs/api/corpus/readers.ipynb #ff1c4da7
+import hashlib
 import os
 import re
 from collections import defaultdict
@@ -14,13 +15,27 @@ from concurrent.futures import Executor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from pathlib import Path
 from typing import TypeGuard
 
-from .columns import Columns, Document, kept_cells, kept_keys, label_of, text_of, with_labels
+from ulmfit_dist.corpus.columns import (
+    SUGGESTED,
+    Columns,
+    Document,
+    is_audit,
+    kept_cells,
+    kept_keys,
+    label_of,
+    text_of,
+    with_labels,
+)
+from .corrections import corrected
 from .files import File, is_archive, local_file, open_bytes, suffix_of, walk
 from ulmfit_dist.corpus.folders import (
     SPLITS,
     Entry,
+    Role,
+    RoleOf,
     folder_entries,
     folder_names,
     may_list_classes,
@@ -28,8 +43,8 @@ from ulmfit_dist.corpus.folders import (
     table_suffixes,
 )
 from .formats.arrow import is_splits, memory_records
-from .formats.base import FastText, Files, Key, Note, OpenFile, Record
-from .formats.grid import PLAIN_COLUMNS
+from .formats.base import FastText, Files, Format, Key, Note, OpenFile, Record
+from .formats.grid import PLAIN_COLUMNS, TEXT_NAMES, columns_in, plain_name
 from .formats.registry import format_named, format_of
 from .formats.wikipedia import WikiExtractor, Wikipedia, WikiText
 from .labels import MARKS
@@ -38,7 +53,7 @@ from ..environment import say
 from ..errors import UlmfitError, some_of
 from ..options.fields import keywords
 from ..options.groups import Reading
-from ..storage import PathLike, fingerprint
+from ..storage import PathLike, file_digest, fingerprint
 
 # %% ../../nbs/api/corpus/readers.ipynb #8f3cda23
 def is_path(source: object) -> TypeGuard[PathLike]:
@@ -71,6 +86,11 @@ def _parts_of(source: object) -> list[object]:
     return [inner for item in source for inner in _parts_of(item)]
 
 # %% ../../nbs/api/corpus/readers.ipynb #8c3e9dbf
+def _exactly(cells: Mapping[Key, object]) -> list[object]:
+    "A row's names and cells, with arrays as lists, whose printed form leaves nothing out."
+    return [(name, cell.tolist() if hasattr(cell, "tolist") else cell) for name, cell in cells.items()]
+
+
 class Documents(list[Document]):
     "A member of a source that has been read already, so that no option of the reading applies to it."
 
@@ -105,6 +125,30 @@ class Source:
         in_memory = [part for part in self.members if hasattr(part, "__len__") and not isinstance(part, str)]
         return len(self.stored) + len(in_memory) == len(self.members)
 
+    def digest(self) -> str | None:
+        "A digest of its content as it is stored, whatever a reader makes of that; None if it can be read only once."
+        if not self.rereadable:
+            return None
+        digest = hashlib.sha256()
+        for member in self.members:
+            if isinstance(member, str):
+                files = sorted(walk(member)) if os.path.isdir(member) else [(os.path.basename(member), member)]
+                parts: Iterable[object] = (
+                    (name, os.path.isfile(path) and file_digest(Path(path))) for name, path in files
+                )
+            elif isinstance(member, Documents):
+                parts = ((document.text, document.label) for document in member)
+            else:
+                tables = member.items() if is_splits(member) else [("", member)]
+                parts = (
+                    (name, _exactly(record.cells))
+                    for name, table in tables
+                    for record in memory_records(table, self.name)
+                )
+            for part in parts:
+                digest.update(ascii(part).encode())
+        return digest.hexdigest()[:16]
+
     def stamp(self) -> str | None:
         "A digest of the names, sizes and times of its files; None if any part is not on disk."
         digests = []
@@ -115,6 +159,49 @@ class Source:
                     digests.append(f"{name} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}")
             digests = [fingerprint([root, digests])]
         return fingerprint(digests) if len(self.stored) == len(self.members) else None
+
+# %% ../../nbs/api/corpus/readers.ipynb #b657fa4c
+def _format_for(file: OpenFile, asked: str | None) -> Format:
+    "The format of `file`. A table that we wrote is read as we wrote it, whatever the options say of the other files."
+    if SUGGESTED in file.head[:10_000].partition("\n")[0] and file.suffix in table_suffixes():
+        file.reading = replace(file.reading, header=None, delimiter=None, quote=None, sheet=None)
+        return format_of(file)
+    return format_named(asked) if asked else format_of(file)
+
+
+class _Roles:
+    "Gives the `Role` of a file, or of a table in memory, from its first row. Each file is opened once."
+
+    def __init__(self, reader: "Reader") -> None:
+        self.reader = reader
+        self.suffixes = table_suffixes()
+        self.known: dict[File, Role | None] = {}
+
+    def __call__(self, data: object) -> Role | None:
+        if isinstance(data, File):
+            if data not in self.known and suffix_of(data.name) in self.suffixes:
+                self.known[data] = self._role(self._first_row(data))
+            return self.known.get(data)
+        is_table = hasattr(data, "itertuples") or isinstance(data, list) and not isinstance(data, Documents)
+        first = next(memory_records(data, "The table"), None) if is_table else None
+        return self._role(first.cells) if first and is_audit(first.cells) else None
+
+    def _first_row(self, file: File) -> Mapping[Key, object]:
+        # Whatever is wrong with it is said when it is read
+        with suppress(UlmfitError), open_bytes(file) as stream:
+            opened = OpenFile(file, stream, self.reader.reading, _silent)
+            format = _format_for(opened, self.reader.format)
+            return next((record.cells for record in format.records(opened)), {}) if format.has_columns else {}
+        return {}
+
+    def _role(self, cells: Mapping[Key, object]) -> Role | None:
+        if is_audit(cells):
+            return Role.AUDIT
+        if SUGGESTED in cells:
+            return Role.SUGGESTIONS
+        asked = [name for name in columns_in(self.reader.reading.text_col) if not str(name).isdecimal()]
+        has_text = set(map(plain_name, asked or TEXT_NAMES)) & set(map(plain_name, cells))
+        return Role.TEXTS if has_text else None
 
 # %% ../../nbs/api/corpus/readers.ipynb #d792cce8
 def _silent(message: str) -> None:
@@ -137,6 +224,8 @@ class Reader:
     columns: dict[str, list[Key]] = field(default_factory=dict, init=False)  # Those chosen in the first table
     slow: bool = field(default=False, init=False)  # Whether workers have been needed
     by_folder: bool = field(default=False, init=False)  # Whether a folder's name has been a label
+    last_audit: int = field(default=0, init=False)  # The round of the latest audit in the source
+    only_labels: list[str | None] = field(default_factory=list, init=False)  # See `plain_records`
 
     @classmethod
     def of(cls, reading: Reading, mark_fields: bool, note: Note) -> "Reader":
@@ -148,25 +237,41 @@ class Reader:
 
     def read(self, source: Source, split: str = "all") -> Iterator[Document]:
         "The documents of `source`. Of an official split, `split` takes 'all', 'train' only, or 'both' its sides."
-        for member in source.members:
-            with ExitStack() as stack:
+        with ExitStack() as stack:
+            chosen: list[tuple[Entry, bool]] = []  # Each entry, and whether it validates
+            audits = []
+            is_all = not self.folders
+            role_of = _Roles(self)
+            for member in source.members:
                 where = member if isinstance(member, str) else f"the {type(member).__name__}"
-                entries = self._entries(member, where, stack)
-                entries, held = (entries, None) if split == "all" else _sides(self, entries, split, where)
-                for entry in entries:
-                    valid = entry.part == held and split == "both"
-                    yield from (
-                        document._replace(valid=True) if valid else document for document in self.documents(entry)
-                    )
+                entries = self._entries(member, where, role_of, len(source.members) == 1, stack)
+                if self.reading.label_col is not False:
+                    audits += [entry for entry in entries if entry.role is Role.AUDIT]
+                    entries = [entry for entry in entries if entry.role is not Role.AUDIT]
+                kept, held = (entries, None) if split == "all" else _sides(self, entries, split, where, role_of)
+                is_all &= {entry.part for entry in entries} - {""} <= {entry.part for entry in kept}
+                chosen += [(entry, entry.part == held and split == "both") for entry in kept]
+            documents = (
+                document._replace(valid=True) if valid else document
+                for entry, valid in chosen
+                for document in self.documents(entry)
+            )
+            # The source's own tables say which columns a model remembers
+            auditor = replace(self) if chosen else self
+            rows = [row for entry in audits for row in auditor.documents(entry)]
+            self.last_audit = max((row.audit.round for row in rows if row.audit), default=0)
+            yield from corrected(documents, rows, is_all, self.note)
 
-    def _entries(self, member: object, where: str, stack: ExitStack) -> list[Entry]:
+    def _entries(self, member: object, where: str, role_of: RoleOf, is_alone: bool, stack: ExitStack) -> list[Entry]:
+        "The files or tables in one member of a source. A table that `is_alone` corrects nothing, whatever it is."
         if is_splits(member):
             return [Entry(f"split {name!r}", rows, part_named(str(name))) for name, rows in member.items()]
         if not isinstance(member, str):
-            return [Entry(where.removeprefix("the "), member)]
+            return [Entry(where.removeprefix("the "), member, role=None if is_alone else role_of(member))]
         if not os.path.isdir(member) and not is_archive(member):
-            return [Entry(member, local_file(member))]
-        entries = folder_entries(member, folder_names(self.folders), self.format is not None, stack, self.note)
+            file = local_file(member)
+            return [Entry(member, file, role=role_of(file) if os.path.isfile(member) and not is_alone else None)]
+        entries = folder_entries(member, folder_names(self.folders), self.format is not None, role_of, stack, self.note)
         return _without_notes(self, entries)
 
     def documents(self, entry: Entry) -> Iterator[Document]:
@@ -176,7 +281,9 @@ class Reader:
 
     def _documents(self, entry: Entry) -> Iterator[Document]:
         may_lack_labels = self.may_lack_labels or entry.part not in ("", "train")
-        columns = Columns(self.reading, self.mark_fields, self.note, self.class_names, may_lack_labels, self.columns)
+        columns = Columns(
+            self.reading, self.mark_fields, self.note, self.class_names, may_lack_labels, self.columns, self.only_labels
+        )
         if isinstance(entry.data, Documents):
             yield from entry.data
         elif not isinstance(entry.data, File):
@@ -189,7 +296,7 @@ class Reader:
         else:
             with open_bytes(entry.data) as stream:
                 file = OpenFile(entry.data, stream, self.reading, self.note, entry.whole, self._map)
-                format = format_named(self.format) if self.format else format_of(file)
+                format = _format_for(file, self.format)
                 self.note(f"Format: {format.name}.")
                 if format.has_columns:
                     yield from columns.documents(iter(format.records(file)))
@@ -232,7 +339,9 @@ def _has_labels(reader: Reader, entries: list[Entry], most: int | None = None) -
     )
 
 
-def _sides(reader: Reader, entries: list[Entry], split: str, where: str) -> tuple[list[Entry], str | None]:
+def _sides(
+    reader: Reader, entries: list[Entry], split: str, where: str, role_of: RoleOf
+) -> tuple[list[Entry], str | None]:
     "Those of `entries` to read, and the part that validates."
     parts = defaultdict(list)
     for entry in entries:
@@ -252,6 +361,13 @@ def _sides(reader: Reader, entries: list[Entry], split: str, where: str) -> tupl
     if any(map(part_named, folder_names(reader.folders))):
         return entries, held
     keep = {"train", "unsup", held}
+    entries = [entry._replace(part="train") if entry.role is Role.SUGGESTIONS else entry for entry in entries]
+    strays = [entry.name for entry in entries if not entry.part and role_of(entry.data) is Role.TEXTS]
+    if strays and reader.reading.label_col is not False:
+        raise UlmfitError(
+            f"{where} has a split of its own, and {some_of(strays)} is a table of texts on neither side of it. "
+            "Put train, valid, test or unlabelled in that name, move it away, or choose files with --folders."
+        )
     left = sorted({entry.part or entry.name for entry in entries if entry.part not in keep})
     if left:
         reader.note(f"Left out: {some_of(left)} in {where}; --folders chooses otherwise.")
@@ -260,7 +376,7 @@ def _sides(reader: Reader, entries: list[Entry], split: str, where: str) -> tupl
 # %% ../../nbs/api/corpus/readers.ipynb #01a084f6
 def _without_notes(reader: Reader, entries: list[Entry]) -> list[Entry]:
     suffixes = table_suffixes()
-    tables = [entry for entry in entries if entry.labels or suffix_of(entry.name) in suffixes]
+    tables = [entry for entry in entries if not entry.role and (entry.labels or suffix_of(entry.name) in suffixes)]
     if not tables or len(entries) - len(tables) > 10 or reader.format or reader.folders:
         return entries
     notes = []

@@ -33,6 +33,19 @@ def _sample(item: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return item if isinstance(item, tuple) else (item,)
 
 
+def _only_pads(dl: TfmdDL) -> bool:
+    "Whether the `before_batch` of a classifier's loader leaves a few items as they are, but for padding their ids."
+    items = [_sample(dl.dataset[i]) for i in range(min(8, len(dl.dataset)))]
+    if not items or not all(isinstance(item[0], Tensor) and item[0].ndim == 1 for item in items):
+        return True  # What is not text gets its own message
+
+    def content(item: tuple[Tensor, ...]) -> list[object]:
+        ids, *rest = (torch.as_tensor(part).tolist() for part in item)
+        return [[i for i in ids if i not in (0, 1)], rest]
+
+    return list(map(content, items)) == [content(_sample(item)) for item in dl.before_batch(list(items))]
+
+
 def read_stock(dl: TfmdDL) -> tuple[list[np.ndarray], list[Any]]:
     "The ids and the targets of a stock loader's documents."
     steps = [step for pipeline in (dl.after_item, dl.after_batch) for step in getattr(pipeline, "fs", [])]
@@ -41,6 +54,11 @@ def read_stock(dl: TfmdDL) -> tuple[list[np.ndarray], list[Any]]:
         raise UlmfitError(
             f"{steps[0].name if steps else type(dl).__name__} changes batches in a way that cannot be shared. "
             "Use TextDataLoaders or TextBlock without it; a callback's before_batch can change batches instead."
+        )
+    if not isinstance(dl, LMDataLoader) and not _only_pads(dl):
+        raise UlmfitError(
+            "This loader's before_batch does more than pad the texts, and its batches cannot be shared or accumulated. "
+            "Pad each item in the dataset instead, or train on one process without this package's callbacks."
         )
     documents, targets = [], []
     for ids, *rest in map(_sample, dl.dataset):
@@ -51,6 +69,11 @@ def read_stock(dl: TfmdDL) -> tuple[list[np.ndarray], list[Any]]:
             if len(rest) != 1:
                 raise UlmfitError(f"A classifier's item must be one text and one target, not {1 + len(rest)} things.")
             targets.append(torch.as_tensor(rest[0]))
+    if len({target.shape for target in targets}) > 1:
+        raise UlmfitError(
+            "This loader's targets differ in length, and only its own before_batch can put them in a batch. Pad them "
+            "with -100 to one length in the dataset, or train on one process without this package's callbacks."
+        )
     return documents, targets
 
 

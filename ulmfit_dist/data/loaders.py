@@ -15,7 +15,6 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.text.data import LMTensorText, TensorText
@@ -92,6 +91,9 @@ class KeyedLoader(TfmdDL):
         "A copy with another `dataset`, or other settings."
         if dataset is not None and self.stock is not None:
             return self.stock.new(dataset, cls=cls, **{"device": self.device, **changes})
+        for name in "after_item", "before_batch", "after_batch", "create_batch", "rm_type_tfms", "wgts", "n":
+            if changes.get(name):
+                raise UlmfitError(f"A loader over a corpus has no {name}. Leave it out; a callback can change batches.")
         new = copy.copy(self)
         if dataset is not None:
             new.dataset = dataset
@@ -104,6 +106,14 @@ class KeyedLoader(TfmdDL):
         new.fake_l.d = new
         new.fake_l.default = new
         return new
+
+    def show_batch(
+        self, b: Sequence[torch.Tensor] | None = None, *args: object, unique: bool = False, **kwargs: object
+    ) -> object:
+        "fastai's `show_batch`. With `unique`, every row is the first one."
+        if unique and b is None:
+            b = tuple(tensor[[0] * len(tensor)] for tensor in self.one_batch())
+        return super().show_batch(b, *args, **kwargs)
 
     def _retain_dl(self, b: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         return tuple(t.as_subclass(kind) for t, kind in zip(b, self.types))
@@ -195,11 +205,7 @@ class CorpusLoaders(DataLoaders):
     "`DataLoaders` whose `test_dl` takes plain strings."
 
     def test_dl(self, test_items: Iterable[Any], with_labels: bool = False, **kwargs: object) -> TfmdDL:
-        "A loader over strings, or over a data frame's `text` column, tokenized like the corpus."
-        if isinstance(test_items, pd.DataFrame):
-            if "text" not in test_items and test_items.shape[1] != 1:
-                raise UlmfitError(f"Pass the column that holds the text, one of: {list(test_items.columns)}.")
-            test_items = test_items["text"] if "text" in test_items else test_items.iloc[:, 0]
+        "A loader over strings, or over a data frame or its rows, read and tokenized like the corpus."
         dataset = self.valid_ds.like(test_items, with_labels)
         if isinstance(test_items, L) and test_items and isinstance(test_items[0], Item):
             # `Interpretation` reads the result as one batch, in the order that it asked for

@@ -16,8 +16,9 @@ from fastai.data.core import DataLoaders
 from fastai.text.data import TensorText
 from fastcore.basics import chunked
 
-from ..corpus.assemble import draw, key_of
+from ..corpus.assemble import draw
 from ..corpus.columns import text_of
+from ..corpus.identity import key_of
 from ..corpus.readers import Reader, Source, once
 from ..corpus.tokenizers.kinds import TextTokenizer, repair
 from .loaders import DocumentLoader

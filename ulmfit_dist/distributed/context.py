@@ -56,6 +56,7 @@ class StepContext:
     rnn_outputs: bool = False  # Whether a model's three outputs are fastai's prediction, raw and dropped-out states
     alpha: float = 0.0  # Weight of activation regularisation (AR)
     beta: float = 0.0  # Weight of temporal activation regularisation (TAR)
+    samples_dropout: bool = False  # Whether a dropout module is on outside training, as for Monte Carlo dropout
     static: bool = False
     target_len: int = 0  # How many of the batch's last columns are a sequence target's earlier tokens
 

@@ -101,19 +101,20 @@ def describe_recipe(learn: Learner, recipe: LMRecipe, speed: Speed | None) -> st
 def _recorded_plan(runner: Runner, seconds: float) -> tuple[int, Batch] | None:
     "The steps and the batch that an earlier start of this script chose for the coming fit, if it saved anything."
     resumable = last_of(runner.learn, Resumable)
+    if resumable is None:
+        return None
 
     def look() -> dict[str, int] | None:
-        checkpoints = Checkpoints(resumable.folder) if resumable else None
-        folder = checkpoints and (checkpoints.end_of(runner.fits) or checkpoints.newest())
-        manifest = checkpoints.manifest(folder) if checkpoints and folder else None
+        checkpoints = Checkpoints(resumable.folder)
+        folder = checkpoints.end_of(runner.fits) or checkpoints.newest()
+        manifest = checkpoints.manifest(folder) if folder else None
         if manifest is None or manifest["position"]["fit"] != runner.fits:
             return None
         settings = manifest["position"].get("settings", {})
         if settings.get("time") != seconds:
             there = f"{settings['time']:g} seconds" if settings.get("time") else "not given"
-            raise MismatchError(
-                f"{folder.parents[1]} holds another run: time is {there} there and {seconds:g} seconds here. {GO_BACK}"
-            )
+            difference = f"time is {there} there and {seconds:g} seconds here"
+            raise MismatchError(f"{resumable.folder} holds another run: {difference}. {GO_BACK}")
         return manifest["identity"] | settings
 
     found = on_main(runner.group, look)

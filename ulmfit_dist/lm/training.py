@@ -10,6 +10,7 @@ __all__ = ['words_of', 'starting_weights', 'StartWords', 'validation_batches', '
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import cast
 
 import numpy as np
 import torch
@@ -25,6 +26,7 @@ from ..data.loaders import DistributedLMDataLoader, check_enough_tokens
 from ..distributed.group import on_main
 from ..distributed.watchdog import no_deadline
 from .defaults import Batch, LMRecipe
+from ..models.family import TokenFamily
 from ..models.registry import family_of
 from ..models.word_vectors import guessed_vectors, is_untrained, new_words, starting_embedding
 from ..resume.resumable import Resumable
@@ -182,7 +184,9 @@ def train_by(
         added.append(ChunkedLoss())
     if not last_of(learn, AccumulateGradients) and not getattr(runner.adoption, "micro_bs", None):
         added.append(AccumulateGradients())
-    can_sample = family_of(learn).decoder(learn.model) is not None and smoothing_of(learn.loss_func) == 0
+    can_sample = (
+        cast(TokenFamily, family_of(learn)).decoder(learn.model) is not None and smoothing_of(learn.loss_func) == 0
+    )
     if sampled and can_sample and not last_of(learn, SampledSoftmax):
         added.append(SampledSoftmax())
     if recipe.word_rate_factor is not None:

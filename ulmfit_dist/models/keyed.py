@@ -110,7 +110,8 @@ def keyed(
     context: StepContext, rows: Sequence[int], site: str = "module", on_trial: bool = False
 ) -> Iterator[_KeyedDropout | None]:
     "For running a module that we did not write on `rows` of the batch."
-    by_row = context.training and context.cut is Cut.ANY and context.mask_keys is not MaskKeys.MICRO_BATCH
+    has_dropout = context.training or context.samples_dropout
+    by_row = has_dropout and context.cut is Cut.ANY and context.mask_keys is not MaskKeys.MICRO_BATCH
     mode = _KeyedDropout(context, rows, on_trial) if by_row else None
     token = _active.set((context, mode))
     try:

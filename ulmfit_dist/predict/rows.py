@@ -27,7 +27,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..corpus.columns import Document, text_of
+from ..corpus.columns import FORMULA, Document, as_trained, text_of
 from ..corpus.files import File
 from ..corpus.formats.grid import columns_in
 from ..corpus.readers import Reader, Source, is_path, once
@@ -42,16 +42,8 @@ if TYPE_CHECKING:  # It imports torch, which `suggest` goes without
 # %% ../../nbs/api/predict/rows.ipynb #641060e4
 def reader_for(bundle: "Bundle", reading: Reading, keep: Column | None = None) -> Reader:
     "Reads what `bundle` is to label."
-    columns = (bundle.head or {}).get("columns", {})
-    reading = replace(
-        reading,
-        trained_text=columns.get("text", ()),
-        trained_labels=columns.get("labels", ()),
-        label_delim=reading.label_delim or columns.get("label_delim"),
-        no_class=columns.get("no_class") if reading.no_class is None else reading.no_class,
-        kept=columns_in(keep),
-        every_row=reading.label_col is False,
-    )
+    reading = as_trained(reading, (bundle.head or {}).get("columns"))
+    reading = replace(reading, kept=columns_in(keep), every_row=reading.label_col is False)
     return Reader.of(reading, bundle.tokenizer.uses_rules, once())
 
 
@@ -122,7 +114,7 @@ def csv_cell(value: object) -> str:
         return json.dumps(value, default=str, ensure_ascii=False)
     text = "" if value is None else str(value)
     is_number = re.fullmatch(r"[-+]?\d*\.?\d+([eE][-+]?\d+)?", text)
-    return "'" + text if re.match(r"\s*[-=+@＝＋－＠]|[\t\r]", text) and not is_number else text
+    return "'" + text if FORMULA.match(text) and not is_number else text
 
 # %% ../../nbs/api/predict/rows.ipynb #1337a6cb
 def _write_jsonl(rows: Iterable[Result], fields: list[str], path: Path) -> None:

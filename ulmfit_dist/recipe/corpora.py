@@ -7,7 +7,9 @@ __all__ = ['TRAINED_IN', 'Corpora', 'Preparer']
 
 # %% ../../nbs/api/recipe/corpora.ipynb #7febe4f3
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +22,7 @@ from ..corpus.tokenizers.kinds import TextTokenizer
 from ..corpus.tokenizers.vocab import SEVERAL, Screen
 from ..errors import UlmfitError
 from ..options.groups import Reading, Tokenizing
+from .provenance import Provenance, made_from
 from .texts import Inputs
 from ..resume.record import Run
 
@@ -74,6 +77,11 @@ class Preparer:
             self.classes, words, not features.stratifies, features.joins_copies, self.declared, bool(inputs.unlabelled)
         )
 
+        names = ["general"] * bool(inputs.pretrain) + ["text", "labelled"]
+        stored = [self.provenance.stored(run, name) for name in names]
+        if all(stored):
+            return Corpora(*[None] * (not inputs.pretrain), *stored)  # type: ignore[arg-type]
+
         def make(
             name: str,
             source: Source,
@@ -81,6 +89,7 @@ class Preparer:
             tokenizer: TextTokenizer,
             reading: Reading,
             tokenizing: Tokenizing,
+            may_read: bool = True,
         ) -> Corpus:
             return prepare(
                 source,
@@ -94,7 +103,19 @@ class Preparer:
                 quiet=name == "text" or run.folder != run.top,
                 precedent=precedent,
                 screen=screen,
+                may_read=may_read,
             )
+
+        # Corpora without a record of their source may still know its files by their names, sizes and times
+        if run.trained_on(TRAINED_IN["text"]) and not (inputs.pretrain or inputs.unlabelled or taught):
+            with suppress(UlmfitError):
+                text = Corpus(run.folder / "corpora" / "text")
+                if made_from(text.path) is None and text.tokenizer.spec["kind"] == tokenizer.spec["kind"]:
+                    labelled = make(
+                        "labelled", inputs.source, inputs.valid, text.tokenizer, self.reading, self._workers, False
+                    )
+                    self.provenance.record(text, labelled)
+                    return Corpora(None, text, labelled)
 
         general = None
         if inputs.pretrain:
@@ -113,10 +134,19 @@ class Preparer:
         text = make("text", texts, None, tokenizer, Reading(valid_pct=share), counting)
 
         labelled = make("labelled", inputs.source, inputs.valid, text.tokenizer, self.reading, self._workers)
+        self.provenance.record(general, text, labelled)
         return Corpora(general, text, labelled)
 
+    @cached_property
+    def provenance(self) -> Provenance:
+        return Provenance.of(self.inputs, [self.classifier and self.classifier.vocab, list(self.classes)])
+
     def teachers_corpus(self, run: Run, tokenizer: TextTokenizer) -> Corpus:
-        return prepare(
+        "The labelled documents, in the tokens of the teacher."
+        stored = self.provenance.stored(run, "teacher-labelled")
+        if stored and stored.tokenizer.spec == tokenizer.spec:
+            return stored
+        corpus = prepare(
             self.inputs.source,
             self.inputs.valid,
             run.folder / "corpora" / "teacher-labelled",
@@ -134,6 +164,8 @@ class Preparer:
                 has_pool=bool(self.inputs.unlabelled),
             ),
         )
+        self.provenance.record(corpus)
+        return corpus
 
     def _unless_given(self, **defaults: int) -> Tokenizing:
         kept = {name: n for name, n in defaults.items() if name not in self.tokenizing.given}

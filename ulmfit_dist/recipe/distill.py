@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from ..bundle.store import Bundle, bundle_from, labels_learned
+from ..corpus.identity import hash_of
 from ..corpus.store import NO_TEXTS, Corpus
 from ..corpus.tokenizers.kinds import TextTokenizer
 from ..corpus.tokenizers.pieces import student_tokenizer, unreadable
@@ -37,7 +38,7 @@ from .folds import Fold, TrainingSplit, all_of, split_of
 from .linear import corrected
 from .plan import FitPlan
 from .teacher import Teacher, TeacherTrainer, labelled_texts
-from .texts import Pool, hash_of, within
+from .texts import Pool, within
 from ..resume.record import Run
 from ..storage import fingerprint
 from ..tensors import load_tensors, save_tensors

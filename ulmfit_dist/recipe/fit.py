@@ -20,7 +20,7 @@ from ..corpus.prepare import classes_of, plan_tokenizer
 from ..corpus.readers import Reader, Source
 from ..corpus.shards import check_corpus_folder
 from ..corpus.store import Corpus, lacks_record, unseen_rows
-from ..corpus.tokenizers.kinds import TextTokenizer
+from ..corpus.tokenizers.kinds import TextTokenizer, WordTokenizer
 from ..data.loaders import check_enough_tokens, clas_dls
 from ..distributed.group import on_main, wait_for_all
 from ..distributed.watchdog import watching
@@ -30,12 +30,13 @@ from ..models.lora import ONLY_TRANSFORMERS
 from ..options.fields import keywords
 from ..options.groups import Reading, Recipe, Tokenizing, Training
 from ..predict.classify import Classifier
+from .class_files import Classes, read_classes
 from .corpora import TRAINED_IN, Corpora, Preparer
 from .distill import Distiller, FoldData
 from .folds import MOST_FOLDS, Fold, folds_of, split_of
 from .following import TaughtRun, keep_texts, taught_run
 from .language_model import train_lm
-from .names import Classes, classes_without_labels, name_text, read_classes
+from .names import classes_without_labels, name_text
 from ulmfit_dist.recipe.plan import (
     FitPlan,
     Start,
@@ -46,11 +47,12 @@ from ulmfit_dist.recipe.plan import (
     start_of,
     teacher_start,
 )
-from .scoring import calibrate, scores_of
+from .scoring import calibrate, is_calibrated, scores_of
 from .self_train import self_training_split
 from ulmfit_dist.recipe.stages import (
     Result,
     check_patience,
+    check_readable,
     class_weights,
     head_to_keep,
     say_unscored,
@@ -59,7 +61,7 @@ from ulmfit_dist.recipe.stages import (
 from .teacher import TEACHER_STAGES, Teacher, TeacherTrainer
 from .texts import Inputs, pool_of, rereadable
 from .timing import expected_seconds
-from ..report.scores import is_scores
+from ..report.scores import LIKE_SHIPPED, is_scores
 from ..resume.record import Run, open_run
 from ..storage import PathLike, folder_size, has_curves, has_manifest, is_json_with, not_ours
 
@@ -113,6 +115,9 @@ def fit_ulmfit(
             inputs = earlier.added_to(inputs, reading, declared)
             starts = [start_of(None, backwards, tokenizing) for backwards in _directions(recipe, training)]
 
+        if starts[0].classifier and not earlier and not stored:
+            _check_not_only_an_audit(inputs, reading)
+
         def decide() -> dict[str, Any]:
             pretrained = pretrain is not None or start_from is not None and not earlier
             return asdict(_first_plan(inputs, declared, earlier, pretrained, recipe, reading, tokenizing, training))
@@ -147,7 +152,9 @@ def _fit(
         if not plan.classes:
             clas_dls(theirs)  # Refuses text without labels
         texts = preparer.inputs.target_texts(preparer.reading, preparer.tokenizer.uses_rules)
-        pool = pool_of(texts, theirs, training.seed, cuts=not run.features.reads_whole_documents)
+        pool = preparer.provenance.pool(
+            run, partial(pool_of, texts, theirs, training.seed, not run.features.reads_whole_documents)
+        )
         if len(pool.labelled) + len(pool.unlabelled) < 2:
             raise UlmfitError("A model cannot learn from names alone. Pass texts too, in SOURCE or as --unlabelled.")
         trainer = TeacherTrainer(run.stage("teacher"), theirs, pool, model, training, plan, learned)
@@ -166,6 +173,10 @@ def _fit(
     folds = _scoring_folds(run, plan, labelled, learned, training.seed)
     unseen = unseen_rows(labelled, learned)
     _check_corpora(corpora, training, plan, len(unseen))
+    if starts[0].model is not None and not isinstance(
+        labelled.tokenizer, WordTokenizer
+    ):  # Whose words are counted anew
+        check_readable(labelled)
     seconds = expected_seconds(plan, corpora, distiller, starts, len(folds), recipe, training, run.group)
     say(
         describe_plan(
@@ -191,6 +202,9 @@ def _fit(
             if distiller and teacher:
                 data = distiller.student_data(stage, teacher, model, one_way)
             results.append(_train_classifiers(stage, corpora, data, one_way, head, plan.rounds))
+        if training.patience:  # The texts that chose the epoch now count as learned
+            learned = labels_learned(read_bundle(run.folder))
+            unseen = unseen_rows(labelled, learned)
         result = on_main(run.group, lambda: _join_directions(run, results, labelled, unseen))
 
         # 5. Keep the teacher, so that the user can choose between the two
@@ -383,6 +397,7 @@ def _cross_validate(
     "The validation loss and the metric over all that `folds` hold out, and their teachers' answers there."
     results = []
     answers = []
+    needs_calibration = corpus.label_kind != "regression" and not on_main(run.group, partial(is_calibrated, run))
     for i, fold in enumerate(folds):
         say(f"Scoring: fold {i + 1} of {len(folds)} holds out {len(fold.held):,} labels.")
         stage = run.stage(f"fold{i}")
@@ -394,17 +409,39 @@ def _cross_validate(
             data = FoldData(corpus, start, split_of(corpus, fold, training.backwards))
         say(f"Training the classifier in {stage.folder}.")
         results.append(train_classifier(data.corpus, stage, data.start, training, data.split, head))
+        # A fold chooses its teacher's way by itself, so that its score is honest. But students of a frozen and of a
+        # fine-tuned teacher are not equally confident, and the temperature must suit the one that ships.
+        if distiller and distiller.trainer.way(stage.name) != distiller.trainer.way() and needs_calibration:
+            stage_like_shipped = stage.stage(LIKE_SHIPPED)
+            say(
+                f"Its teacher learned in another way than the run's, so {stage_like_shipped.folder} is for calibration."
+            )
+            teacher = distiller.trainer.teacher(stage.name, distiller.trainer.way())
+            data = distiller.student_data(stage_like_shipped, teacher, start, training, fold)
+            train_classifier(data.corpus, stage_like_shipped, data.start, training, data.split, head)
     names = [name for name in ("valid_loss", "accuracy", "accuracy_multi", "mse") if name in results[0]]
     sizes = [len(fold.held) for fold in folds]
     return {name: float(np.average([one[name] for one in results], weights=sizes)) for name in names}, answers
 
 # %% ../../nbs/api/recipe/fit.ipynb #294552e2
+def _check_not_only_an_audit(inputs: Inputs, reading: Reading) -> None:
+    "Refuse to train a classifier further on nothing but the doubtful rows that an audit lists."
+    documents = iter(inputs.own_texts(reading, mark_fields=False))
+    first = next(documents, None)
+    if first and first.audit and all(document.audit for document in documents):
+        raise UlmfitError(
+            f"{inputs.source.name} holds only an audit's rows, and the model of --from has not kept its other labels, "
+            "so it would forget them. Put the table in a folder with those labels, and pass that folder."
+        )
+
+
 def _stage_names(recipe: Recipe, inputs: Inputs) -> list[str]:
     "Every folder that the fit may train in."
     rounds = 2 if recipe.self_training is None else recipe.self_training
     names = [".", "finetune", *["pretrain"] * bool(inputs.pretrain), *(f"round{i}" for i in range(rounds))]
     names += [f"backward/{name}" for name in names if recipe.bidirectional]
-    return names + [f"fold{i}" for i in range(MOST_FOLDS)] + TEACHER_STAGES * (recipe.teacher != "none")
+    names += [f"fold{i}{inner}" for i in range(MOST_FOLDS) for inner in ("", f"/{LIKE_SHIPPED}")]
+    return names + TEACHER_STAGES * (recipe.teacher != "none")
 
 
 def _check_outputs(folder: Path, inputs: Inputs, stages: list[str]) -> None:

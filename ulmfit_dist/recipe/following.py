@@ -15,19 +15,18 @@ from pathlib import Path
 import numpy as np
 
 from ..bundle.store import Bundle
-from ..corpus.assemble import key_of
 from ..corpus.columns import Document
+from ..corpus.identity import hash_of, key_of
 from ..corpus.labels import NO_CLASS, is_number, match_classes
 from ..corpus.prepare import classes_of
 from ..corpus.readers import Documents, Source
-from ..corpus.tokenizers.kinds import repair
 from ..data.layout import Layout
 from ..distributed.group import on_main
 from ..environment import say
 from ..options.groups import Reading, Recipe
-from .names import Classes
+from .class_files import Classes
 from .teacher import TeacherTrainer
-from .texts import MOST_DOCUMENTS, Inputs, SavedRows, hash_of
+from .texts import MOST_DOCUMENTS, Inputs, SavedRows
 from ..storage import atomic, is_json_with, read_json, write_json
 
 # %% ../../nbs/api/recipe/following.ipynb #f9ddd9bc
@@ -83,29 +82,35 @@ class TaughtRun:
         return bool(names & set(columns) if columns else any(is_number(name.replace(",", ".")) for name in names))
 
     def added_to(self, inputs: Inputs, reading: Reading, declared: Classes) -> Inputs:
-        "`inputs`, with the earlier texts that they do not replace. For another task, the classes are forgotten."
-        keys: set[int] = set()
+        "`inputs`, with the earlier labels that they do not overrule. For another task, those are forgotten."
+        overruled: set[int] = set()
         names = set(declared)
         for one in inputs.own_texts(reading, mark_fields=False):
+            # An audit's untouched row says nothing new, and one whose label was emptied takes the earlier label back
+            if one.text and (one.audit.is_correction if one.audit else one.label):
+                overruled.add(key_of(one.text))
             if one.text and one.label:
-                keys.add(key_of(repair(one.text)))
                 names.update([one.label] if isinstance(one.label, str) else one.label)
-        kept = [Document(text, label) for text, label in self.labelled if text and key_of(repair(text)) not in keys]
+        kept = [Document(text, label) for text, label in self.labelled if text and key_of(text) not in overruled]
         if len(names) > 1 and not self._has_any(names):
             say(f"The source has no label like those of {self.folder}, so it is another task. --classes can name both.")
             self.classes, self.described = [], {}
-        elif len(kept) > len(self.labelled) / 2:
-            say(f"{len(kept):,} labels of {self.folder} are not in the source, and are learned too.")
-            source = Source([*inputs.source.members, Documents(kept)], inputs.source.name)
-            inputs = replace(inputs, source=source)
+        else:
+            say(
+                f"The source gives or corrects the labels of {len(overruled):,} text(s), and {len(kept):,} more "
+                f"label(s) come from {self.folder}."
+            )
+            members = [*inputs.source.members, Documents(kept)] if kept else inputs.source.members
+            inputs = replace(inputs, source=Source(members, inputs.source.name))
         if inputs.unlabelled is None:
             texts = [*self.unlabelled, *(document.text for document in kept)]
             inputs = replace(inputs, unlabelled=Source([Documents(map(Document, texts))]))
         return inputs
 
     def lend_vectors(self, saved: SavedRows) -> None:
-        "Copy what the earlier run has of those rows."
-        for file in saved._replace(folder=self.folder / "teacher" / "outputs").files():
+        "Copy what the earlier run has of those rows, if they are from the same weights."
+        earlier = saved._replace(folder=self.folder / "teacher" / "outputs")
+        for file in earlier.files() if earlier.weights == saved.weights else []:
             if not (saved.folder / file.name).exists():
                 with atomic(saved.folder / file.name) as partial:
                     shutil.copyfile(file, partial)

@@ -6,6 +6,7 @@
 __all__ = ['Table', 'read_table', 'unsureness', 'most_useful', 'suggest_texts', 'out_of_fold', 'conflicts', 'audit_labels']
 
 # %% ../../nbs/api/recipe/labelling.ipynb #7dedc9a2
+import os
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -15,31 +16,40 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..corpus.assemble import key_of
-from ..corpus.classes import LabelEncoder, has_a_row_for_each_label, merged_copies, overruled
-from ..corpus.columns import SUGGESTED, Document
+from ..corpus.classes import LabelEncoder, has_a_row_for_each_label, merged_copies
+from ..corpus.columns import AUDITED, REASONS, ROUND, SUGGESTED, Document
 from ..corpus.formats.grid import columns_in
+from ..corpus.identity import key_of
 from ..corpus.labels import NO_CLASS
 from ..corpus.readers import Reader, Source
-from ..corpus.tokenizers.kinds import load_tokenizer, repair
+from ..corpus.tokenizers.kinds import load_tokenizer
 from ..environment import is_launched, is_main, say
 from ..errors import UlmfitError
 from ..options.fields import keywords
 from ..options.groups import Labelling, Reading
 from ..predict.postprocess import Postprocessor, Result
 from ..predict.rows import WRITERS, check_out, write_results
+from .class_files import Classes, read_classes
 from .linear import Head, five_folds, head_with
 from .mixture import PENALTY, Names, named_head, neighbours, unit, useful_names
-from .names import Classes, classes_without_labels, name_text, name_vectors, read_classes
+from .names import classes_without_labels, name_text, name_vectors
 from .texts import Inputs, SavedRows, first_that_reads, rereadable, sample_of, text_reader, token_key
 from ..storage import PathLike, is_json_with, not_ours, read_json, write_json
 
 # %% ../../nbs/api/recipe/labelling.ipynb #a3b06e6c
+def _stamp(teacher: str) -> str | None:
+    "What changes when the files of a teacher in a folder do. One from the Hub is held to its revision instead."
+    folder = os.path.expanduser(teacher.removeprefix("hf:"))
+    return Source([folder]).stamp() if os.path.isdir(folder) else None
+
+
 def _kept_vectors(run: Path, texts: list[str], teacher: str | None) -> np.ndarray | None:
     file = run / "teacher" / "encoder" / "encoder.json"
     if is_launched() or not is_json_with(file, "teacher", "mark") or teacher not in (None, read_json(file)["teacher"]):
         return None
     facts = read_json(file)
+    if facts.get("files") != _stamp(facts["teacher"]):
+        return None
     keys = [token_key(ids) for ids in load_tokenizer(file.parent).encode(texts)]
     distinct, places = np.unique(keys, return_inverse=True)
     rows, found = SavedRows(run / "teacher" / "outputs", facts["mark"], facts["width"]).read(distinct.tolist())
@@ -72,7 +82,9 @@ def _new_vectors(run: Path, texts: list[str], teacher: str | None) -> np.ndarray
         (folder / "encoder.json").unlink(missing_ok=True)  # So that a kill cannot leave it beside another's tokenizer
         start.tokenizer.save(folder)
         _, mark, width = encoder.cache.saved
-        write_json(folder / "encoder.json", dict(teacher=name, revision=revision, mark=mark, width=width))
+        write_json(
+            folder / "encoder.json", dict(teacher=name, revision=revision, mark=mark, width=width, files=_stamp(name))
+        )
     return vectors
 
 # %% ../../nbs/api/recipe/labelling.ipynb #ad9370e9
@@ -85,6 +97,7 @@ class Table(NamedTuple):
     labels: Postprocessor  # Their kind and classes
     names: list[str]  # What the teacher reads for each class
     columns: dict[str, list]  # Those that the `text` and the `labels` came from
+    last_audit: int  # The round of the latest audit in the source; 0 if it has none
 
 
 def _keeping(source: Source, reading: Reading, keep: list, may_lack: bool) -> Reader:
@@ -98,12 +111,9 @@ def _keeping(source: Source, reading: Reading, keep: list, may_lack: bool) -> Re
 def read_table(inputs: Inputs, classes: Classes, reading: Reading, keep: list, seed: int) -> Table:
     encoder = LabelEncoder(reading)
     reader = replace(_keeping(inputs.source, reading, keep, bool(inputs.unlabelled)), may_lack_labels=bool(classes))
-    marked = [one for one in reader.read(inputs.source, "both") if one.text and (one.label is not None or one.corrects)]
-    keys = np.array([key_of(repair(str(one.text))) for one in marked], np.uint64)
+    marked = [one for one in reader.read(inputs.source, "both") if one.text and one.label is not None]
+    keys = np.array([key_of(str(one.text)) for one in marked], np.uint64)
     numbers = encoder.number((one.label for one in marked), (one.where for one in marked))
-    replaced = overruled(keys, [row for row, one in enumerate(marked) if one.corrects])
-    encoder.withdraw(numbers[replaced])
-    numbers[replaced] = 0
     if classes:
         classes_without_labels(encoder, reading.label_kind, classes)
     else:
@@ -113,22 +123,30 @@ def read_table(inputs: Inputs, classes: Classes, reading: Reading, keep: list, s
         encoder.settle("multi", known=encoder.classes)
     if encoder.kind == "multi" and encoder.targets.sum(1).max() <= 1:  # Such rows are parts, and do not disagree
         numbers = merged_copies(encoder, keys, numbers, say)
+        firsts = np.sort(np.unique(keys, return_index=True)[1])
+        numbers = numbers[firsts]
+        marked = [
+            marked[row]._replace(label=[encoder.classes[n] for n in np.flatnonzero(encoder.targets[number])])
+            if encoder.targets[number].sum() > 1
+            else marked[row]
+            for row, number in zip(firsts, numbers)
+        ]
     labelled = [one for one, number in zip(marked, numbers) if encoder.labelled[number]]
-    taken = {key_of(repair(str(one.text))) for one in labelled}
+    taken = {key_of(str(one.text)) for one in labelled}
 
     def unlabelled() -> Iterator[Document]:
         yield from (one for one in reader.read(inputs.source, "both") if not one.valid)
         for source, settled in inputs.unlabelled_parts(reading):
             yield from _keeping(source, settled, keep, may_lack=False).read(source)
 
-    others = (one for one in unlabelled() if one.text and key_of(repair(one.text)) not in taken)
+    others = (one for one in unlabelled() if one.text and key_of(one.text) not in taken)
     pool: dict[int, Document] = {}
     for text, document in sample_of(others, seed).items():
-        pool.setdefault(key_of(repair(text)), document)
+        pool.setdefault(key_of(text), document)
     names = [name_text(name, classes.get(name, "")) * (encoder.kind == "single") for name in encoder.classes]
     targets = encoder.targets[numbers[encoder.labelled[numbers]]]
     labels = Postprocessor(encoder.kind or "single", encoder.classes)
-    return Table(labelled, targets, list(pool.values()), labels, names, reader.columns)
+    return Table(labelled, targets, list(pool.values()), labels, names, reader.columns, reader.last_audit)
 
 # %% ../../nbs/api/recipe/labelling.ipynb #9b6e4b9a
 def _open(
@@ -175,24 +193,31 @@ def _result(document: Document, guess: Result) -> Result:
 
 def _write_table(results: list[Result], table: Table, path: PathLike, reading: Reading) -> None:
     delim, named_labels = reading.label_delim, table.columns.get("labels") or columns_in(reading.label_col)
-    text_columns = [name if isinstance(name, str) else "text" for name in table.columns.get("text") or ["text"]]
+    named_texts = table.columns.get("text") or ["text"]
+    text_columns = [
+        name if isinstance(name, str) else "text" if len(named_texts) == 1 else str(name) for name in named_texts
+    ]
     label_columns = [name if isinstance(name, str) else "label" for name in named_labels or ["label"]]
 
     def row(result: Result) -> Result:
         rest = dict(result)
         text, given, guess = rest.pop("text"), rest.pop("given", None), rest.pop("label", None)
         cells: Result = {name: rest.pop(name, rest.pop(f"input_{name}", text)) for name in text_columns}
+        given = delim.join(given) if delim and isinstance(given, list) else given
         if len(label_columns) > 1:
             cells |= given if isinstance(given, dict) else dict.fromkeys(label_columns)
         else:
-            cells[label_columns[0]] = delim.join(given) if delim and isinstance(given, list) else given
-        return cells | {SUGGESTED: guess} | {name: cell for name, cell in rest.items() if name not in cells}
+            cells[label_columns[0]] = given
+        cells[SUGGESTED] = guess
+        if "given" in result:  # So that a reader can tell which rows a person has changed, and in what order
+            cells |= {AUDITED: given, ROUND: table.last_audit + 1}
+        return cells | {name: cell for name, cell in rest.items() if name not in cells}
 
     if is_main():
         write_results(map(row, results), [*text_columns, *label_columns, SUGGESTED], path)
     say(
         f"Wrote {len(results):,} rows to {path}. Fill in or correct {' and '.join(label_columns)}. Then give fit a "
-        "folder that has it beside your other labels, or give it the table with --from your last run."
+        "folder that has it beside your other labels, or give it the table with --from your last taught run."
     )
 
 # %% ../../nbs/api/recipe/labelling.ipynb #c9ee9f2b
@@ -292,7 +317,7 @@ def audit_labels(
     table = _open(source, run, unlabelled, classes, labelling, reading)
     if not table.labelled:
         raise UlmfitError("There are no labels to audit. Name their column with --label-col.")
-    keys = [key_of(repair(str(one.text))) for one in table.labelled]
+    keys = [key_of(str(one.text)) for one in table.labelled]
     outputs = out_of_fold(table, np.array(keys, np.uint64), *_embedded(table, run, labelling.teacher))
     if table.labels.kind == "single":
         doubt = -np.log(outputs[np.arange(len(keys)), table.targets] / outputs.max(1) + 1e-12)
@@ -308,7 +333,7 @@ def audit_labels(
 
     results = []
     for row in [row for row in rows if has_conflict[row] or is_disputed[row]][: labelling.n]:
-        reason = "the same text has another label" if has_conflict[row] else "similar texts have another label"
+        reason = REASONS[0] if has_conflict[row] else REASONS[1]
         given = table.labelled[row].label
         guess = {"given": [] if given == [NO_CLASS] else given, **table.labels.result(outputs[row]), "reason": reason}
         results.append(_result(table.labelled[row], guess))

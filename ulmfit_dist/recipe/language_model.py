@@ -74,7 +74,7 @@ class LMStage:
     def pretrained(self) -> bool:
         return self.start_from is not None and not self.training.from_scratch
 
-    def learner(self, size: str | None, bs: int | None, **arguments: float) -> Learner:
+    def learner(self, size: str | None, bs: int | None, drop_mult: float, wd: float | None = None) -> Learner:
         training = self.training
         seq_len = training.seq_len or SEQ_LEN
         bs = bs or usual_batch_size(self.corpus.train.n_tokens, seq_len)
@@ -87,8 +87,9 @@ class LMStage:
             gradient_checkpointing=training.gradient_checkpointing,
             cbs=[Muon()] * training.muon,
             model_dir=".",
+            drop_mult=drop_mult,
+            wd=wd,
             **step_options(training),
-            **arguments,
         )
         return ready(learn, self.run, training)
 
@@ -204,6 +205,7 @@ def _settle_recipes(stage: LMStage, runner: Runner, size: str | None, deadline: 
     if recipes and run.record.diverged:  # The user has lowered the rate
         recipes = [replace(one, lr=stage.training.lr or one.lr) for one in recipes]
         recorded[:] = map(asdict, recipes)
+    new: LMRecipe | None
     if not recipes:
         new, speed = _first_recipe(stage, runner, deadline)
     else:

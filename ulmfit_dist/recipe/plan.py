@@ -34,9 +34,9 @@ from ..models.registry import starter
 from ..models.transfer import check_same_text
 from ..options.fields import show_duration
 from ..options.groups import Recipe, Tokenizing, Training
+from .class_files import Classes
 from .corpora import Corpora
 from .folds import MOST_FOLDS
-from .names import Classes
 
 # %% ../../nbs/api/recipe/plan.ipynb #3ad0d4d7
 @dataclass(frozen=True)

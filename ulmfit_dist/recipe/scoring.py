@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Folds', 'BASELINES', 'MOST_SCORED', 'MOST_LEARNED', 'MOST_TOKENS', 'BOUNDS', 'PRIOR', 'baselines', 'scores_of',
-           'fit_temperature', 'calibrate']
+           'fit_temperature', 'is_calibrated', 'calibrate']
 
 # %% ../../nbs/api/recipe/scoring.ipynb #22e4ec7f
 import math
@@ -16,12 +16,12 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 
 from ..bundle.store import amend_head
+from ..corpus.identity import hash_of
 from ..corpus.store import Corpus, Split, unseen_rows
 from ..data.layout import rng_of
 from ..distributed.group import on_main
 from ..environment import say
 from ..predict.postprocess import Postprocessor
-from .texts import hash_of
 from ..report.ngrams import tfidf_guesses
 from ulmfit_dist.report.scores import (
     MOST_HELD_OUT,
@@ -116,24 +116,31 @@ def fit_temperature(postprocessor: Postprocessor, logits: np.ndarray, targets: n
     return math.exp(minimize_scalar(cost, bounds=np.log(BOUNDS), method="bounded").x)
 
 # %% ../../nbs/api/recipe/scoring.ipynb #f91d8c0d
+def is_calibrated(run: Run) -> bool:
+    "Whether the run's bundle has its temperature already. Only rank 0 may ask."
+    return "temperature" in read_json(run.folder / "bundle" / "bundle.json")["head"]
+
+
 def calibrate(run: Run, corpus: Corpus, held: list[np.ndarray], learned: np.ndarray) -> None:
     "Keep a temperature, and any thresholds, in the run's bundle."
     folder = run.folder / "bundle"
     unseen = unseen_rows(corpus, learned)
 
     def work() -> None:
-        if "temperature" in read_json(folder / "bundle.json")["head"]:
+        if is_calibrated(run):
             return
         sample = rng_of("calibration").permutation(unseen)[:MOST_HELD_OUT]
-        held_out = predict_held_out(run.folder, corpus, sample, held)
+        held_out = predict_held_out(run.folder, corpus, sample, held, like_shipped=True)
         if held_out is None:
             return
-        postprocessor, logits, targets, _ = held_out
+        postprocessor, logits, targets, places = held_out
         postprocessor = replace(postprocessor, temperature=fit_temperature(postprocessor, logits, targets))
         facts: dict[str, object] = {"temperature": postprocessor.temperature}
+        chosen_on = None
         if postprocessor.kind == "multi":
             facts["thresholds"] = fit_thresholds(postprocessor.outputs(logits), targets)
-        amend_head(folder, facts)
+            chosen_on = np.unique(np.array([split.keys[row] for split, row in places], np.uint64))
+        amend_head(folder, facts, chosen_on)
 
     if run.features.calibrates and corpus.label_kind != "regression":
         on_main(run.group, work)

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Result', 'GENTLER', 'SETTLING_STEPS', 'recorded_arguments', 'step_options', 'recorded_schedule', 'gentler',
            'settle_epochs', 'added_stages', 'ready', 'check_patience', 'Fit', 'run_fits', 'fit_stages',
-           'classifier_defaults', 'class_weights', 'say_unscored', 'head_to_keep', 'train_classifier', 'run_classifier']
+           'classifier_defaults', 'class_weights', 'say_unscored', 'check_readable', 'head_to_keep', 'train_classifier',
+           'run_classifier']
 
 # %% ../../nbs/api/recipe/stages.ipynb #b9469a71
 import re
@@ -27,12 +28,12 @@ from fastai.losses import BCEWithLogitsLossFlat, CrossEntropyLossFlat
 from torch import Tensor, nn
 
 from ..bundle.hub import resolve_start
-from ..bundle.store import Bundle, labels_learned
+from ..bundle.store import Bundle, labels_learned, read_bundle
 from ..corpus.store import NO_TEXTS, Corpus, lacks_record, unseen_rows
 from ..data.loaders import clas_dls, document_dls
 from ..data.texts import Labels, as_corpus, texts_of
 from ..devices import precision_for
-from ..distributed.group import all_gather_object
+from ..distributed.group import all_gather_object, on_main
 from ..environment import is_main, say
 from ..errors import DivergedError, MismatchError, UlmfitError
 from ..learner import clas_learner, fit_slanted, head_shape, with_head_of
@@ -42,6 +43,8 @@ from ..models.registry import family_of, starter
 from ..models.transfer import fits_labels, scale_of
 from ..options.fields import keywords
 from ..options.groups import SEQ_LEN, Training
+from ..predict.classify import Classifier
+from ..predict.postprocess import KnownWords
 from .folds import TrainingSplit
 from .scoring import calibrate
 from ..resume.handoff import EncoderHandoff
@@ -98,7 +101,7 @@ def settle_epochs(run: Run, stages: list[Stage]) -> None:
 
 def added_stages(run: Run, last: Stage, steps_per_epoch: int) -> list[Stage]:
     "The fits that follow `last`, where `run` is a stage that gets added epochs."
-    if not re.fullmatch(r"\.|backward|fold\d+", run.name):
+    if not re.fullmatch(r"\.|backward|fold\d+(/calibration)?", run.name):
         return []
     stages = [gentler(replace(last, epochs=epochs), steps_per_epoch) for epochs in run.record.added]
     if stages and run.name == ".":
@@ -232,10 +235,10 @@ def _loss(corpus: Corpus, dls: DataLoaders, smoothing: float, balance: bool, sof
 
 # %% ../../nbs/api/recipe/stages.ipynb #abd41f02
 def _loaders(
-    corpus: Corpus, run: Run, bs: int, training: Training, split: TrainingSplit | None, learned: np.ndarray
+    corpus: Corpus, run: Run, bs: int, training: Training, split: TrainingSplit | None, valid_rows: np.ndarray
 ) -> DataLoaders:
-    "Over the documents of `split`, or else those of `corpus`. What was trained on does not validate."
-    valid = replace(texts_of(corpus, "valid", training.backwards, labelled=True), index=unseen_rows(corpus, learned))
+    "Over the documents of `split`, or else those of `corpus`, of which `valid_rows` validate."
+    valid = replace(texts_of(corpus, "valid", training.backwards, labelled=True), index=valid_rows)
     train = split.train if split else clas_dls(corpus, backwards=training.backwards).train.texts
     labels = Labels(str(corpus.label_kind), list(corpus.classes))
     splits = [train, split.valid or valid if split else valid]
@@ -255,6 +258,39 @@ def say_unscored(corpus: Corpus, learned: np.ndarray) -> None:
         where = "training, or were learned by the start or the teacher" if len(learned) else "training"
         scored = f"Only the other {n_unseen:,} are scored." if n_unseen else "So there will be no score."
         say(f"{n_valid - n_unseen:,} of {n_valid:,} validation documents also occur in {where}. {scored}")
+
+# %% ../../nbs/api/recipe/stages.ipynb #c6b6018a
+def _halves(corpus: Corpus, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    "Of the validation documents `rows`, those that choose the epoch and those that score it. Copies stay together."
+    chooses = np.unique(corpus.valid.keys[rows], return_inverse=True)[1] % 2 == 0
+    return rows[chooses], rows[~chooses]
+
+
+def _metric_on(run: Run, corpus: Corpus, rows: np.ndarray) -> dict[str, float | None]:
+    "The usual metric of the run's bundle on the validation documents `rows`; None if there are none."
+    name = {"single": "accuracy", "multi": "accuracy_multi", "regression": "mse"}[str(corpus.label_kind)]
+    if not len(rows):
+        return {name: None}
+    logits = Classifier(read_bundle(run.folder, with_backward=False)).logits([corpus.valid[row] for row in rows])[0]
+    targets = np.asarray(corpus.valid.targets)[rows]
+    if name == "mse":
+        return {name: float(np.mean((logits - targets) ** 2))}
+    return {name: float(np.mean(logits.argmax(1) == targets if name == "accuracy" else (logits > 0) == targets))}
+
+# %% ../../nbs/api/recipe/stages.ipynb #ebdbe8da
+def check_readable(corpus: Corpus) -> None:
+    "Refuse a corpus whose tokenizer, which is a starting model's, knows hardly any of its words."
+    tokenizer = corpus.tokenizer
+    if tokenizer.unk_id is None:
+        return
+    is_word = KnownWords(corpus.vocab, [tokenizer.unk_id, tokenizer.pad_id, tokenizer.eos_id]).is_word
+    n_unknown = corpus.counts[tokenizer.unk_id] if tokenizer.unk_id != tokenizer.eos_id else 0
+    if n_unknown > 19 * corpus.counts[is_word].sum():
+        share = n_unknown / (n_unknown + corpus.counts[is_word].sum())
+        raise UlmfitError(
+            f"The starting model cannot read this text: {share:.0%} of its words are unknown to the model's tokenizer, "
+            "so all texts look alike. Choose a model that knows this language or script, or leave out --from."
+        )
 
 # %% ../../nbs/api/recipe/stages.ipynb #d6806465
 def _standardise(learn: Learner, corpus: Corpus) -> None:
@@ -309,7 +345,11 @@ def train_classifier(
     # No text validates whose label the start or a teacher has learned
     inherited = np.union1d(labels_learned(start_from), labels_learned(head_from))
     taught = NO_TEXTS if split is None or split.train.origins is None else split.train.origins
-    dls = _loaders(corpus, run, arguments.pop("bs"), training, split, np.append(inherited, taught))
+    valid_rows = unseen_rows(corpus, np.append(inherited, taught))
+    if training.patience:
+        valid_rows, scored_rows = _halves(corpus, valid_rows)
+        inherited = np.union1d(inherited, corpus.valid.keys[valid_rows])
+    dls = _loaders(corpus, run, arguments.pop("bs"), training, split, valid_rows)
     loss = _loss(corpus, dls, arguments.pop("label_smoothing"), training.balance, soft)
     if loss:
         arguments["loss_func"] = loss
@@ -339,7 +379,10 @@ def train_classifier(
             stages = [gentler(stage, len(dls.train)) for stage in stages]
         if run.name in (".", "round0"):  # The first classifier, whose schedule --epochs counts
             settle_epochs(run, stages)
-    return fit_stages(ready(learn, run, training), stages, run, training, "--lr")
+    result = fit_stages(ready(learn, run, training), stages, run, training, "--lr")
+    if training.patience:
+        result |= on_main(run.group, lambda: _metric_on(run, corpus, scored_rows))
+    return result
 
 # %% ../../nbs/api/recipe/stages.ipynb #f28a5c33
 @keywords("classify")
@@ -351,6 +394,8 @@ def run_classifier(
     with open_run(run, "classify", [training], {"from": start_from}) as opened:
         training = opened.settled(training)
         start = resolve_start(start_from, corpus.tokenizer.spec.get("lang", "en"), training.backwards)
+        if start is not None:
+            check_readable(corpus)
         say_unscored(corpus, labels_learned(start))
         result = train_classifier(corpus, opened, start, training, head_from=head_to_keep(opened, start, corpus))
         calibrate(opened, corpus, [], labels_learned(start))

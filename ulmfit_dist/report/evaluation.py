@@ -19,14 +19,14 @@ import numpy as np
 
 from ..bundle.hub import load_bundle
 from ..bundle.store import Bundle, labels_learned
-from ..corpus.assemble import FEW_ORIGINALS, key_of
+from ..corpus.assemble import FEW_ORIGINALS
 from ..corpus.classes import LabelEncoder, merged_copies
+from ..corpus.identity import hash_of, hash_text, key_of
 from ..corpus.labels import missing_among
 from ..corpus.prepare import prepare
 from ..corpus.readers import Source
-from ..corpus.shards import hash_text
 from ..corpus.store import NO_TEXTS, is_among, originals_of
-from ..corpus.tokenizers.kinds import WhitespaceTokenizer, repair
+from ..corpus.tokenizers.kinds import WhitespaceTokenizer
 from ..data.loaders import lm_dls
 from ..environment import say
 from ..errors import UlmfitError, some_of
@@ -78,6 +78,15 @@ def _settle_labels(encoder: LabelEncoder, model: Postprocessor, name: str) -> No
 MOST_COMPARED = 30_000  # Documents that the baseline labels
 
 
+def _texts_learned(bundle: Bundle) -> np.ndarray:
+    "The texts whose labels shaped the classifier `bundle`: those that it trained on, and those that set thresholds."
+    chosen_on = bundle.thresholds_from
+    if chosen_on is None and "thresholds" in (bundle.head or {}):  # Not every stored bundle lists those
+        corpus = bundle.corpus()
+        chosen_on = corpus.valid.keys[corpus.valid.labelled] if corpus else None
+    return np.union1d(labels_learned(bundle), NO_TEXTS if chosen_on is None else chosen_on)
+
+
 def _training_texts(bundle: Bundle) -> tuple[list[str], np.ndarray] | None:
     "The texts and single labels that `bundle` was trained on, while it lies in its run and that has kept them all."
     corpus = bundle.corpus()
@@ -106,15 +115,15 @@ def _evaluate_classifier(
         texts = [str(one.text) for one in group]
         numbers += encoder.number((one.label for one in group), (one.where for one in group)).tolist()
         outputs.append(classifier.outputs(bundle.tokenizer.encode(texts), asked.bs).numpy())
-        hashes += [hash_text(repair(text).encode()) for text in texts]
-        keys += [key_of(repair(text)) for text in texts]
+        hashes += [hash_of(text) for text in texts]
+        keys += [key_of(text) for text in texts]
         is_whole = training is not None and len(originals) < MOST_COMPARED  # The baseline reads all of a text
         originals += [(one.where, text if is_whole else text[:301]) for one, text in zip(group, texts)]
     _settle_labels(encoder, postprocessor, source.name)
     if encoder.kind == "multi":  # A row for each label would otherwise count the others as mistakes
         numbers = merged_copies(encoder, np.array(hashes, np.uint64), np.array(numbers), say).tolist()
     is_labelled = encoder.labelled[numbers]
-    is_learned = is_among(np.array(hashes, np.uint64), np.array(keys, np.uint64), labels_learned(bundle))
+    is_learned = is_among(np.array(hashes, np.uint64), np.array(keys, np.uint64), _texts_learned(bundle))
     rows = np.flatnonzero(is_labelled & ~is_learned)
     n_labelled = int(is_labelled.sum())
     result: Evaluation = {"n": n_labelled, "scored": len(rows)}
@@ -148,7 +157,7 @@ def _evaluate_language_model(bundle: Bundle, source: Source, reading: Reading) -
         n_tokens = corpus.train.n_tokens
         dls = lm_dls(corpus, max(1, min(16, n_tokens // 2000)), backwards=bundle.backwards, path=folder)
         dls.loaders[1] = dls.valid.new(dls.train.dataset)
-        learn = lm_learner(dls, start_from=bundle, metrics=[])
+        learn = lm_learner(dls, start_from=replace(bundle, trained_on=None), metrics=[])  # All of the text is scored
         with learn.no_bar(), redirect_stdout(sys.stderr):
             loss = float(learn.validate()[0])
         unknown = 0 if bundle.tokenizer.unk_id is None else int(corpus.counts[bundle.tokenizer.unk_id])

@@ -181,10 +181,10 @@ class Decoder:
     ) -> tuple[Tensor, Tensor]:
         h = features.to(self.dtype)
         if self._scores_in_blocks:
-            losses = [
+            scored = [
                 self._block_losses(h[part], targets.y[part], None if top is None else top[part]) for part in parts
             ]
-            return torch.cat([h.new_zeros(0), *losses]) @ targets.shares, torch.empty_like(h)
+            return torch.cat([h.new_zeros(0), *scored]) @ targets.shares, torch.empty_like(h)
         size = max((part.stop - part.start for part in parts), default=0) * self.n_words
         if self.buffer is None or len(self.buffer) < size:
             self.release()  # First, so that two are never held

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from fastai.callback.core import (
     Callback,
@@ -76,6 +77,7 @@ class Loop:
     workspace: Workspace
     layout: Layout | None  # None where this process works alone, and whole logits are wanted
     state: RecurrentState | None = None  # What a language model's rows carry from step to step
+    real_targets: np.ndarray | None = None  # Which targets of its batch are in the flat `learn.yb`
 
 # %% ../../nbs/api/train/runner.ipynb #34aa6265
 def _announce(learn: Learner, step: Step) -> None:
@@ -101,6 +103,7 @@ class Runner:
         self.last_adoption: Adoption | None = None
         self.attached = ExitStack()  # What `to_distributed` opened
         self.fits = 0  # Fits finished so far; `lr_find` is not one
+        self.passes = 0  # Over any loader, so far
         self.ruined: str | None = None  # Marks the weights with which a fit diverged
         self.fit: FitState | None = None
         self.loop: Loop | None = None
@@ -134,6 +137,7 @@ class Runner:
         "fastai's loop over a loader, which here starts wherever the fit does."
         learn = self.learn
         self.attach()
+        self.passes += 1
         alone = last_of(learn, GatherPredsCallback) is not None
         workspace = self.fit.workspace if self.fit else new_workspace(learn, self.adoption, measures=not alone)
         outer = self.loop
@@ -163,6 +167,11 @@ class Runner:
     def _do_batch(self, i: int, batch: object) -> None:
         with self._deadline():
             self.learn.one_batch(i, batch)
+        # The recorder keeps a tiny tensor for each step. Left where they were made, among a step's large blocks,
+        # each would cost about 100 kB of fragmented heap. So they are moved together from time to time.
+        losses = getattr(vars(self.learn).get("recorder"), "losses", ())
+        if self.fit and self.learn.training and i % 50 == 49 and losses:
+            losses[-50:] = torch.stack(losses[-50:]).unbind()
 
     def catch_up(self, but_for: int = 0) -> None:
         "Read what the fit's steps have reported, but for the last so many."
@@ -233,7 +242,9 @@ class FitGuard(TextCallback):
 def run_step(runner: Runner, loop: Loop) -> None:
     "One batch, with fastai's events."
     learn, fit, workspace = runner.learn, runner.fit, loop.workspace
-    key = (seed_of_loader(learn.dl), runner.fits, getattr(learn, "epoch", 0), learn.iter)
+    key: tuple[int, ...] = (seed_of_loader(learn.dl), runner.fits, getattr(learn, "epoch", 0), learn.iter)
+    if fit is None and not learn.training:  # Monte Carlo dropout needs other masks in each call of `get_preds`
+        key += (runner.passes,)
     step = step_for(learn, workspace, key, loop.layout or Layout(), runner.began_in == 1)
     training = step.context.training
     is_first = bool(fit and training and not fit.announced)
@@ -249,6 +260,7 @@ def run_step(runner: Runner, loop: Loop) -> None:
     else:
         learn.pred = step.predict()
     loop.state = step.state
+    loop.real_targets = step.real_targets
     learn("after_pred")
 
     recorder = vars(learn).get("recorder")

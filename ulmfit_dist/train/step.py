@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
+import numpy as np
 from torch import Tensor, nn
 
 from ..data.texts import IGNORE
@@ -19,6 +20,7 @@ from ..models.general import rnn_parts, whole_penalty
 from ..models.keyed import has_hooks, keyed
 from ..models.registry import AnyFamily
 from ..storage import fingerprint
+from ..tensors import on_host
 from .graphs import Graphs
 from .loss import LossFunction
 from .memory import BatchShape, MemoryEstimate, Plan, Planner
@@ -36,6 +38,7 @@ class Step:
     "Takes batches through a model, and in training leaves their gradients in its parameters."
 
     n_tokens = 0  # In the batch in hand
+    real_targets: np.ndarray | None = None  # Where `forward` has laid a language model's rows flat, which it kept
     state: RecurrentState | None = None  # What a language model's rows start from; after a step, what they end with
 
     def __init__(
@@ -138,6 +141,7 @@ class WholeStep(Step):
         if isinstance(self.family, TokenFamily) and isinstance(pred, Tensor):  # As one row, without the padding
             y = targets[0].as_subclass(Tensor)
             real = y != IGNORE
+            self.real_targets = on_host(y).numpy() != IGNORE
             return pred[real][None], (y[real][None],)
         return pred, targets
 

@@ -265,6 +265,7 @@ class TokenStep(Step):
         self.attempt(local)
         self.state = self.body.state
         self.total: Tensor | None = context.reducer.finish(context.layout)
+        self.real_targets = self.real if self.family.writes else None
         n_targets = int(self.real.sum())
         self.n_tokens = n_targets if self.family.writes else y.numel()  # A masked model reads more than it predicts
         at = None if self.real.all() else sent_to(y.device, torch.from_numpy(np.flatnonzero(self.real)))

@@ -8,6 +8,7 @@ __all__ = ['MEMORY', 'SHARE_EVERY', 'SLOWER', 'WordUpdates']
 # %% ../../nbs/api/train/word_updates.ipynb #99c9c0b2
 from collections.abc import Sequence
 from functools import partial
+from typing import cast
 
 import numpy as np
 import torch
@@ -17,12 +18,14 @@ from torch import Tensor, nn
 
 from ..devices import give_up, retried
 from ..distributed.sharding import Moments
+from ..models.family import TokenFamily
 from ..models.registry import family_of
 from ..models.spelling import spelling_groups
 from ..tensors import sent_to
 from .callbacks import TextCallback
 from .optimizer import NO_ROOM
-from .runner import runner_of
+from .runner import FitState, Runner, runner_of
+from .token_step import TokenStep
 
 # %% ../../nbs/api/train/word_updates.ipynb #d54962e7
 MEMORY = 0.998  # The share of a running mean square that is kept at each step
@@ -66,7 +69,7 @@ class WordUpdates(TextCallback):
 
     def before_fit(self) -> None:
         super().before_fit()
-        family = family_of(self.learn)
+        family = cast(TokenFamily, family_of(self.learn))
         layers = [family.lookup(self.learn.model), family.decoder(self.learn.model)]
         self.own_parameters = {p for layer in layers if layer for p in layer.parameters()}
         device = next(iter(self.own_parameters)).device
@@ -76,7 +79,8 @@ class WordUpdates(TextCallback):
     @torch.no_grad()
     def before_step(self) -> None:
         opt = self.learn.opt
-        words = runner_of(self.learn).fit.workspace.steps[True][1].touched_words()
+        fit = cast(FitState, cast(Runner, runner_of(self.learn)).fit)
+        words = cast(TokenStep, fit.workspace.steps[True][1]).touched_words()
         for group, hyper in zip(opt.param_lists, opt.hypers):
             for p in (p for p in group if p in self.own_parameters and p.grad is not None):
                 update = partial(self._update, p, opt.state[p], words, hyper["lr"], hyper.get("wd", 0.0))
@@ -86,7 +90,7 @@ class WordUpdates(TextCallback):
     def _update(self, p: Tensor, state: Moments, words: Tensor, lr: float, wd: float) -> None:
         "Take the step of one table, or of the decoder's bias."
         table = p.view(len(p), -1)
-        grad = p.grad.view_as(table).index_select(0, words)
+        grad = cast(Tensor, p.grad).view_as(table).index_select(0, words)
         if "found_inf" in vars(self.learn.opt):  # Only the device knows yet whether this fp16 step has overflowed
             grad.masked_fill_(self.learn.opt.found_inf > 0, 0)
         if "word_steps" not in state:

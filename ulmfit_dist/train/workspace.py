@@ -107,6 +107,7 @@ def settle_optimizer(learn: Learner, workspace: Workspace, layout: Layout) -> No
 def _context(learn: Learner, key: tuple[int, ...], ids: Tensor, layout: Layout, reducer: Reducer) -> StepContext:
     training = learn.training and bool(learn.yb)
     context = StepContext(key, len(ids), ids.device, training, layout, reducer)
+    context.samples_dropout = not training and any(module.training for module in learn.model.modules())
     context.rnn_outputs = last_of(learn, RNNCallback) is not None
     regulariser = last_of(learn, RNNRegularizer)
     if regulariser:

@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from ..files import BLOCK
 from .base import Format, Key, OpenFile, Record
+from .grid import kept_apart
 from ...errors import UlmfitError
 
 # %% ../../../nbs/api/corpus/formats/arrow.ipynb #f0bb8bc3
@@ -41,7 +42,9 @@ def batch_records(batches: Iterable[pa.RecordBatch], schema: pa.Schema, where: s
     with suppress(KeyError, TypeError, ValueError, AttributeError):  # Most files say nothing
         names = class_names_in(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
     pieces = (batch.slice(start, 256) for batch in batches for start in range(0, len(batch), 256))
-    for number, row in enumerate((row for piece in pieces for row in piece.to_pylist()), 1):
+    for number, row in enumerate(
+        (row for piece in pieces for row in piece.rename_columns(kept_apart(piece.schema.names)).to_pylist()), 1
+    ):
         yield Record(row, where, number, "row", names)
 
 # %% ../../../nbs/api/corpus/formats/arrow.ipynb #1afdc224
@@ -131,7 +134,7 @@ def memory_records(source: object, where: str) -> Iterator[Record]:
     table: Any = source  # Told by its methods, since its library may not be installed
     names = None
     if hasattr(source, "itertuples"):
-        columns = list(table.columns)
+        columns = kept_apart(table.columns)
         rows: Iterable[Mapping] = (dict(zip(columns, row)) for row in table.itertuples(index=False, name=None))
     elif _is_dataset(source):
         names = class_names_in(table.features or {})

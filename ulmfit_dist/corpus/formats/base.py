@@ -200,7 +200,8 @@ def is_markup(file: OpenFile) -> bool:
 
 # %% ../../../nbs/api/corpus/formats/base.ipynb #7479e710
 _LABEL = re.compile(r"(?<![^\s,])__label__([^\s,]+),?")
-_LABELLED_LINE = re.compile(r"^\s*__label__\S|\s__label__\S+\s*$")
+_LABEL_IN_CELL = re.compile(r"(?<![^\s,])__label__([^\t]+?)[ ,]*(?=\t|$|(?<=[ ,])__label__)")
+_LABELLED_LINE = re.compile(r"^\s*__label__\S|\s__label__\S+\s*$|\t__label__\S")
 
 
 class FastText(Format):
@@ -218,9 +219,20 @@ class FastText(Format):
         return file.opening.startswith("__label__") or (labelled > len(lines) / 5 and not header)
 
     def records(self, file: OpenFile) -> Iterator[Record]:
+        # Where every line has its labels in a cell of their own, a label may have several words
+        opening = [line for line in file.opening.split("\n")[:1000] if "__label__" in line]
+        cells = [[cell for cell in line.split("\t") if "__label__" in cell] for line in opening]
+        has_cells = all("\t" in line.strip() for line in opening[:-1] or opening) and all(
+            cell.lstrip().startswith("__label__") and len(name.split()) <= 5
+            for some in cells
+            for cell in some
+            for name in cell.split("__label__")
+        )
+        pattern = _LABEL_IN_CELL if has_cells else _LABEL
         for number, line in enumerate(file.lines(), 1):
             if line.strip():
-                labels = list(dict.fromkeys(_LABEL.findall(line)))
-                text = " ".join(filter(None, map(str.strip, _LABEL.split(line)[::2]))).removeprefix(", ")
+                label_in = pattern if "\t" in line else _LABEL
+                labels = list(dict.fromkeys(label_in.findall(line)))
+                text = " ".join(filter(None, map(str.strip, label_in.split(line)[::2]))).removeprefix(", ")
                 label = labels if len(labels) > 1 else labels[0] if labels else None
                 yield Record({"text": text, "label": label}, file.where, number)

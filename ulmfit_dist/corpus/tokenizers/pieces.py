@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import numpy as np
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers
 
-from ..assemble import key_of
+from ..identity import key_of
 from .kinds import HubTokenizer, TextTokenizer, repair
 from .vocab import SEVERAL, keep_pieces, scrubbed
 
