@@ -108,9 +108,8 @@ class TaughtRun:
         return inputs
 
     def lend_vectors(self, saved: SavedRows) -> None:
-        "Copy what the earlier run has of those rows, if they are from the same weights."
-        earlier = saved._replace(folder=self.folder / "teacher" / "outputs")
-        for file in earlier.files() if earlier.weights == saved.weights else []:
+        "Copy what the earlier run has of those rows."
+        for file in saved._replace(folder=self.folder / "teacher" / "outputs").files():
             if not (saved.folder / file.name).exists():
                 with atomic(saved.folder / file.name) as partial:
                     shutil.copyfile(file, partial)

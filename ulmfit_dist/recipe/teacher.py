@@ -7,7 +7,6 @@ __all__ = ['BLOCK', 'TEACHER_STAGES', 'SHARED_OPTIONS', 'OutputCache', 'Teacher'
            'labelled_texts', 'TunedTeachers', 'TeacherTrainer']
 
 # %% ../../nbs/api/recipe/teacher.ipynb #3bf2ff10
-import hashlib
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -48,7 +47,7 @@ from .stages import train_classifier
 from .texts import Pool, SavedRows, token_key
 from ..resume.folder import copy_bundle_to_machines
 from ..resume.record import Run
-from ..storage import fingerprint, folder_size, is_run, read_json
+from ..storage import fingerprint, folder_size, read_json
 from ..tensors import load_tensors
 
 # %% ../../nbs/api/recipe/teacher.ipynb #c941f698
@@ -156,25 +155,13 @@ def untrained_teacher(
     group: Layout,
     training: Training,
     reads_whole_documents: bool = True,
-    has_taught: bool = False,  # Whether a run has saved anything that it learned from this teacher
 ) -> Teacher:
     "The encoder with an untrained head. Its vectors are kept in `folder`."
     learn = clas_learner(blank_dls(tokenizer, labels, training.seed), start)
     if not reads_whole_documents:
         family_of(learn).go_on_as(learn.model, {})
     mark = fingerprint([learn.started_from, settings_of_start(start)])
-    teacher = _teacher(bundle_from(learn), mark, folder, group, training.precision)
-
-    def claim_rows() -> None:
-        digest = hashlib.sha256()
-        for parameter in learn.model.hf.parameters():
-            digest.update(parameter.detach().float().cpu().contiguous().numpy())
-        if teacher.cache.saved.weights != digest.hexdigest() and not has_taught and is_run(folder.parent):
-            (folder.parent / "words.safetensors").unlink(missing_ok=True)  # The student's start is made from the rows
-        teacher.cache.saved.belong_to(digest.hexdigest(), has_taught)
-
-    on_main(group, claim_rows)
-    return teacher
+    return _teacher(bundle_from(learn), mark, folder, group, training.precision)
 
 # %% ../../nbs/api/recipe/teacher.ipynb #9945452e
 TEACHER_STAGES = ["teacher", "teacher/tuned", *(f"teacher/fold{i}" for i in range(MOST_FOLDS))]
@@ -346,7 +333,7 @@ class TeacherTrainer:
         if settings_of_start(start):
             whole = run.features.reads_whole_documents
             self.untrained = untrained_teacher(
-                start, corpus.tokenizer, self.labels, run.folder, run.group, self.training, whole, run.has_begun
+                start, corpus.tokenizer, self.labels, run.folder, run.group, self.training, whole
             )
         self._tuned = TunedTeachers(run, corpus, start, self.training, self.untrained)
         self._frozen = cache(lambda name: self._freeze(self.folds[name], self._start_learned))

@@ -23,9 +23,9 @@ from ..corpus.columns import Document
 from ..corpus.identity import hash_of
 from ..corpus.readers import Reader, Source
 from ..corpus.store import Corpus
-from ..errors import MismatchError, UlmfitError
+from ..errors import UlmfitError
 from ..options.groups import Column, Reading
-from ..storage import atomic, fingerprint, is_json_with, read_json, write_json
+from ..storage import atomic, fingerprint
 
 # %% ../../nbs/api/recipe/texts.ipynb #b4c70faa
 def text_reader(reading: Reading, mark_fields: bool) -> Reader:
@@ -167,25 +167,6 @@ class SavedRows(NamedTuple):
 
     def files(self) -> list[Path]:
         return sorted(self.folder.glob(f"{self.mark}-*.safetensors"))
-
-    @property
-    def weights(self) -> str | None:
-        "The digest of the weights that the rows came from, if it has been recorded."
-        file = self.folder / f"{self.mark}.json"
-        return read_json(file)["weights"] if is_json_with(file, "weights") else None
-
-    def belong_to(self, weights: str, has_taught: bool) -> None:
-        "Record the model's `weights`, and drop the rows of any others. A run that it `has_taught` cannot change them."
-        if self.weights == weights:
-            return
-        if has_taught and self.weights:
-            raise MismatchError(
-                "The teacher's weights have changed since this run began. Go back to them, or choose another folder."
-            )
-        if not has_taught:
-            for file in self.files():
-                file.unlink()
-        write_json(self.folder / f"{self.mark}.json", {"weights": weights})
 
     def read(self, keys: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         "A row for each of the distinct `keys`, and which of them were found."

@@ -193,6 +193,7 @@ class Planner:
     plans: dict[str, Plan] = field(default_factory=dict)
     measured: int | None = None
     limit: Plan | None = None  # Set by running out of memory
+    has_budget: bool = False  # Whether the user has said how much memory to use
     recorded_room: int | None = None  # In the checkpoint that the fit resumed from
 
     def prepare(self, shape: BatchShape, frozen: str, needs: Callable[[], MemoryEstimate]) -> None:
@@ -213,6 +214,9 @@ class Planner:
         plan = plan_for(needs, shape.rows, shape.seq_len, self.micro_bs, self.measured if self.follows else None)
         if shape.cut is Cut.SINGLE_ROWS:
             plan = replace(plan, micro_bs=1)
+        if not (self.on_gpu or self.has_budget):  # A computer's free memory is not all there for the taking
+            most = max(plan.micro_bs * shape.seq_len, ACTIVATIONS // needs.per_token)
+            plan = replace(plan, kept_tokens=min(plan.kept_tokens, most))
         if not self.on_gpu or self.measured is None:
             return plan
         may_halve = self.follows and not self.micro_bs and not shape.recomputes

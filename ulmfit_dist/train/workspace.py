@@ -69,6 +69,7 @@ def new_workspace(learn: Learner, adoption: Adoption | None, measures: bool = Tr
     on_gpu = torch.device(learn.dls.device or "cpu").type == "cuda"
     follows = bool(settings and (micro_bs == "auto" or settings.max_memory))
     workspace = Workspace(Planner(None if micro_bs == "auto" else micro_bs, None, follows, on_gpu))
+    workspace.planner.has_budget = bool(settings and settings.max_memory)
     reducer = workspace.reducer
     options = last_of(learn, StepOptions)
     if options:
