@@ -14,6 +14,7 @@ website:
       - section: How to
         contents:
           - your_data.ipynb
+          - language_models.ipynb
           - evaluating.ipynb
           - serving.ipynb
           - tutorials/02_many_gpus.ipynb

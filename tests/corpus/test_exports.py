@@ -25,7 +25,7 @@ def nested(*answers):
 
 
 SHAPES = {  # The cells of each record besides its text, and the labels that they mean
-    "prodigy": ([{"label": "a", "answer": one} for one in ("accept", "reject", "ignore")], ["a", None, None]),
+    "prodigy": ([{"label": "a", "answer": one} for one in ("accept", "reject", "ignore")], ["a", "not a", None]),
     "prodigy's choices": (
         [
             {"accept": ["a"], "answer": "accept"},

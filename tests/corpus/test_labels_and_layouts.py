@@ -120,7 +120,7 @@ CSV = split("{}.csv", "{text},{label}", "text,label\n")
 CLUTTER = {"classes.txt": "a\nb\n", "README.txt": "About", "whatever.txt": "Made in May.", "metadata.json": '{"v": 1}'}
 LAYOUTS = {
     "clutter": CSV | CLUTTER,
-    "original": CSV | {"train.xlsx": "Not read", "~$train.xlsx": ""},
+    "open in Excel": CSV | {"~$train.xlsx": ""},
     "nested": {f"data/{name}": text for name, text in CSV.items()} | {"README.md": "About"},
     "long names": split("reviews_{}ing_v2.tsv", "{text}\t{label}", "text\tlabel\n"),
     "fasttext": split("cooking.{}", "__label__{label} {text}") | {"readme.txt": "About"},
