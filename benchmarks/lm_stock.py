@@ -13,7 +13,7 @@ from typing import Any
 from common import KEEP_MEMORY, clock, isolated, once, serve, silent, stock_lm, stock_lm_dls, wikitext, work_folder
 
 GRID = {"tiny": list(product([16, 48], [0.01, 0.02, 0.04])), "small": list(product([16, 48], [0.006, 0.015]))}
-STEPS = {"tiny": [], "small": []}  # Ours is run for each in turn, until it is as good
+STEPS = {"tiny": [1250, 1500, 1800], "small": [1200, 1500, 1800]}  # Ours is run for each in turn, until it is as good
 
 
 def measure(size: str, steps: int | None, bs: int = 0, lr: float = 0.0, is_part: bool = False) -> dict[str, Any]:

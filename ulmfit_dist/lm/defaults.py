@@ -105,7 +105,7 @@ class LMDefaults:
         if isinstance(self.model, Stage):
             return self.model.epochs
         enough = min(17 * self.model.n_weights, 1.5e8)
-        most = 8 if self.n_tokens > 1e5 else 12
+        most = max(6, min(20, 100_000 // self.n_tokens))
         if self.pretrained:
             enough, most = enough / 2, most // 2
         return max(1, min(most, round(enough / self.n_tokens)))
@@ -136,7 +136,7 @@ class LMDefaults:
         word_lr = 0.03 * min(2.0, 64 / emb_sz) ** 0.25 * slower
         steps_per_pass = self.steps_in(1, batch)
         passes = max(1.0, all_steps / steps_per_pass)
-        decay_per_step = 0.5 * min(passes, 8) ** 0.5 / max(100, min(all_steps, steps_per_pass))
+        decay_per_step = 0.5 * min(passes, 8) ** 0.5 / max(500, min(all_steps, steps_per_pass))
         if self.pretrained:  # What the model knew must not decay away
             decay_per_step /= 10
         drop_mult = min(1.5, 0.15 * math.log2(passes) * min(4.0, n_weights / self.n_tokens) ** 0.5)
