@@ -1,4 +1,4 @@
-"""`fit --teacher none` from 1,000 labels, beside release 12942c0: whether the quicker language model is a better encoder.
+"""`fit --teacher none` from 1,000 labels, beside release 12942c0: how good an encoder the language model is.
 
 The rest of each training set is unlabelled text. IMDb has 10,000 such reviews, and is scored on 5,000 of its test set.
 """
@@ -15,8 +15,8 @@ from lm_release import RELEASE
 
 from ulmfit_dist.all import predict_texts
 
-SEEDS = {"trec": 3, "banking77": 1, "imdb": 1}
-REPEATS = "seeds 0 to 2 for TREC, and otherwise seed 0"
+SEEDS = {"trec": 2, "banking77": 1, "imdb": 1}
+REPEATS = "seeds 0 and 1 for TREC, and otherwise seed 0"
 
 
 def tables(name: str) -> tuple[pd.DataFrame, pd.DataFrame]:

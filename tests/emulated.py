@@ -24,7 +24,7 @@ INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 WAITS = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2")
 syncs = Counter()
 gpu = SimpleNamespace(capability=(8, 6), fraction=1.0, fractions=[], moving=False, capture=None, replays=0)
-gpu.events, gpu.in_flight = 0, []
+gpu.events, gpu.in_flight, gpu.ended_pools = 0, [], []
 
 
 def leaves(value):
@@ -308,6 +308,7 @@ def _patch_cuda():
     torch.cuda.get_device_properties, torch.cuda.get_device_capability = card, lambda device=None: gpu.capability
     torch.cuda.set_per_process_memory_fraction = cap
     torch.cuda.get_per_process_memory_fraction = lambda device=None: gpu.fraction
+    torch._C._cuda_endAllocateToPool = lambda device, pool: gpu.ended_pools.append(pool)
     torch.cuda.default_generators = (DefaultGenerator(),)
     torch.cuda.CUDAGraph, torch.cuda.graph, torch.cuda.Event = CUDAGraph, graph, Event
     torch.cuda.synchronize = lambda device=None: wait("synchronize")
@@ -321,7 +322,8 @@ def _lstm(stock):
 
     def lstm(x, state, weights, *rest):
         if type(weights[0]) is Tensor and on_device(x):  # A module of torch's would have laid out its own
-            assert all(a.data_ptr() + a.nbytes == b.data_ptr() for a, b in zip(weights, weights[1:]))
+            laid_out = sorted(weights, key=lambda weight: -weight.ndim)  # All the matrices, and then the biases
+            assert all(a.data_ptr() + a.nbytes == b.data_ptr() for a, b in zip(laid_out, laid_out[1:]))
         if not _is_half(x):
             return stock(x, state, weights, *rest)
         found = stock(x.float(), [t.float() for t in state], [t.float() for t in weights], *rest)

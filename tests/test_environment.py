@@ -11,6 +11,7 @@ from harness import Job, cli, python, weather
 
 from ulmfit_dist import devices, environment, launch
 from ulmfit_dist.all import UlmfitError, lm_dls, lm_learner
+from ulmfit_dist.cli.commands import COMMANDS
 
 
 @pytest.fixture
@@ -136,3 +137,24 @@ def test_macos_spawns_names_the_main_guard_and_mentions_mps(corpus):
         return lm_dls(corpus).device.type, lm_dls(corpus) and sys.stderr.getvalue().count("(MPS) is not used")
 
     assert Job(1, work).outcomes() == [("cpu", 1)]
+
+
+@pytest.mark.parametrize("has_terminal, world_size", [(True, 1), (False, 6)])
+def test_the_shell_of_srun_is_one_process_and_an_srun_inside_it_is_not(
+    variables, monkeypatch, has_terminal, world_size
+):
+    step = STEP | dict(PROCID=0, PTY_PORT=45418, TASK_PID=os.getpid())
+    variables.update({f"SLURM_{name}": str(value) for name, value in step.items()})
+    monkeypatch.setattr("psutil.Process.terminal", lambda process: "/dev/pts/3" if has_terminal else None)
+    environment.adopt_slurm()
+    assert environment.world_size() == world_size
+
+
+@pytest.mark.parametrize("flags, procs", [("", 1), ("--bs 256", 4), ("--procs 8", 8), ("--from hf:gpt2", 8)])
+def test_lm_starts_no_more_gpus_than_its_batch_can_use(corpus, monkeypatch, flags, procs):
+    started = [1]
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 8)
+    monkeypatch.setattr("ulmfit_dist.cli.commands.launch", lambda arguments, n: started.append(n) or 0)
+    monkeypatch.setitem(COMMANDS, "lm", lambda **options: 0)
+    cli(f"lm {corpus.path} run {flags}")
+    assert started[-1] == procs

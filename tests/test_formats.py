@@ -175,6 +175,16 @@ def test_a_bundle_of_format_2_and_a_runs_record(monkeypatch):
     assert json.loads(cli(expected["command"])) == expected["result"]
 
 
+def test_an_interrupted_run_of_format_3_goes_on_by_its_recorded_recipe():
+    shutil.copytree(ROOT / "tests/formats/4", ".", dirs_exist_ok=True)
+    shutil.copytree(ROOT / "tests/formats/1/interrupted/words", "words")
+    expected = json.loads(Path("expected.json").read_text())
+    assert json.loads(Path("run/run.json").read_text())["format_version"] == 3
+    result = json.loads(cli(expected["command"]))
+    assert (result["step"], result["valid_loss"]) == (30, pytest.approx(expected["valid_loss"], rel=1e-3))
+    assert json.loads(Path("run/curves.json").read_text())["restarts"]
+
+
 LONG_TEXT = "sunny mild clear " * 20 + "foggy bleak damp " * 9
 
 

@@ -71,13 +71,13 @@ def remedy(capability: tuple[int, int]) -> str:
 
 
 def has_bf16_lstm(capability: tuple[int, int]) -> bool:
-    "Whether cuDNN runs an LSTM in bf16 on such a card. That takes Ampere, and cuDNN 9.13."
-    return capability >= (8, 0) and (torch.backends.cudnn.version() or 0) >= 91300
+    "Whether cuDNN runs an LSTM in bf16 on such a card. That takes Ampere, cuDNN 9.13 and torch 2.10."
+    return capability >= (8, 0) and (torch.backends.cudnn.version() or 0) >= 91300 and torch.__version__ >= "2.10"
 
 
 def precision_for(capability: tuple[int, int], is_lstm: bool = True) -> str:
     "The fastest precision that such a card has for an LSTM, or for a transformer."
-    has_bf16 = has_bf16_lstm(capability) if is_lstm else capability >= (8, 0)
+    has_bf16 = not is_lstm and capability >= (8, 0)  # cuDNN's quickest LSTM kernels, the persistent ones, are fp16
     return "bf16" if has_bf16 else "fp16" if capability >= (7, 0) else "fp32"
 
 # %% ../nbs/api/devices.ipynb #5bdf3000

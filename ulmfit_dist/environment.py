@@ -115,9 +115,19 @@ def tasks_on_nodes(counts: str) -> list[int]:
 _STEP = ["PROCID", "LOCALID", "NODEID", "JOB_ID", "STEP_ID", "STEP_NUM_TASKS", "STEP_NODELIST", "STEP_TASKS_PER_NODE"]
 
 
+def _is_slurm_shell() -> bool:
+    "Whether this runs in the shell of `srun --pty`, which only the step's first task has."
+    if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_PROCID") != "0":
+        return False
+    with suppress(KeyError, psutil.Error):  # An `srun` in that shell hands the variable on, to tasks without a terminal
+        return psutil.Process(int(os.environ["SLURM_TASK_PID"])).terminal() is not None
+    return True
+
+
 def is_slurm_task() -> bool:
     "Whether this is one of several tasks that `srun` started."
-    return int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 or int(os.environ.get("SLURM_PROCID", 0)) > 0
+    has_others = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 or int(os.environ.get("SLURM_PROCID", 0)) > 0
+    return has_others and not _is_slurm_shell()
 
 
 def adopt_slurm() -> None:

@@ -136,6 +136,16 @@ def test_pickled_weights_from_the_hub_are_refused_on_an_old_torch(hub):
     against(hub, script)
 
 
+@pytest.mark.full
+def test_another_kind_of_repository_is_refused_before_its_weights_are_downloaded(hub):
+    hub.files |= {"config.json": b"{}", "model.safetensors": b"many gigabytes"}
+    script = """
+        with pytest.raises(UlmfitError, match="write hf:me/lm"):
+            load_bundle("me/lm")"""
+    against(hub, script)
+    assert b"many gigabytes" not in contents("cache").values()
+
+
 def test_a_strangers_code_is_never_offered(corpus, monkeypatch):
     Path("theirs").mkdir()
     classes = {"AutoConfig": "trap.Config", "AutoModelForCausalLM": "trap.Model"}

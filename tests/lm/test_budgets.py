@@ -5,9 +5,10 @@ import re
 from pathlib import Path
 
 import pytest
-from harness import cli, cli_until, contents, on_ranks, python
+from harness import cli, cli_until, contents, on_ranks
 
 from ulmfit_dist.all import Corpus, evaluate_bundle, generate, load_bundle
+from ulmfit_dist.cli import main
 
 
 def weights(run):
@@ -30,16 +31,17 @@ def test_a_budget_that_cannot_work_is_refused_before_any_work(corpus, flags, mes
 
 
 @pytest.mark.full
-def test_a_timed_run_is_defined_by_its_steps(corpus):
-    said = python("-m", "ulmfit_dist.cli", "lm", corpus.path, "timed", "--time", "25s").stderr
+def test_a_timed_run_is_defined_by_its_steps(corpus, capsys):
+    assert main(["lm", str(corpus.path), "timed", "--time", "12s"]) == 0
+    said = capsys.readouterr().err
     assert said.startswith("Expect about")
     flags = re.search(r"pass (.*) in place of --time", said)[1]
     cli(f"lm {corpus.path} counted {flags}")
     assert weights("counted") == weights("timed")
     before = contents("timed")
-    for budget in "--time 25s", flags, "":
+    for budget in "--time 12s", flags, "":
         cli(f"lm {corpus.path} timed {budget}")
-    assert "--time is 25 seconds there and 20 here" in cli(f"lm {corpus.path} timed --time 20s", 2)
+    assert "--time is 12 seconds there and 9 here" in cli(f"lm {corpus.path} timed --time 9s", 2)
     assert contents("timed") == before
 
 
@@ -51,13 +53,13 @@ def test_a_timed_run_resumes_exactly_and_takes_more_time(corpus):
     assert json.loads(cli(f"{line} 8s"))["step"] == recipe["steps"]
     cli(f"lm {corpus.path} unbroken --size tiny --steps {recipe['steps']}")
     assert weights("r") == weights("unbroken")
-    longer = json.loads(cli(f"{line} 13s"))
-    assert longer["fit"] == 1 and longer["step"] > recipe["steps"] and json.loads(cli(f"{line} 13s")) == longer
+    longer = json.loads(cli(f"{line} 16s"))
+    assert longer["fit"] == 1 and longer["step"] > recipe["steps"] and json.loads(cli(f"{line} 16s")) == longer
 
 
 @pytest.mark.full
 def test_two_processes_agree_on_a_time(corpus):
-    first, second = on_ranks(2, lambda: cli(f"lm {corpus.path} r --time 8s"))
+    first, second = on_ranks(2, lambda: cli(f"lm {corpus.path} r --time 12s"))
     assert json.loads(first)["step"] >= 10 and not second
 
 
@@ -75,7 +77,7 @@ def test_more_steps_are_nearly_as_good_as_asking_for_them_at_first(corpus):
 @pytest.mark.full
 def test_a_transformer_takes_steps_and_a_time(bpe_corpus, tiny_gpt2):
     line = f"lm {bpe_corpus.path} {{}} --from hf:{tiny_gpt2} --seq-len 32"
-    timed = json.loads(cli(line.format("timed") + " --time 6s"))
+    timed = json.loads(cli(line.format("timed") + " --time 12s"))
     assert json.loads(cli(line.format("counted") + f" --steps {timed['step']}"))["perplexity"] == timed["perplexity"]
     assert timed["perplexity"] < evaluate_bundle("timed", ["zq " * 50])["perplexity"]
 

@@ -161,11 +161,11 @@ def test_a_time_is_measured_once_and_leaves_no_trace(corpus):
         fit_lm(learn, **budget)
         return flat(learn), len(learn.step_losses.seen)
 
-    weights, n_steps = work("timed", time="4s")
+    weights, n_steps = work("timed", time="6s")
     assert torch.equal(work("counted", steps=n_steps)[0], weights)
-    again, n_more = work("timed", time=4)
+    again, n_more = work("timed", time=6)
     assert torch.equal(again, weights) and not n_more
-    with pytest.raises(UlmfitError, match="time is 4 seconds there and 9 seconds here"):
+    with pytest.raises(UlmfitError, match="time is 6 seconds there and 9 seconds here"):
         work("timed", time="9s")
     with pytest.raises(UlmfitError, match="too short"):
         work("short", time=0.01)

@@ -6,6 +6,7 @@ import os
 import signal
 from contextlib import redirect_stderr
 from pathlib import Path
+from unittest.mock import patch
 
 import emulated
 import pytest
@@ -16,6 +17,7 @@ from harness import flat, gap, on_the_device, rank, recorded, small_classifier, 
 from ulmfit_dist.all import Muon, Resumable, SampledSoftmax, UlmfitError, docstrings, lm_dls, lm_learner, prepare_corpus
 from ulmfit_dist.distributed.watchdog import this_watch
 from ulmfit_dist.models import keyed, lstm_layers
+from ulmfit_dist.train.graphs import Graphs
 from ulmfit_dist.train.runner import runner_of
 
 pytestmark = pytest.mark.full
@@ -43,11 +45,9 @@ KINDS = {
 
 
 def eagerly(work):
-    os.environ["ULMFIT_DIST_GRAPHS"] = "0"
-    try:
+    "With the static shapes of a graph, and so with its numbers to the bit, but without ever capturing one."
+    with patch.object(Graphs, "_capture", lambda *args: None):
         return work()
-    finally:
-        del os.environ["ULMFIT_DIST_GRAPHS"]
 
 
 def two_fits(learn):
@@ -200,9 +200,11 @@ def test_a_graph_that_fails_is_given_up_with_one_message(short, fault, cause):
             return lstm(self, x * factor, state)
 
         lstm_layers._Layer.__call__ = faulty
-        return eagerly(lambda: steps(KINDS["lm"](short), 8)), *said_while(lambda: steps(KINDS["lm"](short), 8))
+        eager = eagerly(lambda: steps(KINDS["lm"](short), 30))
+        return eager, *said_while(lambda: steps(KINDS["lm"](short), 30)), emulated.gpu.ended_pools
 
-    eager, found, said = on_the_device(work)
+    eager, found, said, ended_pools = on_the_device(work)
+    assert len(ended_pools) == (fault != "bakes")
     assert found == eager and said.count("without a CUDA graph") == 1 and cause in said
 
 

@@ -147,18 +147,20 @@ def test_no_graph_for_frozen_layers_or_outside_the_window(corpus, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "card, cudnn, dtype, advice",
+    "card, cudnn, release, dtype",
     [
-        ((8, 6), 90100, torch.float32, "fp16"),
-        ((8, 6), 91300, torch.bfloat16, "bf16"),
-        ((7, 5), 91300, torch.float32, "fp16"),
+        ((8, 6), 90100, "2.10.0", torch.float32),
+        ((8, 6), 91300, "2.10.0", torch.bfloat16),
+        ((9, 0), 91300, "2.9.0+cu130", torch.float32),
+        ((7, 5), 91300, "2.10.0", torch.float32),
     ],
 )
-def test_bf16_never_takes_the_lstm_off_cudnn(monkeypatch, card, cudnn, dtype, advice):
+def test_bf16_never_takes_the_lstm_off_cudnn(monkeypatch, card, cudnn, release, dtype):
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(release))
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda device: card)
     monkeypatch.setattr("torch.backends.cudnn.version", lambda: cudnn)
     context = StepContext((0,), 1, torch.device("cuda"), half=torch.bfloat16)
-    assert lstm_layers.lstm_dtype(context, torch.zeros(1)) == dtype and precision_for(card) == advice
+    assert lstm_layers.lstm_dtype(context, torch.zeros(1)) == dtype and precision_for(card) == "fp16"
 
 
 @pytest.mark.cuda

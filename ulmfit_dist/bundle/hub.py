@@ -35,11 +35,19 @@ def is_hub_id(name: str) -> bool:
 
 def _download(repo_id: str) -> Path:
     try:
-        path = Path(hub.snapshot_download(repo_id))
+        # Any other repository is refused once these small files have been looked for, and before its weights come
+        path = Path(hub.snapshot_download(repo_id, allow_patterns=["bundle.json", "bundle/bundle.json", "*.pkl"]))
+        is_model = _holds_bundle(path) or any(path.rglob("*.pkl"))
+        if is_model:
+            path = Path(hub.snapshot_download(repo_id))
     except Exception as error:
         raise UlmfitError(
             f"{repo_id} is not a path here, and could not be had from the Hub: {hub_trouble(error)}."
         ) from error
+    if not is_model:
+        raise UlmfitError(
+            f"{repo_id} holds neither a bundle nor a fastai model. For a transformer, write hf:{repo_id}."
+        )
     if not _holds_bundle(path) and is_fastai_model(path) and not loads_pickles_safely():
         raise UlmfitError(
             f"{repo_id} holds pickled weights, which can run code under torch {torch.__version__} (CVE-2025-32434 and "

@@ -43,7 +43,7 @@ def batch_for(n_tokens: int, n_read: float, bs: int | None = None, seq_len: int 
     "The batch for reading `n_read` tokens of a corpus of `n_tokens`. A `bs` or `seq_len` that is given is kept."
     distinct = max(1, min(n_tokens, n_read))
     # Counted in doublings of 32 rows of 36 tokens
-    doublings = 0.75 * math.log2(distinct / 2.5e6) if distinct > 2.5e6 else min(0, 0.5 * math.log2(distinct / 5e5))
+    doublings = 0.85 * math.log2(distinct / 2.5e6) if distinct > 2.5e6 else min(0, 0.5 * math.log2(distinct / 5e5))
     if n_tokens >= 1e6 and n_read >= 1e7:
         doublings = max(doublings, 1)
     step_tokens = int(32 * 36 * 2 ** max(-2, min(6, round(doublings))))

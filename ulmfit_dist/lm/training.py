@@ -32,7 +32,7 @@ from ..models.word_vectors import guessed_vectors, is_untrained, new_words, star
 from ..resume.resumable import Resumable
 from ..train.callbacks import AccumulateGradients, ChunkedLoss, SampledSoftmax, TextCallback, last_of
 from ..train.loss import smoothing_of
-from ..train.runner import Runner
+from ..train.runner import FitState, Runner
 from ..train.word_updates import WordUpdates
 
 # %% ../../nbs/api/lm/training.ipynb #b03f76a2
@@ -106,9 +106,7 @@ class PlateauSchedule(ParamScheduler):
 
     def before_fit(self) -> None:
         super().before_fit()
-        self.fit_state = self.runner.fit
-        assert self.fit_state is not None
-        self.fit_state.n_steps = self.recipe.steps
+        cast(FitState, self.runner.fit).n_steps = self.recipe.steps
 
     def before_epoch(self) -> None:
         train = self.learn.dls.train

@@ -85,9 +85,12 @@ class _Layer:
             self.weights[name] = _Weight(parameter, context.reducer, is_wrapped and wrapper.training)
         parameters = [weight.parameter.detach() for weight in self.weights.values()]
         if context.on_gpu:
-            sizes = [p.numel() for p in parameters]
+            # cuDNN wants one buffer with the matrices of both directions first, and then the biases
+            order = sorted(range(len(parameters)), key=lambda i: -parameters[i].ndim)
+            sizes = [parameters[i].numel() for i in order]
             flat = parameters[0].new_empty(sum(sizes), dtype=lstm_dtype(context, parameters[0]))
-            self.values = [part.view_as(p).detach() for part, p in zip(flat.split(sizes), parameters)]
+            parts = dict(zip(order, flat.split(sizes)))
+            self.values = [parts[i].view_as(p).detach() for i, p in enumerate(parameters)]
         else:
             self.values = [
                 torch.empty_like(p) if w.has_dropout else p for p, w in zip(parameters, self.weights.values())

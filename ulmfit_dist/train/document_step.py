@@ -56,7 +56,7 @@ class DocumentStep(Step):
             self._take_back(with_gradients([self.output], [self.d_pred]), [self.features])
         if self.body.trains and self.features.grad is not None:
             self.body.backward(self.features.grad.as_subclass(Tensor), self.factor)
-        return [self.context.reducer.buffer]
+        return list(self.context.reducer.gradients.values())
 
     def _take_back(self, output: Tensor, wanted: list[Tensor]) -> None:
         "A backward pass that reaches `wanted`, and on rank 0 the parameters too."

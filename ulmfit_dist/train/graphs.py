@@ -6,8 +6,10 @@
 __all__ = ['Stage', 'MAX_SHAPES', 'agree', 'Graphs']
 
 # %% ../../nbs/api/train/graphs.ipynb #74cf10fc
+import gc
 import os
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import torch
@@ -32,10 +34,19 @@ class _Capture:
     trusted: bool = False
 
 
-def agree(replayed: Tensor, eager: Tensor) -> bool:
+def agree(replayed: Tensor, eager: Tensor, is_half: bool = False) -> bool:
     "Whether two results of a stage are the same, but for a kernel that sums in another order."
+    # In half precision each such sum is rounded to three digits or so, also where its result is kept in fp32
+    tolerance = 3e-2 if is_half or eager.dtype.itemsize == 2 else 1e-3
     eager = eager.float()
-    return bool((replayed.float() - eager).norm() <= 1e-3 * eager.norm())
+    return bool((replayed.float() - eager).norm() <= tolerance * eager.norm())
+
+
+def _end_failed_capture(device: torch.device, pool: tuple[int, int]) -> None:
+    "Stop allocating into `pool`. An older torch goes on after a failed capture, and its next `empty_cache` asserts."
+    end = getattr(torch._C, "_cuda_endAllocateToPool", None) or torch._C._cuda_endAllocateCurrentStreamToPool  # type: ignore[attr-defined]
+    with suppress(RuntimeError):  # A newer one has stopped by itself
+        end(device.index or 0, pool)
 
 # %% ../../nbs/api/train/graphs.ipynb #643301ea
 class Graphs:
@@ -78,7 +89,7 @@ class Graphs:
         changed = stage()
         eager = [tensor.cpu() for tensor in changed]
         if all(tensor.isfinite().all() for tensor in eager):  # A step that overflows in fp16 shows nothing
-            if all(map(agree, replayed, eager)):
+            if all(agree(*pair, is_half=self.context.half is not None) for pair in zip(replayed, eager)):
                 capture.proved.add(stage.__name__)
             else:
                 self._give_up("its replay differed from the eager step")
@@ -105,6 +116,8 @@ class Graphs:
             parameter.grad = gradient
         generator = torch.cuda.default_generators[device.index or 0]
         unspoilt = generator.clone_state()  # type: ignore[attr-defined]
+        collects = gc.isenabled()
+        gc.disable()  # A collection could free another graph, which would invalidate this capture
         try:
             for stage in stages:
                 graph = torch.cuda.CUDAGraph()
@@ -118,7 +131,11 @@ class Graphs:
             self.captures[self.shape] = capture
         except (RuntimeError, MemoryError) as error:
             generator.graphsafe_set_state(unspoilt)  # type: ignore[attr-defined]  # Or else it may think the capture goes on
+            _end_failed_capture(device, self.pool)
             self._give_up("there is no room for it" if is_out_of_memory(error) else str(error).partition("\n")[0])
+        finally:
+            if collects:
+                gc.enable()
 
     def _give_up(self, reason: str) -> None:
         say(f"The step runs without a CUDA graph, which is slower: {reason.rstrip('.')}.")

@@ -107,6 +107,7 @@ def run_fit(runner: Runner, with_events: Callable[[Callable[[], None]], None]) -
     with ExitStack() as stack:
         stack.enter_context(runner.during(fit))
         stack.callback(learn.model.zero_grad, set_to_none=True)
+        stack.callback(fit.workspace.release)  # Or its graphs would wait for a garbage collection
         synchronise(runner, fit=runner.fits, epochs=learn.n_epoch)
         device = checked(torch.device(learn.dls.device or "cpu"))
         learn.model.to(device)

@@ -23,6 +23,7 @@ from ..distributed.context import Cut
 from ..environment import available_ram, global_rank, local_world_size
 from ..errors import NoRoomError, UlmfitError
 from ..models.family import TokenFamily
+from ..models.pooling import SHORT_DOCUMENT
 from ..models.registry import AnyFamily
 from ..options.fields import show_size
 
@@ -54,6 +55,7 @@ def estimate_memory(
     bits: int = 32,  # Of the optimizer's state
     shares: int = 1,  # How many processes that is shared out among
     rounded: bool = False,  # Whether a copy of the gradients travels in bf16
+    half: bool = False,  # Whether a GPU computes in half precision
     kept_apart: int = 0,  # How many weights a callback updates, whose state is neither in 8 bits nor shared out
 ) -> MemoryEstimate:
     "An estimate for `model` as it is frozen now."
@@ -76,7 +78,9 @@ def estimate_memory(
         "--optimizer-bits 8": now - training(trained, 8),
         "--lora 8": now - training(trained - lora_saves, bits),
     }
-    return MemoryEstimate(weights * size, now, scratch * size, per_token * size, savings)
+    # An LSTM then keeps all its activations in two bytes. A transformer's normalisations and softmaxes stay in four
+    activation_size = 2 if half and family.is_fastai and (chunked or not isinstance(family, TokenFamily)) else size
+    return MemoryEstimate(weights * size, now, scratch * size, per_token * activation_size, savings)
 
 
 def flags_that_fit(needs: MemoryEstimate, tokens: int, room: int) -> str:
@@ -172,12 +176,16 @@ def with_spare_room(plan: Plan, needs: MemoryEstimate, shape: BatchShape, room: 
             (room - needs.weights - needs.training) // copies - needs.scratch - rows * shape.seq_len * needs.per_token
         )
 
+    if shape.recomputes:  # Only short batches are captured, so the graph needs room for no more than those
+        tokens = plan.micro_bs * shape.seq_len
+        left = max(0, spare(plan.micro_bs, 1))
+        for_graph = needs.scratch + plan.micro_bs * SHORT_DOCUMENT * needs.per_token
+        captures = shape.captures and left >= for_graph
+        kept = tokens // 2 + (left - for_graph * captures) // needs.per_token
+        return Plan(plan.micro_bs, max(tokens, kept), LOGITS, captures)
     fitting = [rows for rows in range(fewest_rows, plan.micro_bs + 1) if shape.captures and spare(rows, 2) >= 0]
     rows = max(fitting, default=plan.micro_bs)
     left = max(0, spare(rows, 2 if fitting else 1))
-    if shape.recomputes:
-        tokens = rows * shape.seq_len
-        return Plan(rows, max(tokens, tokens // 2 + left // needs.per_token), LOGITS, bool(fitting))
     logits = min(MOST_LOGITS, LOGITS + left // 16)  # A loss of the user's holds four copies in fp32
     return Plan(rows, 0, 1 << (logits.bit_length() - 1), bool(fitting))
 
@@ -193,6 +201,7 @@ class Planner:
     plans: dict[str, Plan] = field(default_factory=dict)
     measured: int | None = None
     limit: Plan | None = None  # Set by running out of memory
+    graphs_work: bool = True  # False once they have been turned off, or one has failed
     has_budget: bool = False  # Whether the user has said how much memory to use
     recorded_room: int | None = None  # In the checkpoint that the fit resumed from
 

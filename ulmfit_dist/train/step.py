@@ -58,9 +58,14 @@ class Step:
         self.needs = needs
         self.parameters = list(model.parameters())
         self.frozen = fingerprint([p.requires_grad for p in self.parameters])[:6]  # Names which parameters train
-        # Whether a CUDA graph may replay the step
-        self.captures = context.on_gpu and context.training and family.captures and is_plain(model)
+        self.is_capturable = context.on_gpu and context.training and family.captures and is_plain(model)
         self.graphs = Graphs(context)
+
+    @property
+    def captures(self) -> bool:
+        "Whether a CUDA graph may replay the step. Once one has failed, no step of the fit tries again."
+        self.planner.graphs_work &= self.graphs.enabled
+        return self.is_capturable and self.planner.graphs_work
 
     def shape(self) -> BatchShape:
         "Of the batch in hand."

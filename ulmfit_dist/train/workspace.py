@@ -187,6 +187,7 @@ def _build(learn: Learner, workspace: Workspace, context: StepContext, ids: Tens
         bits=workspace.optimizer_bits,
         shares=shares,
         rounded=rounded,
+        half=context.kernel_dtype(next(model.parameters())) == torch.float16,
         kept_apart=sum(p.numel() for cb in learn.cbs for p in vars(cb).get("own_parameters", ())),
     )
     arguments = model, family, context, learn.loss_func, workspace.planner, needs
