@@ -1,7 +1,7 @@
 """The default language model beside the quickest of release 12942c0, `lm --size tiny --fast`, on four corpora.
 
 Both are whole commands, with their imports and validations, timed by the processor. The new one is given a fifth of
-the time that the release took. A short run at size `base` gives both the same tokens.
+the time that the release took. The last row is one epoch of a short text at size `base`.
 """
 
 import random
@@ -50,7 +50,6 @@ def run() -> dict[str, Any]:
     found = {}
     for name, corpus in corpora().items():
         old = of_the_release(name, corpus)
-        fifth = ["--time", f"{old['processor'] / 5 * 0.95:.0f}s"]
-        flags = ["--size", "base", "--steps", old["step"] // 5] if name == "base" else ["--size", "tiny", *fifth]
+        flags = "--size", "base" if name == "base" else "tiny", "--time", f"{old['processor'] / 5:.0f}s"
         found[name] = {"tokens": corpus.train.n_tokens, "release": old, "now": trained("now", corpus, *flags)}
     return found

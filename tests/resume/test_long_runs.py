@@ -4,8 +4,10 @@ import json
 import os
 import signal
 import threading
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from fastai.text.all import Callback
@@ -69,7 +71,10 @@ def test_patience_and_the_best_model_follow_it():
     assert rows("r")[-1]["step"] < 25 and result["valid_loss"] == min(losses) == losses[-3]
     learn = SMALL["classifier"]("c", config=None, size="tiny", seq_len=72, max_len=1440)
     load_weights(learn.model, load_bundle("r").weights)
-    assert gap(learn.validate()[0], min(losses)) < 1e-5
+    texts = learn.dls.valid.texts  # Only the half that chose the epoch counts as learned
+    chose = texts.index[np.isin(texts.documents.keys[texts.index], load_bundle("r").trained_on)]
+    half = learn.dls.valid.new(replace(learn.dls.valid_ds, texts=replace(texts, index=chose)))
+    assert len(chose) == 20 and gap(learn.validate(dl=half)[0], min(losses)) < 1e-5
 
 
 def logged_steps(kind):

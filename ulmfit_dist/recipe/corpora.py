@@ -78,6 +78,8 @@ class Preparer:
         )
 
         names = ["general"] * bool(inputs.pretrain) + ["text", "labelled"]
+        # Asked first and by every rank, since a machine with a disk of its own may lack what the others have stored
+        trained_on = {name: run.trained_on(TRAINED_IN[name]) for name in names}
         stored = [self.provenance.stored(run, name) for name in names]
         if all(stored):
             return Corpora(*[None] * (not inputs.pretrain), *stored)  # type: ignore[arg-type]
@@ -99,7 +101,7 @@ class Preparer:
                 reading,
                 tokenizing,
                 self.seed,
-                run.trained_on(TRAINED_IN[name]),
+                trained_on[name],
                 quiet=name == "text" or run.folder != run.top,
                 precedent=precedent,
                 screen=screen,
@@ -107,7 +109,7 @@ class Preparer:
             )
 
         # Corpora without a record of their source may still know its files by their names, sizes and times
-        if run.trained_on(TRAINED_IN["text"]) and not (inputs.pretrain or inputs.unlabelled or taught):
+        if trained_on["text"] and not (inputs.pretrain or inputs.unlabelled or taught):
             with suppress(UlmfitError):
                 text = Corpus(run.folder / "corpora" / "text")
                 if made_from(text.path) is None and text.tokenizer.spec["kind"] == tokenizer.spec["kind"]:
@@ -143,6 +145,7 @@ class Preparer:
 
     def teachers_corpus(self, run: Run, tokenizer: TextTokenizer) -> Corpus:
         "The labelled documents, in the tokens of the teacher."
+        trained_on = run.trained_on(TRAINED_IN["teacher-labelled"])
         stored = self.provenance.stored(run, "teacher-labelled")
         if stored and stored.tokenizer.spec == tokenizer.spec:
             return stored
@@ -154,7 +157,7 @@ class Preparer:
             self.reading,
             self._workers,
             self.seed,
-            run.trained_on(TRAINED_IN["teacher-labelled"]),
+            trained_on,
             mark_fields=self.tokenizer.uses_rules,  # As for the student, so that both know a text by one hash
             quiet=True,
             precedent=Precedent(
