@@ -50,7 +50,7 @@ def test_from_text_to_predictions(run):
     assert json.loads(run("inspect classifier/bundle --json"))["classes"] == ["asyncio", "email", "logging"]
     assert json.loads(run("inspect classifier --json"))["stages"][0]["scores"]["confusion"]
     assert "is a language model" in run("predict lm/bundle new.csv", 2)
-    assert "--epochs is 2 there and 1 here" in run("lm text lm --size tiny --epochs 1", 2)
+    assert "--epochs is 2 there and 1 here" in run("lm text lm --size tiny --epochs 1 --fast --muon", 2)
 
 
 @pytest.mark.parametrize(
