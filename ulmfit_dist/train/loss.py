@@ -164,7 +164,7 @@ class Decoder:
         "Take the weights as they are now."
         weight = self.linear.weight.detach()
         self.bias = None if self.linear.bias is None else self.linear.bias.detach()
-        n_fillers = self.n_words - len(weight)
+        n_fillers = self.n_words - len(weight) if self.pads else 0
         if n_fillers:
             self.weight = weight.new_zeros(self.n_words, weight.shape[1], dtype=self.dtype)
             self.weight[: len(weight)] = weight
