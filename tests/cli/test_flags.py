@@ -25,7 +25,7 @@ LINES = {
     "predict": "predict classifier t.csv",
     "generate": "generate lm --tokens 3",
 }
-AWKWARD = ["nan", "inf", "-5", "0", "1", "0.5", "1e300", "1e-300", str(10**30), "", "ü x", "[]"]
+AWKWARD = ["nan", "inf", "-5", "0", "1", "0.5", "1e300", "1e-300", str(10**30), "", "ü x", "[]", "--"]
 PARSERS = make_parser()._subparsers._group_actions[0].choices
 FLAGS = [
     (command, action.option_strings[0])

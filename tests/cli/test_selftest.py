@@ -23,7 +23,8 @@ def test_it_holds_on_a_cpu_and_names_what_it_skipped():
 
 def test_its_trial_of_graphs_replays_both_models():
     found = on_the_device(lambda: trials.graphs())
-    assert found["replayed"] == found["eager"] and min(found["replays"]) > 10
+    # Only a graph's shapes are padded, so its sums round differently. test_graphs.py compares equal shapes to the bit.
+    assert found["replayed"] == pytest.approx(found["eager"], rel=1e-6) and min(found["replays"]) > 10
 
 
 @pytest.mark.slow

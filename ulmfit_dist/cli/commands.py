@@ -377,7 +377,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     "Run one command, and give its exit status: 2 for a mistake that the user can put right."
     argv = sys.argv[1:] if argv is None else argv
     try:
-        options = vars(make_parser().parse_args(argv))
+        parser = make_parser()
+        for argument in argv:
+            if argument.startswith("--") and argument.partition("=")[2] == "--":
+                # Before Python 3.13, argparse would give the command an empty list as this flag's value
+                parser.error(f"{argument.partition('=')[0]} needs a value, and -- cannot be one.")
+        options = vars(parser.parse_args(argv))
     except SystemExit as done:  # argparse has printed the help, or what is wrong
         return int(done.code or 0)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Users' text, on an output that may have no code for it
