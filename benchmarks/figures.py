@@ -12,7 +12,7 @@ FILES = sorted(Path(__file__).with_name("results").glob("*.json"))
 results = {file.stem: json.loads(file.read_text(encoding="utf-8")) for file in FILES}
 figures = {name: result["figures"] for name, result in results.items()}
 SETS = {"trec": "TREC-6", "banking77": "banking77", "imdb": "IMDb", "swedish": "Swedish debates"}
-SETS["uneven"] = "banking77, uneven"
+SETS |= {"uneven": "banking77, uneven", "custrev": "Customer reviews", "subj": "Subjectivity"}
 LABELS = {"0": "Names only", "100": "100", "suggested": "300, suggested", "500": "500", "1000": "1,000"}
 
 
@@ -69,7 +69,13 @@ def headline() -> Markdown:
     quicker, sampled = (stock["step_seconds"] / one["step_seconds"] for one in (exact, fast))
     export = figures["serving"]["exports"]["`export --int8`"]
     few = "accuracy-from-a-few-labels"
+    sooner = {size: one["stock"]["seconds"] / one["ours"]["seconds"] for size, one in figures["lm_stock"].items()}
     rows = [
+        (
+            "Reaching the perplexity of fastai's two epochs of WikiText-2",
+            "a-language-model",
+            f"{sooner['tiny']:.0f} times sooner at size `tiny`; {sooner['small']:.0f} at `small`",
+        ),
         ("banking77 from the names of its classes", few, accuracy("banking77-0")),
         ("banking77 from 300 labels that `suggest` chose", few, accuracy("banking77-suggested")),
         ("banking77 from 1,000 labels", few, accuracy("banking77-1000")),
@@ -84,6 +90,10 @@ def headline() -> Markdown:
             "a-training-step",
             f"{exact['peak'] / stock['peak']:.2f} of fastai's",
         ),
-        ("A step of that model", "a-training-step", f"{quicker:.1f} times fastai's speed; {sampled:.1f} with `--fast`"),
+        (
+            "A step of that model",
+            "a-training-step",
+            f"{sampled:.1f} times fastai's speed; {quicker:.1f} with the exact softmax",
+        ),
     ]
     return table(["", ""], *([f"[{name}](benchmarks.ipynb#{place})", figure] for name, place, figure in rows))

@@ -1,6 +1,6 @@
 """`fit --teacher none` from 1,000 labels, beside release 12942c0: how good an encoder the language model is.
 
-The rest of each training set is unlabelled text. IMDb has 10,000 such reviews, and is scored on 5,000 of its test set.
+The rest of each training set is unlabelled text. IMDb has 5,000 such reviews, and is scored on 2,500 of its test set.
 """
 
 import random
@@ -28,7 +28,7 @@ def tables(name: str) -> tuple[pd.DataFrame, pd.DataFrame]:
         train, test = (pd.read_csv(file, header=0, names=["text", "label"]) for file in files)
         return train.sample(frac=1, random_state=0), test
     reviews, rng = imdb(), random.Random(0)
-    train, test = rng.sample(reviews["train"], 11_000), rng.sample(reviews["test"], 5000)
+    train, test = rng.sample(reviews["train"], 6000), rng.sample(reviews["test"], 2500)
     return pd.DataFrame(train, columns=["text", "label"]), pd.DataFrame(test, columns=["text", "label"])
 
 

@@ -57,7 +57,8 @@ def run() -> dict[str, Any]:
     folder = work_folder("lm_time")
     stock_epoch = round(once(folder / "stock.json", isolated, __file__, env=KEEP_MEMORY))
     runs = [timed(seconds) for seconds in (120, 1200, stock_epoch)]
-    test = command("evaluate", folder / str(stock_epoch), DATA / "wikitext-2" / "test.txt.gz", "--json")
+    scoring = "evaluate", folder / str(stock_epoch), DATA / "wikitext-2" / "test.txt.gz", "--json"
+    test = once(folder / "test.json", command, *scoring)
     return {"runs": runs, "test_perplexity": test["perplexity"], "test_tokens": test["tokens"]}
 
 
