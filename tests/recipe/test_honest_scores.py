@@ -14,8 +14,8 @@ from scipy.stats import binom
 from sklearn.metrics import f1_score
 
 from ulmfit_dist.all import Corpus, Predictor, UlmfitError, evaluate_bundle, fit_ulmfit, load_bundle, prepare_corpus
+from ulmfit_dist.corpus.identity import hash_of
 from ulmfit_dist.recipe import teacher
-from ulmfit_dist.recipe.texts import hash_of
 from ulmfit_dist.report.review import review_run
 from ulmfit_dist.report.scores import held_out_decisions
 

@@ -13,7 +13,7 @@ from harness import cli, cli_until, free_port, gap, on_ranks, python, weather
 from safetensors.torch import load_file
 
 from ulmfit_dist.all import Corpus, fit_ulmfit, load_bundle, predict_texts
-from ulmfit_dist.recipe.texts import hash_of
+from ulmfit_dist.corpus.identity import hash_of
 
 TAUGHT = "fit few.csv {} --unlabelled t.csv --teacher {} --epochs 2 --lr 3e-3 --save-every 9 --workers 0"
 QUICK = dict(epochs=2, workers=0)
