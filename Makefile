@@ -5,11 +5,11 @@ export PATH := $(BIN):$(PATH)
 # The tests start many interpreters, and each would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL ?= -c constraints.txt -e '.[dev]'
-FLOORS := $(shell grep -oE '[][a-z_-]+>=[0-9.][^ ]*' settings.ini | sed "s/>=/==/; s/,[^;]*//; s/.*/'&'/")
+FLOORS := $(shell grep -oE '[][a-z._-]+>=[0-9.][^ ]*' settings.ini | sed "s/>=/==/; s/,[^;]*//; s/.*/'&'/")
 CORE_TESTS := tests/data tests/train/test_parity.py tests/train/test_memory.py tests/train/test_layouts.py \
   tests/models tests/bundle tests/corpus/test_prepare.py tests/test_formats.py
 # Old torch draws other dropout masks and samples, so it cannot repeat the numbers stored in tests/formats.
-CORE_CASES := (not test_classifier_losses or 0-False) and not ends_as_it_would_have and not (an_export_of and muon)
+CORE_CASES := (not test_classifier_losses or 0-False) and not goes_on_from_its_checkpoint and not (an_export_of and muon)
 # Tests run side by side, where the libraries' threads would only wait for each other.
 ONE_THREAD := OMP_NUM_THREADS=1
 PYTEST := $(ONE_THREAD) $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal

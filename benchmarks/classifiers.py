@@ -35,8 +35,8 @@ from sklearn.svm import LinearSVC
 from ulmfit_dist.all import Corpus, fit_ulmfit, predict_texts, prepare_corpus
 from ulmfit_dist.models.lstm_defaults import SIZES
 from ulmfit_dist.models.registry import family_of
+from ulmfit_dist.recipe.classifier import classifier_defaults, run_classifier
 from ulmfit_dist.recipe.language_model import one_cycle_defaults
-from ulmfit_dist.recipe.stages import classifier_defaults, run_classifier
 
 
 @dataclass

@@ -67,7 +67,7 @@ def clock() -> float:
 
 def peak() -> int:
     "The most memory that this process has held: allocated on the GPU, or else resident."
-    from ulmfit_dist.devices import local_device, peak_memory
+    from ulmfit_dist.base.devices import local_device, peak_memory
 
     return peak_memory(local_device())
 

@@ -17,7 +17,7 @@ import pandas as pd
 from common import isolated, once, serve, work_folder
 from few_labels import split
 
-from ulmfit_dist.storage import folder_size
+from ulmfit_dist.base.storage import folder_size
 
 REPEATS = "the sample of labels of seed 0; three samples for audit"
 

@@ -33,7 +33,7 @@ def trained(corpus: Any, part: str, start: Any = None) -> tuple[Any, dict[str, f
     from ulmfit_dist.lm.defaults import Batch
     from ulmfit_dist.lm.fit import defaults_for, language_model_runner
     from ulmfit_dist.lm.training import StartWords, train_by
-    from ulmfit_dist.train.word_updates import WordUpdates
+    from ulmfit_dist.lm.word_updates import WordUpdates
 
     learn = silent(lm_learner(lm_dls(corpus), "tiny", start_from=start, cbs=[Muon()] * (part == "With Muon")))
     steps, batch = (STEPS // 4, Batch(64, 72)) if part == "fastai's batch" else (STEPS, Batch(32, 36))

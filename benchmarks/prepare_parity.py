@@ -13,8 +13,8 @@ from common import DATA
 from fastai.text.core import SpacyTokenizer, TokenizeWithRules
 
 from ulmfit_dist.corpus.prepare import prepare_corpus
-from ulmfit_dist.corpus.readers import read_documents
 from ulmfit_dist.corpus.store import Corpus
+from ulmfit_dist.readers.sources import read_documents
 
 SETS = {
     **dict.fromkeys(["banking77", "trec", "wikitext-2", "enwiki", "enwiki.jsonl.gz"], "en"),

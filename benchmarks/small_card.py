@@ -15,8 +15,8 @@ from common import isolated, once, peak, serve, silent, work_folder, zipf_corpus
 def lstm(path: str) -> dict[str, Any]:
     "Three steps of the base language model, 60,000 words, 64 by 72, eight rows at a time."
     from ulmfit_dist.all import lm_dls, lm_learner
+    from ulmfit_dist.base.tensors import bitsandbytes
     from ulmfit_dist.models.registry import family_of
-    from ulmfit_dist.tensors import bitsandbytes
     from ulmfit_dist.train.memory import estimate_memory
 
     bitsandbytes()
@@ -30,14 +30,14 @@ def lstm(path: str) -> dict[str, Any]:
 
 def lora(folder: str) -> dict[str, Any]:
     "The whole command for two steps, with its checkpoint and its bundle."
-    from ulmfit_dist.tensors import bitsandbytes
+    from ulmfit_dist.base.tensors import bitsandbytes
 
     bitsandbytes()
     import peft  # noqa: F401
     import transformers.models.gpt2.modeling_gpt2  # noqa: F401
 
+    from ulmfit_dist.base.options.groups import Forecast
     from ulmfit_dist.cli.doctor import predicted_memory
-    from ulmfit_dist.options.groups import Forecast
     from ulmfit_dist.recipe.language_model import run_lm
 
     before, model = peak(), f"hf:{folder}/gpt2-medium"

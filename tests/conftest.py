@@ -48,7 +48,7 @@ def _no_hub(request, monkeypatch, tmp_path):
     "Only slow tests download. The others name a teacher of their own or none, since `--teacher auto` stops them."
     if not request.node.get_closest_marker("slow"):
         for name in "SHORT", "LONG", "MULTILINGUAL":
-            monkeypatch.setattr(f"ulmfit_dist.recipe.plan.{name}", "./no/teacher")
+            monkeypatch.setattr(f"ulmfit_dist.fewshot.teacher_plan.{name}", "./no/teacher")
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # For subprocesses
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "no-cache"))
 
@@ -66,11 +66,13 @@ def tiny_gpt2(bpe_corpus, tmp_path_factory):
     import torch
     from transformers import GPT2Config, GPT2LMHeadModel
 
+    from ulmfit_dist.hf.tokenizers import to_transformers
+
     folder, end = tmp_path_factory.mktemp("gpt2"), bpe_corpus.tokenizer.eos_id
     shape = dict(n_embd=16, n_layer=2, n_head=2, n_positions=128, bos_token_id=end, eos_token_id=end)
     torch.manual_seed(0)
     GPT2LMHeadModel(GPT2Config(vocab_size=len(bpe_corpus.vocab), **shape)).save_pretrained(folder)
-    bpe_corpus.tokenizer.to_hf().save_pretrained(folder)
+    to_transformers(bpe_corpus.tokenizer).save_pretrained(folder)
     return folder
 
 

@@ -27,7 +27,7 @@ from fastcore.basics import defaults
 
 from ulmfit_dist.all import clas_dls, clas_learner, lm_dls, lm_learner
 from ulmfit_dist.cli import main
-from ulmfit_dist.recipe import plan
+from ulmfit_dist.fewshot import teacher_plan
 
 ROOT = Path(__file__).resolve().parents[1]
 MICRO = dict(emb_sz=16, n_hid=24, n_layers=2)
@@ -58,7 +58,7 @@ def _child(payload, env, folder, pipe):
     os.chdir(folder)
     multiprocessing.set_start_method("fork", force=True)  # As in a script; fastai tokenizes in a pool
     defaults.use_cuda = False
-    plan.SHORT = plan.LONG = plan.MULTILINGUAL = "./no/teacher"  # Nothing is downloaded unasked
+    teacher_plan.SHORT = teacher_plan.LONG = teacher_plan.MULTILINGUAL = "./no/teacher"  # Nothing is downloaded
     torch.set_num_threads(1)
     torch.seed()
     try:

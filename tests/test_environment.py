@@ -9,9 +9,9 @@ import pytest
 import torch
 from harness import Job, cli, python, weather
 
-from ulmfit_dist import devices, environment, launch
+from ulmfit_dist import launch
 from ulmfit_dist.all import UlmfitError, lm_dls, lm_learner
-from ulmfit_dist.cli.commands import COMMANDS
+from ulmfit_dist.base import devices, environment
 
 
 @pytest.fixture
@@ -155,6 +155,6 @@ def test_lm_starts_no_more_gpus_than_its_batch_can_use(corpus, monkeypatch, flag
     started = [1]
     monkeypatch.setattr("torch.cuda.device_count", lambda: 8)
     monkeypatch.setattr("ulmfit_dist.cli.commands.launch", lambda arguments, n: started.append(n) or 0)
-    monkeypatch.setitem(COMMANDS, "lm", lambda **options: 0)
+    monkeypatch.setattr("ulmfit_dist.recipe.language_model.run_lm", lambda *paths, **options: 0)
     cli(f"lm {corpus.path} run {flags}")
     assert started[-1] == procs

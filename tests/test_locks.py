@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 from harness import wait_until
 
-from ulmfit_dist import locks
+from ulmfit_dist.base import locks
+from ulmfit_dist.base.errors import UlmfitError
 from ulmfit_dist.corpus.shards import open_staging_dir
 from ulmfit_dist.data.layout import Layout
-from ulmfit_dist.errors import UlmfitError
 from ulmfit_dist.resume.folder import sole_writer
 
 

@@ -8,26 +8,62 @@ import re
 import subprocess
 import sys
 from functools import cache, partial
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
-from harness import CPU, ROOT, wait_until, weather
+from harness import CPU, ROOT, python, wait_until, weather
 
-ORDER = "errors environment progress storage locks options devices corpus sample tensors data distributed".split()
-ORDER += "models bundle predict train resume compat learner lm encoder report recipe launch cli all".split()
+from ulmfit_dist.all import Corpus, prepare_corpus
+
+CORE = "base corpus data distributed models bundle train resume compat learner".split()
+ADAPTERS = "readers hf".split()
+APPLICATIONS = "sample lm predict report recipe fewshot fit".split()
+ORDER = [*CORE, *ADAPTERS, *APPLICATIONS, "launch", "cli", "all"]
 
 
 def test_imports_point_down():
+    "Imports inside functions count too, so the core can reach an adapter only through the table in base/adapters."
     for file in (ROOT / "ulmfit_dist").rglob("[!_]*.py"):
         parts = file.relative_to(ROOT / "ulmfit_dist").with_suffix("").parts
         for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom) and (node.level or node.module.startswith("ulmfit_dist.")):
-                path = (
-                    [*parts[: -node.level], *(node.module or "").split(".")]
-                    if node.level
-                    else node.module.split(".")[1:]
-                )
-                assert ORDER.index(path[0]) <= ORDER.index(parts[0]), f"{file} imports {node.module}"
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            if isinstance(node, ast.ImportFrom):
+                names = [resolve_name("." * node.level + (node.module or ""), ".".join(["ulmfit_dist", *parts[:-1]]))]
+            for name in (name for name in names if name.startswith("ulmfit_dist.")):
+                assert ORDER.index(name.split(".")[1]) <= ORDER.index(parts[0]), f"{file} imports {name}"
+
+
+def modules_after(code):
+    "The names of the modules that a fresh interpreter has imported once it has run `code`."
+    return set(python("-c", f"import sys\n{code}\nprint(*sys.modules)").stdout.splitlines()[-1].split())
+
+
+def test_the_core_trains_and_saves_a_model_without_any_adapter_or_application(corpus):
+    found = modules_after(
+        "from ulmfit_dist.data.loaders import lm_dls\nfrom ulmfit_dist.learner import lm_learner\n"
+        "from ulmfit_dist.resume.handoff import EncoderHandoff\n"
+        f"dls = lm_dls({str(corpus.path)!r})\n"
+        "lm_learner(dls, config=dict(emb_sz=8, n_hid=8), micro_bs=32, cbs=EncoderHandoff('bundle')).fit(1)"
+    )
+    assert {name.split(".")[1] for name in found if name.startswith("ulmfit_dist.")} <= set(CORE)
+    assert Path("bundle/bundle.json").exists()
+
+
+def command_line(line):
+    return f"from ulmfit_dist.cli import main\nsys.argv[1:] = {line.split()!r}\nmain()"
+
+
+def test_prepare_imports_neither_torch_nor_fastai_and_gives_the_same_corpus():
+    Path("t.txt").write_text("".join(f"It's SO goooood, No. {n % 7} &amp; more more more\n" for n in range(50)))
+    assert not {"torch", "fastai", "sklearn"} & modules_after(command_line("prepare t.txt c"))
+    assert Corpus("c").fingerprint == prepare_corpus("t.txt", "same").fingerprint
+
+
+@pytest.mark.parametrize("line", ["predict . none.csv", "predict none t.csv", "fit t.csv run --epochs 0"])
+def test_a_wrong_argument_is_refused_before_anything_large_is_imported(line):
+    weather()
+    assert not {"torch", "numpy"} & modules_after(command_line(line))
 
 
 STOCK = """

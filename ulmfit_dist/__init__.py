@@ -14,18 +14,29 @@ from types import ModuleType
 
 # %% ../nbs/api/moved.ipynb #fc84905f
 _MOVED = {
-    "ulmfit_dist.bundle.causal": "ulmfit_dist.models.transformer",
-    "ulmfit_dist.data.dataset": "ulmfit_dist.data.texts",
-    "ulmfit_dist.models.masked": "ulmfit_dist.models.transformer",
-    "ulmfit_dist.train.handoff": "ulmfit_dist.resume.handoff",
-    "ulmfit_dist.train.history": "ulmfit_dist.resume.history",
-    "ulmfit_dist.train.muon": "ulmfit_dist.train.optimizer",
-    "ulmfit_dist.train.resume": "ulmfit_dist.resume.resumable",
+    "bundle.causal": "hf.transformer",
+    "data.dataset": "data.texts",
+    "devices": "base.devices",
+    "encoder": "predict.encoder",
+    "errors": "base.errors",
+    "models.lora": "hf.lora",
+    "models.masked": "hf.transformer",
+    "models.pretrained": "hf.pretrained",
+    "models.sequence": "hf.sequence",
+    "models.transformer": "hf.transformer",
+    "tensors": "base.tensors",
+    "train.handoff": "resume.handoff",
+    "train.history": "resume.history",
+    "train.muon": "train.optimizer",
+    "train.resume": "resume.resumable",
 }
 
 
 class _MovedModules(MetaPathFinder, Loader):
-    table = _MOVED  # IPython empties this page's globals before the last imports of a docs build
+    "Lets Python import a module under the name that it had when a learner was pickled."
+
+    # An attribute, because IPython empties this page's globals before the last imports of a docs build
+    table = {f"ulmfit_dist.{old}": f"ulmfit_dist.{new}" for old, new in _MOVED.items()}
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         return ModuleSpec(name, self) if name in self.table else None

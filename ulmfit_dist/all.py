@@ -12,27 +12,28 @@ __all__ = ['prepare_corpus', 'Corpus', 'docstrings', 'tickets', 'register_format
            'BucketBatchSampler', 'pad_collate', 'UlmfitError']
 
 # %% ../nbs/api/all.ipynb #86d1faeb
+from .base.errors import UlmfitError
 from .bundle.exports import export_fastai
-from .bundle.hub import load_bundle, push_bundle
 from .bundle.imports import import_fastai
+from .bundle.loading import load_bundle
 from .bundle.store import bundle_from
-from .corpus.formats.base import Format, Record
-from .corpus.formats.registry import register_format
 from .corpus.prepare import prepare_corpus
 from .corpus.store import Corpus
 from .data.loaders import DistributedLMDataLoader, clas_dls, lm_dls
-from .data.pairs import pair_dls
 from .data.plain import BlockDataset, BucketBatchSampler, LMBatches, pad_collate
-from .encoder import TextEncoder
-from .errors import UlmfitError
+from .fewshot.labelling import audit_labels, suggest_texts
+from .fit import fit_ulmfit
+from .hf.hub import push_bundle
 from .learner import clas_learner, fit_slanted, lm_learner
 from .lm.fit import fit_lm
 from .models.general import ModuleClassifier, ModuleLanguageModel
 from .models.registry import register_family
+from .predict.encoder import TextEncoder
 from .predict.export.onnx_export import export_onnx
 from .predict.predictor import Predictor, generate, predict_texts
-from .recipe.fit import fit_ulmfit
-from .recipe.labelling import audit_labels, suggest_texts
+from .readers.formats.base import Format, Record
+from .readers.formats.registry import register_format
+from .readers.pairs import pair_dls
 from .report.evaluation import evaluate_bundle
 from .resume.handoff import EncoderHandoff
 from .resume.resumable import Resumable

@@ -19,8 +19,8 @@ from types import FrameType
 
 import psutil
 
-import ulmfit_dist.environment as environment  # Spelt so, nbdev leaves it absolute
-import ulmfit_dist.errors as errors  # The same
+import ulmfit_dist.base.environment as environment  # Spelt so, nbdev leaves it absolute
+import ulmfit_dist.base.errors as errors  # The same
 
 # %% ../nbs/api/launch.ipynb #c4d9416a
 MAX_PROCS = 256

@@ -23,22 +23,21 @@ from fastai.text.learner import LMLearner, TextLearner, language_model_learner, 
 from fastcore.foundation import L
 
 import ulmfit_dist.compat.patches  # noqa: F401
-from .bundle.hub import WT103, load_bundle
+from .base.devices import checked, local_device
+from .base.environment import is_launched, say
+from .base.errors import UlmfitError
+from .base.options.fields import check_keywords
+from .base.options.groups import Training
+from .base.tensors import seeded
+from .bundle.loading import WT103, load_bundle
 from .bundle.store import Bundle, labels_learned
 from .corpus.store import Split, is_among
 from .data.describe import describe_text, labels_in, seed_of_loader
 from .data.layout import seed_of
 from .data.texts import SomeDocuments
-from .devices import checked, local_device
-from .environment import is_launched, say
-from .errors import UlmfitError
-from .models.family import ModelRequest, Task
-from .models.pretrained import is_transformer
+from .models.family import ModelRequest, Task, is_transformer
 from .models.registry import family_of, starter
 from .models.transfer import fits_labels, take_head
-from .options.fields import check_keywords
-from .options.groups import Training
-from .tensors import seeded
 from .train.callbacks import AccumulateGradients, ChunkedLoss, StepOptions
 from .train.progress import Pace
 

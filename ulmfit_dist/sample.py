@@ -19,9 +19,9 @@ from pathlib import Path
 
 import pandas as pd
 
+from .base.errors import UlmfitError
 from .corpus.prepare import prepare_corpus
 from .corpus.store import Corpus
-from .errors import UlmfitError
 
 # %% ../nbs/api/sample.ipynb #0369e4a3
 def _docstrings_of(library: str) -> Iterator[str]:

@@ -169,7 +169,7 @@ def test_importing_whole_models_and_encoders(monkeypatch):
     stock = stock_lm()
     write_stock(stock, "wt103-fwd", with_opt=True)
     assert torch.equal(flat(learn := assert_imported(stock, "wt103-fwd")), flat(stock))
-    monkeypatch.setattr("ulmfit_dist.bundle.hub.untar_data", lambda url, c_key: Path("wt103-fwd"))
+    monkeypatch.setattr("ulmfit_dist.bundle.loading.untar_data", lambda url, c_key: Path("wt103-fwd"))
     assert torch.equal(flat(lm_learner(learn.dls, pretrained=True)), flat(stock))
     stock.save_encoder("encoder")
     import_fastai("wt103-fwd/encoder.pth", stock.dls.vocab).save("bundle")

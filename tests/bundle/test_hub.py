@@ -13,7 +13,7 @@ import pytest
 from harness import contents, python, small_classifier, small_lm
 
 from ulmfit_dist.all import UlmfitError, bundle_from, lm_dls, lm_learner, prepare_corpus
-from ulmfit_dist.bundle.hub import model_card
+from ulmfit_dist.hf.hub import model_card
 
 COMMIT = "a" * 40
 

@@ -9,10 +9,10 @@ import pytest
 from fastai.text.core import SpacyTokenizer, defaults, maps
 
 from ulmfit_dist.corpus.prepare import prepare_corpus
-from ulmfit_dist.corpus.readers import read_documents
 from ulmfit_dist.corpus.tokenizers import words
 from ulmfit_dist.corpus.tokenizers.kinds import from_fastai
 from ulmfit_dist.corpus.tokenizers.rules import LONGEST_WORD, apply_rules
+from ulmfit_dist.readers.sources import read_documents
 
 SPACES = [
     *" " * 14,

@@ -15,9 +15,9 @@ import pandas as pd
 import pytest
 
 from ulmfit_dist.all import Format, Record, prepare_corpus, register_format
-from ulmfit_dist.corpus.formats import base, registry
-from ulmfit_dist.corpus.readers import read_documents
-from ulmfit_dist.errors import UlmfitError
+from ulmfit_dist.base.errors import UlmfitError
+from ulmfit_dist.readers.formats import base, registry
+from ulmfit_dist.readers.sources import read_documents
 
 
 def read(name, content=None, **options):
@@ -186,7 +186,7 @@ def test_a_dump_in_parts_gives_its_articles():
 @pytest.mark.full
 @pytest.mark.parametrize("tok", ["spacy", "sentencepiece"])
 def test_workers_do_not_change_a_dumps_corpus(tok, texts, small_shards, monkeypatch):
-    monkeypatch.setattr("ulmfit_dist.corpus.files.BLOCK", 20_000)
+    monkeypatch.setattr("ulmfit_dist.readers.files.BLOCK", 20_000)
     monkeypatch.setattr(base, "BLOCK", 20_000)
     Path("wiki.xml.bz2").write_bytes(dump(*(page(n, "{{a|b}}" + text) for n, text in enumerate(texts[:300]))))
     plain = prepare_corpus([f"{n}\n\n{text}" for n, text in enumerate(texts[:300])], "plain", tok=tok, workers=1)
@@ -229,13 +229,13 @@ def test_a_format_from_another_package():
     Path("mine-1.dist-info/METADATA").write_text("Name: mine\nVersion: 1\n")
     Path("mine-1.dist-info/entry_points.txt").write_text("[ulmfit_dist.formats]\nshout = mine:Shout\n")
     Path("mine.py").write_text(
-        "from ulmfit_dist.corpus.formats.base import Format, Record\n"
+        "from ulmfit_dist.readers.formats.base import Format, Record\n"
         "class Shout(Format):\n"
         "    name, suffixes = 'shout', ('.shout',)\n"
         "    def records(self, file): yield Record({'text': file.head.upper()}, file.where, 1)\n"
     )
     Path("a.shout").write_text("hello")
-    script = "from ulmfit_dist.corpus.readers import read_documents; print(next(read_documents('a.shout')).text)"
+    script = "from ulmfit_dist.readers.sources import read_documents; print(next(read_documents('a.shout')).text)"
     assert (
         subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120).stdout == "HELLO\n"
     )

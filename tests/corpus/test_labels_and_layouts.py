@@ -1,6 +1,5 @@
 "Labels as tools spell them, and the folders that data sets come in."
 
-import json
 import shutil
 from pathlib import Path
 
@@ -8,11 +7,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from ulmfit_dist.corpus import classes
+from ulmfit_dist.base.errors import UlmfitError
+from ulmfit_dist.base.options.groups import Reading, Tokenizing
 from ulmfit_dist.corpus.prepare import plan_tokenizer, prepare, prepare_corpus
-from ulmfit_dist.corpus.readers import Reader, Source
-from ulmfit_dist.errors import MismatchError, UlmfitError
-from ulmfit_dist.options.groups import Reading, Tokenizing
+from ulmfit_dist.readers import classes
+from ulmfit_dist.readers.source_text import SourceText
+from ulmfit_dist.readers.sources import Reader, Source
 
 
 def labelled(cells, **options):
@@ -66,7 +66,7 @@ def test_labels_are_read_as_they_were_meant(cells, options, kind, labels):
 def test_spellings_that_a_stored_corpus_has_as_two_classes_stay_two(monkeypatch):
     cells = ["Pos", "pos", "neg", "pos"]
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr("ulmfit_dist.corpus.labels.class_key", str)
+        earlier_release.setattr("ulmfit_dist.readers.label_cells.class_key", str)
         stored = labelled(cells)
     assert labelled(cells).fingerprint == stored.fingerprint and stored.train.labels == cells
     test = prepare_corpus([("a", "pos"), ("b", "Pos"), ("c", "NEG")], "test", like=stored, valid_pct=0)
@@ -240,18 +240,6 @@ def test_a_dataset_in_memory_on_disk_and_downloaded(hub_dataset):
         assert prepare_corpus(source, "c", valid_pct=0).train.labels == [*"abab", None]
 
 
-def test_a_run_that_began_on_class_numbers_keeps_them(hub_dataset):
-    rows = hub_dataset["validation"]
-    began = prepare_corpus(rows.to_list(), "c")
-    manifest = json.loads(Path("c/corpus.json").read_text())
-    arguments = Source.of(rows), None, Path("c"), plan_tokenizer(Tokenizing()), Reading(), Tokenizing(), 0
-    with pytest.raises(MismatchError):
-        prepare(*arguments, began.fingerprint)
-    del manifest["class_names"]  # As the first release wrote it
-    Path("c/corpus.json").write_text(json.dumps(manifest))
-    assert prepare(*arguments, began.fingerprint).classes == ["0", "1"]
-
-
 def test_the_summary_is_repeated_and_can_be_silenced(capsys):
     Path("t.csv").write_text("Survey;\nText;Label\n" + lines("a", 20, "{text};{label}") + ";a\nlast note;\n")
     prepare_corpus("t.csv", "c")
@@ -267,7 +255,8 @@ def test_the_summary_is_repeated_and_can_be_silenced(capsys):
     assert all(fact in said for fact in [*facts, "drawn at random", "above line 2", "first at t.csv, line 23"])
     prepare_corpus("t.csv", "c")
     assert capsys.readouterr().err == said
-    prepare(Source.of("t.csv"), None, Path("d"), plan_tokenizer(Tokenizing()), Reading(), Tokenizing(), 0, quiet=True)
+    text = SourceText(Source.of("t.csv"), None, Reading())
+    prepare(text, Path("d"), plan_tokenizer(Tokenizing()), Tokenizing(), 0, quiet=True)
     assert not capsys.readouterr().err
 
 

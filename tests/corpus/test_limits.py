@@ -10,7 +10,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
-import zstandard
+
+from ulmfit_dist.readers.files import zstd
 
 pytestmark = [pytest.mark.full, pytest.mark.skipif(sys.platform != "linux", reason="the caps are Linux's")]
 
@@ -18,7 +19,7 @@ CAPPED = """
 import resource, sys
 import ulmfit_dist.corpus.prepare
 from ulmfit_dist.cli import main
-from ulmfit_dist.corpus.readers import read_documents
+from ulmfit_dist.readers.sources import read_documents
 held = int(open("/proc/self/statm").read().split()[5]) * resource.getpagesize()
 for limit, cap in {"DATA": held + int(sys.argv[1]), "FSIZE": 100_000_000, "CPU": 30}.items():
     resource.setrlimit(getattr(resource, f"RLIMIT_{limit}"), (cap, cap))
@@ -33,7 +34,7 @@ def capped(statement, megabytes=600):
 
 def zeros_in_tar():
     (member := tarfile.TarInfo("a.txt")).size = 2000 * MEGABYTE
-    return zstandard.compress(member.tobuf()) + zstandard.compress(bytes(20 * MEGABYTE)) * 101
+    return zstd.compress(member.tobuf()) + zstd.compress(bytes(20 * MEGABYTE)) * 101
 
 
 def sparse_tar():

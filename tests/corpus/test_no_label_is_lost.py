@@ -9,9 +9,9 @@ import pytest
 from openpyxl import Workbook
 
 from ulmfit_dist.all import UlmfitError
-from ulmfit_dist.corpus.readers import Reader, Source, read_documents
-from ulmfit_dist.options.groups import Reading
-from ulmfit_dist.recipe.class_files import read_classes
+from ulmfit_dist.base.options.groups import Reading
+from ulmfit_dist.readers.class_files import read_classes
+from ulmfit_dist.readers.sources import Reader, Source, read_documents
 
 ROWS = [(f"the day number {n} was like this", ["up", "down"][n % 2]) for n in range(40)]
 

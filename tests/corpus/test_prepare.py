@@ -11,13 +11,14 @@ import pytest
 from fastai.text.core import BaseTokenizer, SentencePieceTokenizer, SpacyTokenizer, TokenizeWithRules, defaults
 from fastai.text.data import Numericalize, make_vocab
 
+from ulmfit_dist.base.errors import DamagedError, UlmfitError
 from ulmfit_dist.corpus import stats
 from ulmfit_dist.corpus.prepare import prepare_corpus
 from ulmfit_dist.corpus.store import Corpus
 from ulmfit_dist.corpus.tokenizers import vocab
 from ulmfit_dist.corpus.tokenizers.kinds import from_fastai, load_tokenizer
 from ulmfit_dist.corpus.tokenizers.vocab import sample_passages
-from ulmfit_dist.errors import DamagedError, UlmfitError
+from ulmfit_dist.hf.tokenizers import to_transformers
 
 
 def lists(documents):
@@ -239,13 +240,15 @@ def check_hugging_face(theirs, tok, texts, folder):
     corpus = prepare_corpus(texts, folder, tok=tok, valid_pct=0, workers=2)
     expected = [[*ids, theirs.eos_token_id] for ids in theirs(texts, add_special_tokens=False)["input_ids"]]
     assert lists(corpus.train) == expected and len(corpus.vocab) == len(theirs)
-    assert corpus.tokenizer.to_hf()(texts[0])["input_ids"] == expected[0][:-1]
+    assert to_transformers(corpus.tokenizer)(texts[0])["input_ids"] == expected[0][:-1]
 
 
 def test_hugging_face_tokenizers_keep_their_ids(texts, tmp_path, small_shards):
     transformers = pytest.importorskip("transformers")
     texts = [" WOW!!!!  <br /> 안녕\n", *texts[:200]]
-    prepare_corpus(texts, tmp_path / "bpe", tok="bpe", max_vocab=500).tokenizer.to_hf().save_pretrained(tmp_path / "hf")
+    to_transformers(prepare_corpus(texts, tmp_path / "bpe", tok="bpe", max_vocab=500).tokenizer).save_pretrained(
+        tmp_path / "hf"
+    )
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")
     theirs(texts[:2], truncation=True, max_length=4)  # Leaves truncation switched on inside the object
     for tok in theirs, f"hf:{tmp_path / 'hf'}":

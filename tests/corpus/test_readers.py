@@ -9,12 +9,11 @@ import shutil
 import pandas as pd
 import pyarrow as pa
 import pytest
-import zstandard
 
-from ulmfit_dist.corpus import files
+from ulmfit_dist.base.errors import UlmfitError
 from ulmfit_dist.corpus.prepare import prepare_corpus
-from ulmfit_dist.corpus.readers import read_documents
-from ulmfit_dist.errors import UlmfitError
+from ulmfit_dist.readers.files import zstd
+from ulmfit_dist.readers.sources import read_documents
 
 ROWS = [
     ("Très bien, vraiment; oui", "pos"),
@@ -25,7 +24,7 @@ ROWS = [
     ("A line\x85that goes on", "pos"),
     ("comment", "pos"),
 ]
-COMPRESSORS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress, "zst": zstandard.compress}
+COMPRESSORS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress, "zst": zstd.compress}
 
 
 def table(delimiter=",", header=("text", "label"), **options):
@@ -173,7 +172,7 @@ def test_text_formats_are_detected(content, expected, tmp_path):
 
 @pytest.mark.parametrize("format", ["lines", "paragraphs", "files", "csv"])
 def test_a_document_over_the_limit_is_refused(format, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MAX_DOCUMENT", 1000)
+    monkeypatch.setattr("ulmfit_dist.corpus.documents.MAX_DOCUMENT", 1000)
     with pytest.raises(UlmfitError, match="more than 1,000 characters"):
         read(tmp_path, "a.txt", "word " * 300, format=format)
 

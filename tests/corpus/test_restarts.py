@@ -12,11 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from ulmfit_dist.base.errors import UlmfitError
 from ulmfit_dist.corpus import shards
 from ulmfit_dist.corpus.prepare import prepare_corpus
 from ulmfit_dist.corpus.store import Corpus
 from ulmfit_dist.corpus.tokenizers.kinds import WordTokenizer
-from ulmfit_dist.errors import UlmfitError
 
 FORK = multiprocessing.get_context("fork")
 pytestmark = [pytest.mark.full, pytest.mark.usefixtures("small_shards")]

@@ -15,11 +15,11 @@ import pyarrow as pa
 import pytest
 import xlwt
 
-from ulmfit_dist.corpus.classes import LabelEncoder
-from ulmfit_dist.corpus.formats import jsons
-from ulmfit_dist.corpus.formats.wikipedia import strip_markup
-from ulmfit_dist.corpus.readers import read_documents
-from ulmfit_dist.errors import UlmfitError
+from ulmfit_dist.base.errors import UlmfitError
+from ulmfit_dist.readers.classes import LabelEncoder
+from ulmfit_dist.readers.formats import jsons
+from ulmfit_dist.readers.formats.wikipedia import strip_markup
+from ulmfit_dist.readers.sources import read_documents
 
 PIECES = [*'""\',,;;|\t\n\n  \\#', '""', '","', "'s", "word", "Två ord", "NA", "null", "007", "1.0", "-1", "text", "=1"]
 PIECES += ["sep=;", "__label__x", "{}", "[1]", "<b>", "&amp;", "\x85", "\u2028", "\xa0", "今天", "😀", "e\u0301", "```"]

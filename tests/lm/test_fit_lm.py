@@ -35,8 +35,8 @@ from ulmfit_dist.all import (
     lm_learner,
     prepare_corpus,
 )
+from ulmfit_dist.lm.spelling import spelling_groups
 from ulmfit_dist.lm.training import starting_weights
-from ulmfit_dist.models.spelling import spelling_groups
 from ulmfit_dist.train import loss
 
 

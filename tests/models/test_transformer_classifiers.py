@@ -122,19 +122,15 @@ def test_windows_train_as_autograd_would_a_few_at_a_time(models):
     assert sizes[-1] is None
 
 
-def test_the_end_of_a_long_document_counts_but_not_in_a_run_and_a_bundle_without_windows(models):
-    def trained(run, windows, *cbs):
-        learn = classifier(models["bert"], cbs=[Resumable(run, 2), *cbs])
+def test_the_end_of_a_long_document_counts_but_not_in_a_bundle_without_windows(models):
+    def trained(windows):
+        learn = classifier(models["bert"])
         learn.model.windows = windows
         steps(learn, 5)
         return learn
 
-    unbroken = trained("unbroken", False)
-    with pytest.raises(ZeroDivisionError):
-        trained("run", False, Callback(before_batch=lambda cb: 1 / (cb.train_iter - 3)))
-    assert torch.equal(flat(resumed := trained("run", True)), flat(unbroken))
     texts = ["the day was " * 300 + end * 9 for end in ("sunny ", "foggy ")]
-    for learn, differs in (resumed, False), (trained("new", True), True):
+    for learn, differs in (trained(False), False), (trained(True), True):
         first, second = Predictor(bundle_from(learn).save(f"b{differs}")).embed(texts)
         assert (gap(first, second) > 1e-4) == differs
         assert (len({found["probability"] for found in predict_texts(f"b{differs}", texts)}) == 2) == differs

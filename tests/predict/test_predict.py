@@ -14,7 +14,7 @@ import pytest
 from harness import cli, contents
 
 from ulmfit_dist.all import Predictor, predict_texts
-from ulmfit_dist.errors import UlmfitError
+from ulmfit_dist.base.errors import UlmfitError
 from ulmfit_dist.predict.classify import without, words_in
 from ulmfit_dist.predict.postprocess import Postprocessor
 

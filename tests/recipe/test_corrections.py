@@ -11,8 +11,8 @@ import torch
 from harness import cli, in_full, weather
 
 from ulmfit_dist.all import UlmfitError, audit_labels, evaluate_bundle, fit_ulmfit, suggest_texts
-from ulmfit_dist.corpus.readers import Reader, Source
-from ulmfit_dist.options.groups import Reading
+from ulmfit_dist.base.options.groups import Reading
+from ulmfit_dist.readers.sources import Reader, Source
 
 CLASSES = ["up", "down", "flat"]
 QUICK = dict(epochs=1, workers=1, valid_pct=0)

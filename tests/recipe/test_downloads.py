@@ -15,8 +15,8 @@ SCRIPT = """
 import shutil
 from pathlib import Path
 from fastcore.test import test_eq, test_fail
-from ulmfit_dist.models.pretrained import settings_of_start
-from ulmfit_dist.recipe.plan import at_revision, fetch
+from ulmfit_dist.hf.pretrained import settings_of_start
+from ulmfit_dist.hf.revisions import at_revision, fetch
 
 down, expected = Path("down"), dict(pooling="mean", prompt="query: ", max_len=30)
 for file in "modules.json", "config_sentence_transformers.json", "tokenizer_config.json", "model.safetensors":

@@ -15,7 +15,8 @@ from sklearn.metrics import f1_score
 
 from ulmfit_dist.all import Corpus, Predictor, UlmfitError, evaluate_bundle, fit_ulmfit, load_bundle, prepare_corpus
 from ulmfit_dist.corpus.identity import hash_of
-from ulmfit_dist.recipe import teacher
+from ulmfit_dist.fewshot import teachers
+from ulmfit_dist.recipe.folds import folds_of, trial_fold
 from ulmfit_dist.report.review import review_run
 from ulmfit_dist.report.scores import held_out_decisions
 
@@ -146,26 +147,21 @@ def test_a_corpus_that_is_prepared_again_keeps_an_older_split():
     assert review_run("run")["stages"][-1]["scores"]["documents"] == len(corpus.valid) - crossing
 
 
-@pytest.mark.parametrize("options", [{}, {"valid": coins(90, seed=1)}], ids=["folds", "validation"])
-def test_the_labels_that_score_a_teacher_do_not_choose_its_way(models, monkeypatch, options):
-    "The scored labels are flipped, and the merits that choose the way must not change."
-    trainers = []
-    stock = teacher.TeacherTrainer.way
-    monkeypatch.setattr(teacher.TeacherTrainer, "way", lambda self, *name: trainers.append(self) or stock(self, *name))
-    fit_ulmfit(coins(18, seed=0), "run", teacher=models["sentence"], epochs=1, workers=0, **options)
-    trainer = trainers[0]
-    corpus = trainer.corpus
-    split, rows, name = corpus.train, trainer.folds["fold0"].held, "fold0"
-    if options:
-        split, rows, name = corpus.valid, corpus.valid.labelled, "tuned"
-
-    def evidence():
-        mixture = trainer._freeze(trainer.folds[name], trainer.learned)
-        return trainer._merits("fold0", name).tolist(), mixture.notes, mixture.promises_tuning
-
-    before = evidence()
-    split.targets[rows] = 1 - split.targets[rows]
-    assert evidence() == before
+def test_the_labels_that_score_a_teacher_choose_neither_its_encoder_nor_its_way(models, monkeypatch):
+    monkeypatch.setattr("ulmfit_dist.fewshot.teacher_plan.MULTILINGUAL", models["sentence"][3:])
+    monkeypatch.setattr(teachers, "promises_tuning", lambda *facts: True)
+    try_tuning = teachers.Teachers._try_tuning
+    monkeypatch.setattr(teachers.Teachers, "_try_tuning", lambda self: try_tuning(self) and "frozen")
+    choosers, stock = [], teachers.best_encoder
+    monkeypatch.setattr(teachers, "best_encoder", lambda embeds, known: choosers.append(known) or stock(embeds, known))
+    result = fit_ulmfit(coins(60, seed=0), "run", epochs=1, workers=0)
+    corpus = Corpus("run/corpora/teacher-labelled")
+    scored = json.loads(Path("run/scores.json").read_text())["held"]
+    assert Path("run/teacher/trial/curves.json").exists() and result["documents"] == 40
+    assert not np.isin(trial_fold(corpus, 0).held, np.concatenate(scored)).any()
+    assert scored == [fold.held.tolist() for fold in folds_of(corpus, 0, has_trial=True)]
+    for known, held in zip(choosers[-2:], scored, strict=True):
+        assert len(known.keys) == 40 and not np.isin(known.keys, corpus.train.keys[held]).any()
 
 
 def test_evaluate_reads_missing_labels_as_fit_does():

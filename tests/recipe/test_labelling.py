@@ -18,7 +18,7 @@ from ulmfit_dist.all import (
     prepare_corpus,
     suggest_texts,
 )
-from ulmfit_dist.recipe.class_files import read_classes
+from ulmfit_dist.readers.class_files import read_classes
 
 BY_CHANCE = 2 / 3  # The most that guessing gets of 60, 199 times in 200; the teacher here is untrained
 CLASSES = {"up": "sunny mild clear", "down": "foggy bleak damp"}

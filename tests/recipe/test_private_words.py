@@ -8,8 +8,9 @@ import pytest
 from harness import weather
 
 from ulmfit_dist.all import UlmfitError, fit_ulmfit, load_bundle, predict_texts
-from ulmfit_dist.corpus.tokenizers.kinds import from_hf
-from ulmfit_dist.recipe.linear import LabelledTexts, corrected
+from ulmfit_dist.fewshot.cues import corrected
+from ulmfit_dist.fewshot.linear import LabelledTexts
+from ulmfit_dist.hf.tokenizers import pretrained_tokenizer
 
 QUICK = dict(epochs=1, valid_pct=0, workers=0)
 SECRETS = "jane.quux@clinic.example https://quux.example/quux 4916 3857 2046 1938 or 10.77.88.99"
@@ -60,7 +61,8 @@ def test_cues_correct_a_teacher_only_where_they_show_the_label(models, kind, mar
     truth = np.arange(60) % 2
     texts = [f"{text} {marks[n]}" for (text, _), n in zip(sorted(weather(60), key=lambda row: len(row[0])), truth)]
     targets = truth if kind == "single" else np.eye(2)[truth]
-    known = LabelledTexts(texts, targets, np.arange(60), np.random.default_rng(0).normal(size=(60, 8)))
-    unsure, teacher = np.full((2, 2), 0.5), from_hf(models["sentence"][3:])
-    found = corrected(unsure, [f"mild {mark}" for mark in marks], known, kind, teacher)
+    known = LabelledTexts(texts, targets, np.arange(60))
+    vectors = np.random.default_rng(0).normal(size=(60, 8))
+    unsure, teacher = np.full((2, 2), 0.5), pretrained_tokenizer(models["sentence"][3:])
+    found = corrected(unsure, [f"mild {mark}" for mark in marks], known, vectors, kind, teacher)
     assert np.abs(found - np.eye(2)).max() < 0.15 if any(marks) else found is unsure

@@ -22,7 +22,7 @@ QUICK = dict(epochs=2, workers=0)
 @pytest.fixture
 def auto(models, monkeypatch):
     "`--teacher auto` finds a small model of our own."
-    monkeypatch.setattr("ulmfit_dist.recipe.plan.SHORT", models["sentence"][3:])
+    monkeypatch.setattr("ulmfit_dist.fewshot.teacher_plan.SHORT", models["sentence"][3:])
 
 
 def common_words_of(start):
@@ -43,7 +43,7 @@ def test_a_taught_run_is_the_same_after_kills_and_close_on_two_processes(models)
     result = json.loads(cli(line.format("run")))
     assert load_bundle("run").kind == "classifier" and load_bundle(result["teacher"]["bundle"]).kind == "sequence"
     assert result["accuracy"] > 0.7 and result["teacher"]["accuracy"] > 0.6 and not Path("run/finetune").exists()
-    for file in "teacher/fold1/curves.json", "words.safetensors", "curves.json", "fold1/curves.json":
+    for file in "teacher/trial/curves.json", "lesson.safetensors", "curves.json", "fold1/curves.json":
         cli_until(f"killed/{file}", line.format("killed"))
     max(Path("killed/teacher/outputs").iterdir(), key=os.path.getsize).write_bytes(b"")
     assert json.loads(cli(line.format("killed")))["valid_loss"] == result["valid_loss"]
@@ -133,7 +133,7 @@ def test_a_run_keeps_its_teachers_revision(models):
     weather(4)
     command = "-m", "ulmfit_dist.cli", *"fit t.csv run --epochs 1 --workers 0".split()
     assert "all-MiniLM-L6-v2 (90 MB), which is downloaded" in python(*command, env=env).stderr
-    assert json.loads(Path("run/run.json").read_text())["plan"]["revision"] == "a" * 40
+    assert json.loads(Path("run/run.json").read_text())["plan"]["teacher"]["models"][0][1] == "a" * 40
     (repository / "snapshots" / ("a" * 40)).rename(repository / "snapshots" / ("b" * 40))
     (repository / "refs/main").write_text("b" * 40)
     done = python(*command, env=env, check=False)

@@ -10,34 +10,40 @@ import pytest
 from harness import Job, cli, cli_until, contents, weather
 
 from ulmfit_dist.all import Corpus, UlmfitError, evaluate_bundle, fit_ulmfit, load_bundle, prepare_corpus
-from ulmfit_dist.corpus.readers import Reader
-from ulmfit_dist.devices import local_device, peak_memory
+from ulmfit_dist.base.devices import local_device, peak_memory
+from ulmfit_dist.fewshot.teachers import Teachers
 from ulmfit_dist.predict.classify import Classifier
+from ulmfit_dist.readers.sources import Reader
 from ulmfit_dist.recipe.scoring import fit_temperature
-from ulmfit_dist.recipe.teacher import TeacherTrainer
 
 pytestmark = pytest.mark.full
 PLAIN = dict(teacher="none", lm_epochs=0, workers=1)
 FIT = "fit t.csv r --teacher none --lm-epochs 1 --epochs 2 --valid-pct 0.2 --workers 1 --save-every 2"
 
 
-def test_the_temperature_comes_from_students_whose_teachers_learned_as_the_shipped_ones_did(models, monkeypatch):
-    ways = {"tuned": "frozen", "fold0": "fine-tuned", "fold1": "frozen", "fold2": "fine-tuned"}
-    monkeypatch.setattr(TeacherTrainer, "_choose_way", lambda trainer, name: ways[name])
+def test_folds_learn_in_the_way_of_the_teacher_that_ships_although_they_would_have_chosen_another(models, monkeypatch):
+    "Only the first trial favours fine-tuning, so a fold that chose for itself would stay frozen."
+    verdicts = iter(["fine-tuned"])
+    stock = Teachers._try_tuning
+    monkeypatch.setattr(Teachers, "_try_tuning", lambda teachers: stock(teachers) and next(verdicts, "frozen"))
+    monkeypatch.setattr("ulmfit_dist.fewshot.teachers.promises_tuning", lambda *facts: True)
     rows = list(dict(weather(60)).items())
     result = fit_ulmfit(rows, "r", teacher=models["sentence"], epochs=1, workers=1)
-    folders = ["fold0/calibration", "fold1", "fold2/calibration"]
-    assert sorted(str(path.relative_to("r")) for path in Path("r").glob("fold*/calibration")) == folders[::2]
+    tuned = sorted(file.parent.name for file in Path("r/teacher").glob("*/curves.json"))
+    assert result["teacher"]["way"] == "fine-tuned" and tuned == ["fold0", "fold1", "trial", "tuned"]
+    assert [str(file) for file in Path("r/teacher").rglob("model.safetensors")] == [
+        "r/teacher/bundle/model.safetensors"
+    ]
     logits, targets = [], []
-    for folder, held in zip(folders, json.loads(Path("r/scores.json").read_text())["held"]):
-        student, split = Classifier(f"r/{folder}"), Corpus(f"r/{folder}/corpora/labelled").train
+    for i, held in enumerate(json.loads(Path("r/scores.json").read_text())["held"]):
+        student, split = Classifier(f"r/fold{i}"), Corpus(f"r/fold{i}/corpora/labelled").train
         logits.append(student.logits([split[row] for row in held]))
         targets.append(split.targets[held])
     expected = fit_temperature(student.postprocessor, np.concatenate(logits, 1), np.concatenate(targets))
     assert load_bundle("r").head["temperature"] == pytest.approx(expected)
-    before = contents("r/bundle")
+    before = contents("r")
     assert fit_ulmfit(rows, "r", teacher=models["sentence"], epochs=1, workers=1) == result
-    assert contents("r/bundle") == before
+    assert contents("r") == before
 
 
 def test_a_text_of_two_columns_is_known_again_under_another_tokenizer(models):

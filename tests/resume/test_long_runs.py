@@ -14,9 +14,9 @@ from fastai.text.all import Callback
 from harness import SMALL, Job, cli, flat, gap, on_ranks, small_lm, steps, weather
 
 from ulmfit_dist.all import Resumable, ValidateEvery, load_bundle
+from ulmfit_dist.base.tensors import load_weights
 from ulmfit_dist.resume.checkpoint import Checkpoints
 from ulmfit_dist.resume.history import read_metrics
-from ulmfit_dist.tensors import load_weights
 
 pytestmark = pytest.mark.full
 

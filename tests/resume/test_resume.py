@@ -13,7 +13,7 @@ from fastai.text.all import Callback, CSVLogger, EarlyStoppingCallback, ReduceLR
 from harness import MICRO, SMALL, Job, flat, gap, on_ranks, rank, small_classifier, small_lm, wait_until
 
 from ulmfit_dist.all import EncoderHandoff, Resumable, UlmfitError, docstrings, prepare_corpus
-from ulmfit_dist.errors import DamagedError, DivergedError, MismatchError
+from ulmfit_dist.base.errors import DamagedError, DivergedError, MismatchError
 from ulmfit_dist.resume.checkpoint import Checkpoints
 from ulmfit_dist.resume.history import read_metrics
 

@@ -41,8 +41,8 @@ from ulmfit_dist.all import (
     predict_texts,
     prepare_corpus,
 )
+from ulmfit_dist.base.options.groups import Training
 from ulmfit_dist.lm.defaults import Batch, LMDefaults
-from ulmfit_dist.options.groups import Training
 
 pytestmark = pytest.mark.full
 
@@ -440,7 +440,7 @@ def test_a_full_disk_leaves_both_models_of_a_bundle(corpus, monkeypatch):
     def full(*args):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("ulmfit_dist.tensors.save_file", full)
+    monkeypatch.setattr("ulmfit_dist.base.tensors.save_file", full)
     for bundle in both, forward:
         with pytest.raises(UlmfitError, match="No space left"):
             bundle.save("b")

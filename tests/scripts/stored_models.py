@@ -1,6 +1,6 @@
 """`stored_models.py FOLDER` leaves a transformer classifier's bundle there, three exports, and their answers.
 
-tests/formats/2/models was made by release 5fc5510. tests/formats/3/models keeps only the bundle, which is of format 3.
+tests/formats/2/models was made by release 5fc5510, and tests/formats/5/models by 12942c0.
 """
 
 from fastai.text.all import *

@@ -12,8 +12,8 @@ from harness import ROOT, cli, small_classifier, steps, weather
 from PIL import Image
 
 import ulmfit_dist.all as public
+from ulmfit_dist.base.options.groups import Forecast, Reading, Training
 from ulmfit_dist.cli.commands import make_parser
-from ulmfit_dist.options.groups import Forecast, Reading, Training
 
 pytestmark = pytest.mark.site
 OVERFLOW = "document.documentElement.scrollWidth - document.documentElement.clientWidth"

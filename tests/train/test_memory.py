@@ -16,7 +16,7 @@ from ulmfit_dist.all import (
     lm_learner,
     predict_texts,
 )
-from ulmfit_dist.devices import precision_for
+from ulmfit_dist.base.devices import precision_for
 from ulmfit_dist.distributed.context import StepContext
 from ulmfit_dist.models import lstm_layers
 from ulmfit_dist.models.registry import family_of

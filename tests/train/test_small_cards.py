@@ -105,7 +105,7 @@ def test_a_killed_run_resumes_to_the_same_weights_and_on_other_processes(corpus,
 def test_lora_trains_and_saves_only_adapters(bpe_corpus, tiny_gpt2, recomputes, monkeypatch):
     from transformers import AutoModelForCausalLM
 
-    monkeypatch.setattr("ulmfit_dist.models.lora.FILE_BYTES", 9000 if recomputes else 10**9)
+    monkeypatch.setattr("ulmfit_dist.hf.lora.FILE_BYTES", 9000 if recomputes else 10**9)
     options = dict(start_from=f"hf:{tiny_gpt2}", lora=2, gradient_checkpointing=recomputes, cbs=Resumable("run"))
     learn = recorded(lm_learner(lm_dls(bpe_corpus, 7, 16), **options))
     before = {name: p.detach().clone() for name, p in learn.model.named_parameters()}

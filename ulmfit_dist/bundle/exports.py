@@ -25,12 +25,12 @@ from fastai.text.learner import LMLearner, TextLearner
 from fastai.text.models.awdlstm import awd_lstm_clas_split, awd_lstm_lm_config, awd_lstm_lm_split
 from fastai.text.models.core import SequentialRNN
 
-from .hub import load_bundle
+from ..base.errors import UlmfitError
+from ..base.storage import PathLike, atomic, file_digest, is_json_with, not_ours, read_json, write_json
+from .loading import load_bundle
 from .store import Bundle
 from ..data.texts import Labels
-from ..errors import UlmfitError
 from ..models.lstm_defaults import encoder_of
-from ..storage import PathLike, atomic, file_digest, is_json_with, not_ours, read_json, write_json
 
 # %% ../../nbs/api/bundle/exports.ipynb #9e8dfcf4
 @torch.no_grad()

@@ -18,12 +18,12 @@ import torch
 from fastcore.foundation import L
 from torch import Tensor
 
+from ..base.errors import MismatchError, UlmfitError
+from ..base.storage import PathLike, read_json
 from .store import Bundle
 from ..corpus.tokenizers.kinds import from_fastai
-from ..errors import MismatchError, UlmfitError
 from ..models.awd_lstm import LSTMLanguageModel
 from ..models.lstm_defaults import architecture
-from ..storage import PathLike, read_json
 
 # %% ../../nbs/api/bundle/imports.ipynb #073fa883
 class _VocabUnpickler(pickle.Unpickler):

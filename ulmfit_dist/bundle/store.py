@@ -24,15 +24,9 @@ from fastai.learner import Learner
 from fastcore.imports import noop
 from torch import nn
 
-from ..corpus.store import NO_TEXTS, UNRECORDED, Corpus, corpus_of
-from ..corpus.tokenizers.kinds import load_tokenizer, remove_tokenizer
-from ..data.describe import describe_text, labels_in
-from ..environment import say
-from ..errors import DamagedError, UlmfitError
-from ..models.family import Description, DocumentFamily
-from ..models.registry import AnyFamily, family_named, family_of
-from ..models.transfer import in_real_units
-from ulmfit_dist.storage import (
+from ..base.environment import say
+from ..base.errors import DamagedError, UlmfitError
+from ulmfit_dist.base.storage import (
     PathLike,
     atomic,
     file_digest,
@@ -46,6 +40,12 @@ from ulmfit_dist.storage import (
     write_json,
     writing,
 )
+from ..corpus.store import NO_TEXTS, UNRECORDED, Corpus, corpus_of
+from ..corpus.tokenizers.kinds import load_tokenizer, remove_tokenizer
+from ..data.describe import describe_text, labels_in
+from ..models.family import Description, DocumentFamily
+from ..models.registry import AnyFamily, family_named, family_of
+from ..models.transfer import in_real_units
 
 # %% ../../nbs/api/bundle/store.ipynb #379a1181
 STAGING = ".staging-"

@@ -18,18 +18,19 @@ from fastai.text.models.awdlstm import AWD_LSTM, awd_lstm_lm_config
 from fastai.text.models.core import get_language_model
 from torch import nn
 
-from ..devices import local_device, precision_for, trouble_with
+from ..base.devices import local_device, precision_for, trouble_with
+from ..base.environment import NO_GPUS, available_ram, cores
+from ..base.errors import UlmfitError
+from ..base.options.fields import parse_size, show_size
+from ..base.options.groups import Forecast
 from ..distributed.group import all_reduce_sum, join_group
-from ..environment import NO_GPUS, available_ram, cores
-from ..errors import UlmfitError
+from ..hf.lora import add_adapters
+from ..hf.pretrained import blocks_of, load_transformer
+from ..hf.transformer import CausalTransformer
 from ..models.awd_lstm import LSTMLanguageModel
-from ..models.lora import ONLY_TRANSFORMERS, add_adapters
+from ..models.family import ONLY_TRANSFORMERS
 from ..models.lstm_defaults import SIZES
-from ..models.pretrained import blocks_of, load_transformer
 from ..models.registry import AnyFamily
-from ..models.transformer import CausalTransformer
-from ..options.fields import parse_size, show_size
-from ..options.groups import Forecast
 from ..train.memory import ADVICE, MemoryEstimate, estimate_memory, flags_that_fit
 
 # %% ../../nbs/api/cli/doctor.ipynb #895381fa

@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['SHAPE', 'PARTS', 'one_process', 'graphs', 'speed', 'several_processes', 'resumable', 'memory', 'perform', 'Check',
-           'format_check', 'TrialError', 'run_selftest']
+           'format_check', 'TrialError', 'run_selftest', 'run_doctor']
 
-# %% ../../nbs/api/cli/selftest.ipynb #63cd397f
+# %% ../../nbs/api/cli/selftest.ipynb #86ea36c9
 import json
 import math
 import os
@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
+from json import dumps
 from pathlib import Path
 from typing import Any
 
@@ -35,20 +36,21 @@ from fastai.text.models.awdlstm import AWD_LSTM, awd_lstm_lm_config
 from fastai.text.models.core import get_language_model
 from torch import Tensor, nn
 
-from .doctor import describe_machine
+from ..base.devices import local_device, peak_memory, precision_for
+from ..base.environment import NO_GPUS, is_launched, is_main, say, without_job
+from ..base.options.fields import keywords, show_size
+from ..base.options.groups import Forecast
+from ..base.storage import read_json, write_json
+from ..base.tensors import seeded
+from .doctor import describe_machine, examine, format_examination
 from ..corpus.prepare import prepare_corpus
 from ..corpus.store import Corpus
 from ..corpus.tokenizers.kinds import SPECIALS, from_fastai
 from ..data.loaders import clas_dls, lm_dls
-from ..devices import local_device, peak_memory, precision_for
-from ..environment import NO_GPUS, is_launched, is_main, without_job
 from ..learner import clas_learner, lm_learner
 from ..models.lstm_defaults import SIZES, encoder_of
 from ..models.registry import family_of
-from ..options.fields import show_size
 from ..resume.resumable import Resumable
-from ..storage import read_json, write_json
-from ..tensors import seeded
 from ..train.callbacks import ChunkedLoss
 from ..train.memory import estimate_memory
 from ..train.runner import runner_of
@@ -331,3 +333,13 @@ def run_selftest(report: Callable[[Check], None]) -> dict[str, Any]:
         passed=not failed,
         verdict=verdict + (f" Skipped: {'; '.join(skipped)}." if skipped else ""),
     )
+
+# %% ../../nbs/api/cli/selftest.ipynb #81aa5a83
+@keywords()
+def run_doctor(json: bool = False, selftest: bool = False, *, forecast: Forecast) -> object:
+    "The command `doctor`. It returns what it found, or after a self-test, which prints as it goes, the exit status."
+    if not selftest:
+        return examine(forecast) if json else format_examination(examine(forecast))
+    record = run_selftest(lambda check: (say if json else print)(format_check(check)))
+    print(dumps(record, default=str) if json else record["verdict"])
+    return 0 if record["passed"] else 1

@@ -28,17 +28,17 @@ from fastai.text.core import SentencePieceTokenizer, Tokenizer
 from fastai.text.data import LMDataLoader
 from torch import Tensor
 
+from ..base.devices import local_device
+from ..base.environment import is_launched, world_size
+from ..base.errors import MismatchError, UlmfitError
+from ..base.locks import locked
+from ..base.storage import fingerprint
 from .replacing import Stock, replaces
 from ..data.describe import is_seeded, read_stock, seed_of_loader, text_transform, vocabularies
 from ..data.layout import Layout
 from ..data.loaders import Adoption, DistributedLMDataLoader, DocumentLoader, KeyedLoader, check_enough_tokens
 from ..data.texts import InMemory, Texts
-from ..devices import local_device
 from ..distributed.group import all_gather_object, check_agreement
-from ..environment import is_launched, world_size
-from ..errors import MismatchError, UlmfitError
-from ..locks import locked
-from ..storage import fingerprint
 from ..train.callbacks import last_of
 from ..train.runner import Runner
 

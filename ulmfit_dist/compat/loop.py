@@ -34,21 +34,21 @@ from fastai.text.models.core import SentenceEncoder
 from fastcore.foundation import L
 from torch import Tensor
 
+from ..base.devices import checked, local_device
+from ..base.environment import world_size
+from ..base.errors import UlmfitError
+from ..base.tensors import load_weights, weights_of
 from .adoption import keyed_loaders
 from .replacing import Stock, replaces
 from ..data.layout import Layout
 from ..data.loaders import with_stream
 from ..data.streams import Lanes
-from ..devices import checked, local_device
 from ..distributed.group import join_group, on_main, wait_for_all
 from ..distributed.watchdog import follow_launcher, watching
-from ..environment import world_size
-from ..errors import UlmfitError
 from ..models.family import TokenFamily
 from ..models.pooling import read_alone
 from ..models.registry import family_of
 from ..resume.snapshot import Rollback, load_optimizer
-from ..tensors import load_weights, weights_of
 from ..train.callbacks import TextCallback, ValidateEvery, last_of
 from ..train.loop import run_fit, synchronise
 from ..train.optimizer import can_fuse, unscale

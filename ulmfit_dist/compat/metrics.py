@@ -14,8 +14,8 @@ from fastai.learner import AvgMetric, Learner, Metric, Recorder
 from fastcore.foundation import L
 from torch import Tensor
 
+from ..base.tensors import sent_to
 from .replacing import Stock, replaces
-from ..tensors import sent_to
 from ..train.runner import runner_of
 from ..train.token_step import need_logits
 

@@ -33,17 +33,17 @@ import ulmfit_dist.compat.adoption  # noqa: F401
 import ulmfit_dist.compat.loop  # noqa: F401
 import ulmfit_dist.compat.metrics  # noqa: F401
 import ulmfit_dist.compat.plain  # noqa: F401
+from ..base.environment import adopt_slurm, is_main
+from ..base.storage import PathLike, atomic
 from .replacing import Stock, replaces
 from ..data.texts import TextDataset
 from ..distributed.group import arrange_shutdown
 from ..distributed.watchdog import follow_launcher
-from ..environment import adopt_slurm, is_main
 from ..models.family import TokenFamily
 from ..models.registry import family_of
-from ..predict.predictor import continued_ids
+from ..models.sampling import continued_ids
 from ..resume.handoff import EncoderHandoff
 from ..resume.resumable import Resumable
-from ..storage import PathLike, atomic
 from ..train.runner import RUNNER
 
 # %% ../../nbs/api/compat/patches.ipynb #adca1b1f

@@ -12,9 +12,9 @@ import torch
 from fastai.distributed import DistributedDL, DistributedTrainer
 from torch import nn
 
+from ..base.environment import say
 from .replacing import Stock, replaces
 from ..distributed.group import all_gather_object, join_group
-from ..environment import say
 
 # %% ../../nbs/api/compat/plain.ipynb #bac803e0
 @replaces(DistributedTrainer, "__init__")

@@ -6,7 +6,7 @@
 __all__ = ['FEW_ORIGINALS', 'MOST_ORIGINAL_CHARACTERS', 'MOST_STRATIFIED', 'MOST_COMPARED', 'draw', 'stratified', 'ShardIndex',
            'GrowingArray', 'count_vocab', 'write_corpus']
 
-# %% ../../nbs/api/corpus/assemble.ipynb #920eb918
+# %% ../../nbs/api/corpus/assemble.ipynb #17e1a59e
 import hashlib
 import math
 import os
@@ -19,15 +19,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .classes import LabelEncoder, has_a_row_for_each_label, merged_copies
+from ..base.errors import MismatchError
+from ..base.storage import atomic, file_digest, fingerprint, write_manifest
 from .identity import key_of
+from .labels import LabelTable
 from .shards import Shard, StagingDir, load_shard
 from .store import FORMAT_VERSION, PART, part_digest
 from .tokenizers.kinds import TextTokenizer, remove_tokenizer
 from .tokenizers.vocab import SEVERAL, Screen, build_vocab, count_table, scrubbed
-from ..errors import MismatchError
-from ..options.groups import Reading
-from ..storage import atomic, file_digest, fingerprint, write_manifest
 
 # %% ../../nbs/api/corpus/assemble.ipynb #8547f35a
 def draw(hashes: Sequence[int] | np.ndarray, seed: int) -> np.ndarray:
@@ -62,10 +61,10 @@ MOST_COMPARED = 1_000_000  # Documents whose keys are held in memory at a time
 class ShardIndex:
     "What is known about the documents read so far, kept on disk."
 
-    def __init__(self, path: Path, seed: int, reading: Reading | None = None) -> None:
+    def __init__(self, path: Path, seed: int, encoder: LabelTable) -> None:
         self.path = path
         self.seed = seed
-        self.encoder = LabelEncoder(reading)
+        self.encoder = encoder
         self.shards: list[tuple[str, int]] = []  # The file and the number of documents of each
         self.documents = 0
         self.set_aside = 0
@@ -106,17 +105,12 @@ class ShardIndex:
             for _, size in self.shards:
                 yield np.frombuffer(file.read(size * _ENTRY.itemsize), _ENTRY)
 
-    def merge_labels(self, settle: Callable[[str | None], None], kind: str | None, note: Callable[[str], None]) -> None:
-        "`settle` the labels as of `kind`, and give the rows of one text the same. A validation set is merged apart."
-        settle(kind)
-        if not (self.encoder.kind and self.encoder.reading.knows_exports and self.documents <= MOST_STRATIFIED):
-            return
-        entries = np.fromfile(self.path, _ENTRY)
-        texts = entries["hash"] + entries["valid"]
-        if kind is None and has_a_row_for_each_label(self.encoder, texts, entries["label"]):
-            settle("multi")
-        entries["label"] = merged_copies(self.encoder, texts, entries["label"], note)
-        entries.tofile(self.path)
+    def relabel(self, change: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> None:
+        "Replace the label numbers by `change(texts, numbers)`. Copies on one side of the split are equal in `texts`."
+        if self.documents <= MOST_STRATIFIED:
+            entries = np.fromfile(self.path, _ENTRY)
+            entries["label"] = change(entries["hash"] + entries["valid"], entries["label"])
+            entries.tofile(self.path)
 
     def join_copies(self) -> None:
         "Find the texts that occur in several spellings, which then share one draw."

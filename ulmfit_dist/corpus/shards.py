@@ -27,16 +27,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from .columns import Document
-from .files import STAGING_DIR, check_size
+from ..base.environment import allowed_cpus, can_fork, local_world_size
+from ..base.errors import DamagedError, UlmfitError
+from ..base.locks import LEASE, InUseError, locked
+from ..base.storage import PARTIAL, atomic, read_json
+from .documents import Document, check_size
 from .identity import hash_text
 from .labels import Label
+from .store import STAGING_DIR
 from .tokenizers.kinds import TextTokenizer, repair
 from .tokenizers.vocab import hash_tokens
-from ..environment import allowed_cpus, can_fork, local_world_size
-from ..errors import DamagedError, UlmfitError
-from ..locks import LEASE, InUseError, locked
-from ..storage import PARTIAL, atomic, read_json
 
 # %% ../../nbs/api/corpus/shards.ipynb #059c69ef
 def check_corpus_folder(path: Path) -> None:

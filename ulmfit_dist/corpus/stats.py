@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from ..base.errors import some_of
+from ..base.storage import PathLike
 from .store import Corpus, Split
-from ..errors import some_of
-from ..storage import PathLike
 
 # %% ../../nbs/api/corpus/stats.ipynb #7cb61b9f
 _PIECE = 1 << 21  # Tokens or documents looked at together

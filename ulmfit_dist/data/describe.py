@@ -20,10 +20,10 @@ from fastcore.foundation import L
 from fastcore.imports import noop
 from torch import Tensor
 
+from ..base.errors import UlmfitError
 from ..corpus.tokenizers.kinds import TextTokenizer, from_fastai, rules_spec
 from .loaders import KeyedLoader
 from .texts import Labels, TextDataset
-from ..errors import UlmfitError
 
 # %% ../../nbs/api/data/describe.ipynb #e9504f91
 NOT_TEXT = "ulmfit_dist's callbacks are for text: one input, of token ids. Remove them from this learner."

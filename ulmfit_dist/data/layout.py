@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import UlmfitError
+from ..base.errors import UlmfitError
 
 # %% ../../nbs/api/data/layout.ipynb #1ae460c4
 @dataclass(frozen=True)

@@ -20,15 +20,15 @@ from fastai.data.core import DataLoaders, TfmdDL
 from fastai.text.data import LMTensorText, TensorText
 from fastcore.foundation import L
 
+from ..base.devices import local_device
+from ..base.errors import UlmfitError, check_positive
+from ..base.storage import PathLike
+from ..base.tensors import with_host_copy
 from ..corpus.store import Corpus
 from ..corpus.tokenizers.kinds import TextTokenizer
 from .layout import rng_of
 from .streams import Lanes, Stream, bucketed, training_edges
 from .texts import IGNORE, InMemory, Item, Labels, TextDataset, Texts, as_corpus, as_tensor, texts_of
-from ..devices import local_device
-from ..errors import UlmfitError, check_positive
-from ..storage import PathLike
-from ..tensors import with_host_copy
 
 # %% ../../nbs/api/data/loaders.ipynb #17f9fa3a
 def _pinned_ahead(batches: Iterator[list[torch.Tensor]]) -> Iterator[list[torch.Tensor]]:

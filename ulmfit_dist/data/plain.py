@@ -14,12 +14,12 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset, IterableDataset, Sampler, default_collate, get_worker_info
 
+from ..base.errors import MismatchError, UlmfitError, check_positive, differences
+from ..base.storage import PathLike
 from ..corpus.store import Corpus
 from .layout import Layout, rng_of
 from .streams import Blocks, Lanes, bucketed
 from .texts import IGNORE, as_corpus, as_tensor, texts_of
-from ..errors import MismatchError, UlmfitError, check_positive, differences
-from ..storage import PathLike
 
 # %% ../../nbs/api/data/plain.ipynb #fd825788
 def _layout(rank: int | None, world_size: int | None, bs: int) -> Layout:

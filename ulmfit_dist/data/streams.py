@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..base.errors import check_positive
 from .layout import rng_of
 from .texts import IGNORE, Texts
-from ..errors import check_positive
 
 # %% ../../nbs/api/data/streams.ipynb #ba1c3714
 MAX_UNITS = 1 << 18  # The most pieces that a stream is shuffled in

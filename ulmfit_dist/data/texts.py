@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['IGNORE', 'InMemory', 'SomeDocuments', 'Texts', 'as_corpus', 'texts_of', 'Labels', 'Item', 'as_tensor', 'TextDataset']
 
-# %% ../../nbs/api/data/texts.ipynb #3b5bc15b
+# %% ../../nbs/api/data/texts.ipynb #14d841b8
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,14 +22,11 @@ from fastai.torch_core import TensorCategory, TensorMultiCategory, TitledFloat, 
 from fastcore.foundation import L
 from numpy.typing import ArrayLike
 
-from ..corpus.classes import LabelEncoder
-from ..corpus.columns import as_trained
-from ..corpus.readers import Reader, Source
+from ..base.adapters import adapter
+from ..base.errors import UlmfitError, check_choice
+from ..base.storage import PathLike
 from ..corpus.store import Corpus, Split
 from ..corpus.tokenizers.kinds import TextTokenizer
-from ..errors import UlmfitError, check_choice, some_of
-from ..options.groups import Reading
-from ..storage import PathLike
 
 # %% ../../nbs/api/data/texts.ipynb #6cd5c34d
 IGNORE = -100  # The target of a position that is only padding; PyTorch's losses skip it
@@ -265,7 +262,7 @@ class TextDataset:
         if items and all(isinstance(item, pd.Series | Mapping) for item in items):
             table = pd.DataFrame(items)
         if table is not None:
-            found, texts.targets = self._read_table(table, with_labels and self.labels is not None)
+            found, texts.targets = adapter("table reader")(table, self, self.labels if with_labels else None)
             items = cast(list, found)
             with_labels = False
         if all(isinstance(item, Item) for item in items):
@@ -281,25 +278,6 @@ class TextDataset:
             documents = self.tokenizer.encode(items)
         texts.documents = InMemory(documents)
         return replace(self, texts=texts)
-
-    def _read_table(self, table: pd.DataFrame, with_labels: bool) -> tuple[list[str | None], np.ndarray | None]:
-        "The texts of `table`, and perhaps its targets, from the columns that the corpus was read from."
-        reading = as_trained(Reading(label_col=None if with_labels else False), self.texts.columns)
-        documents = list(Reader.of(reading, self.tokenizer.uses_rules, lambda note: None).read(Source([table])))
-        texts = [document.text for document in documents]
-        if not with_labels or self.labels is None:
-            return texts, None
-        encoder = LabelEncoder(Reading(no_class=reading.no_class))
-        numbers = encoder.number((one.label for one in documents), (one.where for one in documents))
-        encoder.settle(self.labels.kind, known=self.labels.classes)
-        if encoder.kind is None or not encoder.labelled[numbers].all():
-            raise UlmfitError("Not every row of this table has a label. Leave those rows out, or with_labels.")
-        if len(encoder.classes) != len(self.labels.classes) or self.labels.kind != "regression" and not encoder.follows:
-            raise UlmfitError(
-                f"This table has the labels {some_of(encoder.classes)}, "
-                f"and the model has {some_of(self.labels.classes)}."
-            )
-        return texts, encoder.targets[numbers]
 
     def new_empty(self) -> "TextDataset":
         "What `export` keeps: no document, and no path to a corpus."

@@ -26,10 +26,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..data.layout import Layout
-from ..devices import T, checked, local_device
-from .watchdog import LONG_SILENCE, TICK, connect, deadline, this_watch, watching
-from ulmfit_dist.environment import (
+from ..base.devices import T, checked, local_device
+from ulmfit_dist.base.environment import (
     adopt_slurm,
     global_rank,
     launcher_hosts_store,
@@ -40,8 +38,10 @@ from ulmfit_dist.environment import (
     step_timeout,
     world_size,
 )
-from ..errors import FAILURES, MismatchError, UlmfitError, differences, note_failure
-from ..tensors import pack, unpack
+from ..base.errors import FAILURES, MismatchError, UlmfitError, differences, note_failure
+from ..base.tensors import pack, unpack
+from ..data.layout import Layout
+from .watchdog import LONG_SILENCE, TICK, connect, deadline, this_watch, watching
 
 # %% ../../nbs/api/distributed/group.ipynb #95ee620d
 def _tell_others(key: str, words: str) -> None:

@@ -17,10 +17,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ..base.devices import give_up, retried
+from ..base.tensors import add_rows
 from ..data.layout import Layout
-from ..devices import give_up, retried
 from .group import all_reduce_sum, in_step
-from ..tensors import add_rows
 
 # %% ../../nbs/api/distributed/reducer.ipynb #035b1fc7
 BUCKET = 1 << 21  # Numbers from which a bucket is worth its latency

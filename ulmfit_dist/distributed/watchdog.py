@@ -20,7 +20,14 @@ from functools import cache
 import psutil
 import torch.distributed as dist
 
-from ..environment import global_rank, master_address, own_launcher, restart_count, under_torchrun, world_size
+from ulmfit_dist.base.environment import (
+    global_rank,
+    master_address,
+    own_launcher,
+    restart_count,
+    under_torchrun,
+    world_size,
+)
 
 # %% ../../nbs/api/distributed/watchdog.ipynb #f7119038
 SILENCE = 40.0  # Seconds without a heartbeat after which a training rank counts as gone

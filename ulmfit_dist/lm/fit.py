@@ -20,20 +20,20 @@ from fastai.text.models.awdlstm import awd_lstm_lm_config
 from fastcore.foundation import L
 
 import ulmfit_dist.compat.patches  # noqa: F401
+from ..base.environment import say
+from ..base.errors import MismatchError, UlmfitError
+from ..base.options.fields import parse_duration, show_duration
+from ..base.options.groups import Training
 from ..compat.adoption import keyed_loaders
 from ..data.loaders import with_stream
 from ..distributed.group import on_main
-from ..environment import say
-from ..errors import MismatchError, UlmfitError
 from .defaults import Batch, LMDefaults, LMRecipe, LSTMShape
 from .timing import Speed, check_enough_steps, expected_seconds, recipe_for_time
 from .training import train_by, validation_batches
+from .word_vectors import is_untrained
 from ..models.family import TokenFamily
 from ..models.lstm_defaults import Stage
 from ..models.registry import family_of
-from ..models.word_vectors import is_untrained
-from ..options.fields import parse_duration, show_duration
-from ..options.groups import Training
 from ..resume.checkpoint import Checkpoints
 from ..resume.resumable import Resumable
 from ..resume.saver import GO_BACK

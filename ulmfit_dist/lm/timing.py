@@ -27,12 +27,13 @@ from fastai.callback.training import GradientAccumulation, GradientClip
 from fastai.learner import CastToTensor, Learner, Recorder
 from fastcore.foundation import L
 
+from ..base.errors import UlmfitError
+from ..base.options.fields import show_duration
 from ..distributed.group import all_gather_object
-from ..errors import UlmfitError
 from .defaults import MOST_PASSES, Batch, LMDefaults, LMRecipe
 from .training import train_by, validation_batches
-from ..models.word_vectors import SAMPLE_TOKENS
-from ..options.fields import show_duration
+from .word_updates import SHARE_EVERY
+from .word_vectors import SAMPLE_TOKENS
 from ..resume.snapshot import Rollback
 from ulmfit_dist.train.callbacks import (
     AccumulateGradients,
@@ -44,7 +45,6 @@ from ulmfit_dist.train.callbacks import (
 )
 from ..train.optimizer import Muon
 from ..train.runner import Runner
-from ..train.word_updates import SHARE_EVERY
 
 # %% ../../nbs/api/lm/timing.ipynb #9b199e6e
 class Speed(NamedTuple):

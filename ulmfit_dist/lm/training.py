@@ -26,14 +26,14 @@ from ..data.loaders import DistributedLMDataLoader, check_enough_tokens
 from ..distributed.group import on_main
 from ..distributed.watchdog import no_deadline
 from .defaults import Batch, LMRecipe
+from .word_updates import WordUpdates
+from .word_vectors import guessed_vectors, is_untrained, new_words, starting_embedding
 from ..models.family import TokenFamily
 from ..models.registry import family_of
-from ..models.word_vectors import guessed_vectors, is_untrained, new_words, starting_embedding
 from ..resume.resumable import Resumable
 from ..train.callbacks import AccumulateGradients, ChunkedLoss, SampledSoftmax, TextCallback, last_of
 from ..train.loss import smoothing_of
 from ..train.runner import FitState, Runner
-from ..train.word_updates import WordUpdates
 
 # %% ../../nbs/api/lm/training.ipynb #b03f76a2
 def words_of(learn: Learner) -> list[str]:

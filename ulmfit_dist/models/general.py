@@ -16,9 +16,10 @@ from fastcore.imports import noop
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from ..base.errors import UlmfitError
+from ..base.tensors import as_array
 from ..data.layout import micro_batches
 from ..distributed.context import StepContext
-from ..errors import UlmfitError
 from ulmfit_dist.models.family import (
     DocumentBody,
     DocumentFamily,
@@ -31,7 +32,6 @@ from ulmfit_dist.models.family import (
     penalty_weights,
 )
 from .keyed import keyed, try_out
-from ..tensors import as_array
 
 # %% ../../nbs/api/models/general.ipynb #a00ed353
 def rnn_parts(output: Any, context: StepContext) -> TokenOutput:

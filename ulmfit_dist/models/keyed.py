@@ -18,11 +18,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..base.devices import T, is_out_of_memory, trim_heap
+from ..base.tensors import seeded
 from ..data.layout import seed_of
-from ..devices import T, is_out_of_memory, trim_heap
-from ..distributed.context import Cut, MaskKeys, StepContext
+from ..distributed.context import Cut, StepContext
 from .family import Traits
-from ..tensors import seeded
 
 # %% ../../nbs/api/models/keyed.ipynb #192cbfd3
 _FUSED_ATTENTION = torch._C._nn.scaled_dot_product_attention
@@ -43,10 +43,7 @@ class _KeyedDropout(TorchFunctionMode):
         context = self.context
         if isinstance(like, nn.Parameter) or like.shape[:1] != (len(self.rows),):  # Such as weight dropout
             return context.uniform(like.shape, "module", self.calls) < chance
-        shape = like.shape[1:]
-        if context.mask_keys is MaskKeys.ROW_GENERATOR:
-            return torch.stack([context.uniform(shape, "module", self.calls, row) for row in self.rows]) < chance
-        size = shape.numel()
+        size = like.shape[1:].numel()
         bits = torch.empty((size + context.bs + 1) // 2, dtype=torch.int64, device=like.device)
         bits = bits.random_(-(2**63), None, generator=context.seeded_generator("module", self.calls)).view(torch.int32)
         products = bits[:size] * (bits[size:][self.places, None] | 1)
@@ -111,7 +108,7 @@ def keyed(
 ) -> Iterator[_KeyedDropout | None]:
     "For running a module that we did not write on `rows` of the batch."
     has_dropout = context.training or context.samples_dropout
-    by_row = has_dropout and context.cut is Cut.ANY and context.mask_keys is not MaskKeys.MICRO_BATCH
+    by_row = has_dropout and context.cut is Cut.ANY and context.masks_by_row
     mode = _KeyedDropout(context, rows, on_trial) if by_row else None
     token = _active.set((context, mode))
     try:

@@ -16,8 +16,8 @@ from fastai.text.models.awdlstm import AWD_LSTM, awd_lstm_lm_config
 from fastai.text.models.core import SequentialRNN
 from torch import Tensor
 
-from ..errors import UlmfitError, nearest
-from ..options.fields import ANYTHING, SWITCH, number, whole
+from ..base.errors import UlmfitError, nearest
+from ..base.options.fields import ANYTHING, SWITCH, number, whole
 
 # %% ../../nbs/api/models/lstm_defaults.ipynb #6dbbeba5
 SIZES = {

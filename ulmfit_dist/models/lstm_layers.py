@@ -15,7 +15,7 @@ import torch
 from fastai.text.models.awdlstm import AWD_LSTM, WeightDropout
 from torch import Tensor, nn
 
-from ..devices import has_bf16_lstm
+from ..base.devices import has_bf16_lstm
 from ..distributed.context import StepContext, dropout_mask
 from ..distributed.reducer import Reducer
 from .family import RecurrentState

@@ -17,13 +17,13 @@ from fastai.text.models.core import SentenceEncoder, SequentialRNN
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from ..base.tensors import as_array, on_host, sent_to, with_gradients
 from ..data.layout import micro_batches
 from ..distributed.context import StepContext
 from .family import RecurrentState, penalty_gradients, penalty_weights
 from .general import rnn_parts
 from .keyed import through
 from .lstm_layers import Encoder, zero_state
-from ..tensors import as_array, on_host, sent_to, with_gradients
 
 # %% ../../nbs/api/models/pooling.ipynb #c35392a0
 def left_aligned(ids: Tensor, pad_id: int) -> tuple[np.ndarray, np.ndarray]:

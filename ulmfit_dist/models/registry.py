@@ -5,30 +5,24 @@
 # %% auto #0
 __all__ = ['AnyFamily', 'GENERAL', 'register_family', 'known_family', 'family_of', 'family_named', 'starter']
 
-# %% ../../nbs/api/models/registry.ipynb #2fb57c2a
+# %% ../../nbs/api/models/registry.ipynb #1533029a
+from collections.abc import Iterator
 from functools import cache
 from importlib.metadata import entry_points
 
 from fastai.learner import Learner
 from torch import nn
 
-from ..errors import UlmfitError
+from ..base.adapters import adapter
+from ..base.errors import UlmfitError
 from .awd_lstm import LSTMClassifier, LSTMLanguageModel
 from .family import DocumentFamily, Task, TokenFamily
 from .general import ModuleClassifier, ModuleLanguageModel
-from .sequence import TransformerClassifier
-from .transformer import CausalTransformer, MaskedTransformer
 
 # %% ../../nbs/api/models/registry.ipynb #b5c4aeee
 AnyFamily = TokenFamily | DocumentFamily
-_FAMILIES: list[AnyFamily] = [
-    LSTMLanguageModel(),
-    LSTMClassifier(),
-    MaskedTransformer(),
-    CausalTransformer(),
-    TransformerClassifier(),
-]
-_BUILT_IN = {family.name for family in _FAMILIES}
+_FAMILIES: list[AnyFamily] = [LSTMLanguageModel(), LSTMClassifier()]  # With those of `register_family` in front
+_BUILT_IN = {"lm", "classifier", "masked", "causal", "sequence"}
 GENERAL: dict[Task, AnyFamily] = {Task.NEXT_TOKEN: ModuleLanguageModel(), Task.DOCUMENT: ModuleClassifier()}
 
 
@@ -48,11 +42,17 @@ def _load_installed() -> None:
     for entry in entry_points(group="ulmfit_dist.families"):
         register_family(entry.load()())
 
-# %% ../../nbs/api/models/registry.ipynb #9ae4eaca
+# %% ../../nbs/api/models/registry.ipynb #f88761a4
+def _families() -> Iterator[AnyFamily]:
+    "Every family, in the order in which they are asked. The transformers' are imported only if no other will do."
+    _load_installed()
+    yield from _FAMILIES
+    yield from adapter("transformer families")
+
+
 def known_family(model: nn.Module) -> AnyFamily | None:
     "The family that owns `model`, other than the general ones."
-    _load_installed()
-    return next((family for family in _FAMILIES if family.owns(model)), None)
+    return next((family for family in _families() if family.owns(model)), None)
 
 
 def family_of(learn: Learner) -> AnyFamily:
@@ -63,8 +63,7 @@ def family_of(learn: Learner) -> AnyFamily:
 
 
 def family_named(name: str) -> AnyFamily:
-    _load_installed()
-    family = next((family for family in _FAMILIES if family.name == name), None)
+    family = next((family for family in _families() if family.name == name), None)
     if family is None:
         raise UlmfitError(
             f"This model is of the family {name!r}. Install the package that defines it, or call register_family first."
@@ -74,4 +73,4 @@ def family_named(name: str) -> AnyFamily:
 
 def starter(task: Task, start: object) -> AnyFamily | None:
     "The family that can make a model for `task` from `start`."
-    return next((family for family in _FAMILIES if family.task is task and family.starts_from(start)), None)
+    return next((family for family in _families() if family.task is task and family.starts_from(start)), None)

@@ -15,14 +15,14 @@ import torch
 from fastai.text.models.core import SequentialRNN
 from torch import Tensor, nn
 
+from ..base.environment import say
+from ..base.errors import MismatchError, differences, some_of
+from ..base.tensors import load_weights, weights_of
 from ..corpus.labels import match_classes
 from ..corpus.tokenizers.kinds import TextTokenizer
 from ..data.texts import Labels
-from ..environment import say
-from ..errors import MismatchError, differences, some_of
 from .family import Description, Family
 from .lstm_defaults import architecture, encoder_of
-from ..tensors import load_weights, weights_of
 
 # %% ../../nbs/api/models/transfer.ipynb #a9e4aae4
 def match_tokens(old: list[str], new: list[str]) -> Tensor:

@@ -15,15 +15,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from ..bundle.hub import load_bundle
+from ..base.devices import checked, local_device, retried
+from ..base.errors import MismatchError, UlmfitError
+from ..base.storage import PathLike
+from ..bundle.loading import load_bundle
 from ..bundle.store import Bundle
 from ..data.texts import Labels
-from ..devices import checked, local_device, retried
 from ..distributed.context import StepContext
-from ..errors import MismatchError, UlmfitError
 from ..models.family import DocumentFamily
 from .postprocess import TOKENS, Postprocessor, Result, batches_by_length, rounded
-from ..storage import PathLike
 
 # %% ../../nbs/api/predict/classify.ipynb #8e16e375
 Compute = Callable[[nn.Module, StepContext, Tensor], Tensor]  # A row of numbers for each row of ids

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..errors import UlmfitError, check_positive
+from ..base.errors import UlmfitError, check_positive
 
 # %% ../../nbs/api/predict/postprocess.ipynb #9f496055
 Result = dict[str, object]

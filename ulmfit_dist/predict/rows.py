@@ -27,14 +27,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..corpus.columns import FORMULA, Document, as_trained, text_of
-from ..corpus.files import File
-from ..corpus.formats.grid import columns_in
-from ..corpus.readers import Reader, Source, is_path, once
-from ..errors import UlmfitError
-from ..options.groups import Column, Reading
+from ..base.errors import UlmfitError
+from ..base.options.groups import Column, Reading
+from ..base.storage import PathLike, atomic, file_digest, is_json_with, is_path, read_json, write_json
+from ..corpus.documents import Document
 from .postprocess import Result
-from ..storage import PathLike, atomic, file_digest, is_json_with, read_json, write_json
+from ..readers.columns import FORMULA, as_trained, text_of
+from ..readers.files import File
+from ..readers.formats.grid import columns_in
+from ..readers.sources import Reader, Source, once
 
 if TYPE_CHECKING:  # It imports torch, which `suggest` goes without
     from ulmfit_dist.bundle.store import Bundle
@@ -71,7 +72,7 @@ def documents_in(given: object, reader: Reader) -> Iterator[Document]:
     names_file = isinstance(given, str) and (reader.reading.given & FILE_OPTIONS or reader.reading.kept)
     is_table = any(hasattr(given, name) for name in ("itertuples", "features", "to_batches"))
     if names_file or is_table or isinstance(given, os.PathLike | Mapping | Source):
-        return reader.read(given if isinstance(given, Source) else Source.of(given))
+        return reader.read(Source.of(given))
     items = iter([given] if isinstance(given, str) or not isinstance(given, Iterable) else given)
     first = list(islice(items, 1))
     if first and isinstance(first[0], Mapping) or reader.reading.kept:

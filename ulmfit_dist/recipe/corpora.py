@@ -5,26 +5,24 @@
 # %% auto #0
 __all__ = ['TRAINED_IN', 'Corpora', 'Preparer']
 
-# %% ../../nbs/api/recipe/corpora.ipynb #7febe4f3
+# %% ../../nbs/api/recipe/corpora.ipynb #b8bf19e7
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from ..bundle.store import Bundle
+from ..base.errors import UlmfitError
+from ..base.options.groups import Reading, Tokenizing
 from ..corpus.prepare import Precedent, plan_tokenizer, prepare
-from ..corpus.readers import Source
 from ..corpus.store import Corpus
 from ..corpus.tokenizers.kinds import TextTokenizer
 from ..corpus.tokenizers.vocab import SEVERAL, Screen
-from ..errors import UlmfitError
-from ..options.groups import Reading, Tokenizing
-from .provenance import Provenance, made_from
-from .texts import Inputs
-from ..resume.record import Run
+from ..readers.source_text import SourceText, source_text
+from ..readers.sources import Source
+from .inputs import Inputs
+from .provenance import Provenance
+from .record import Run
 
 # %% ../../nbs/api/recipe/corpora.ipynb #96455c40
 class Corpora(NamedTuple):
@@ -46,22 +44,20 @@ TRAINED_IN = {
     "general": ["pretrain"],
     "text": ["finetune"],
     "labelled": ["round0", "."],
-    "teacher-labelled": ["teacher/fold0", "teacher/tuned"],
+    "teacher-labelled": ["teacher/trial", "teacher/fold0", "teacher/tuned"],
 }
 
 # %% ../../nbs/api/recipe/corpora.ipynb #1e37b716
 @dataclass(frozen=True)
 class Preparer:
-    "Tokenizes a fit's inputs, always reading and splitting them in the same way."
+    "Tokenizes a fit's inputs into its corpora, always reading and splitting them in the same way."
 
     inputs: Inputs
-    reading: Reading
+    provenance: Provenance
     tokenizing: Tokenizing
     tokenizer: TextTokenizer  # The classifier's, perhaps without its vocabulary yet
     seed: int
-    classifier: Bundle | None  # One that is being trained further, whose classes and words stay
-    classes: Sequence[str] = ()  # Those that keep their numbers
-    declared: bool = False  # Whether they are from --classes
+    precedent: Precedent  # The classes that keep their numbers, and the words that stay
 
     def corpora(
         self,
@@ -70,13 +66,8 @@ class Preparer:
         public: Sequence[str] = (),  # The teacher's words
         n_real: int | None = None,  # How many of `taught` come before the variations
     ) -> Corpora:
-        inputs, tokenizer, features = self.inputs, self.tokenizer, run.features
-        screen = Screen(public, n_real) if features.screens_words else None
-        words = self.classifier.vocab if self.classifier else ()
-        precedent = Precedent(
-            self.classes, words, not features.stratifies, features.joins_copies, self.declared, bool(inputs.unlabelled)
-        )
-
+        "The corpora in the folder of `run`: those that it has stored, or else new ones."
+        inputs, tokenizer = self.inputs, self.tokenizer
         names = ["general"] * bool(inputs.pretrain) + ["text", "labelled"]
         # Asked first and by every rank, since a machine with a disk of its own may lack what the others have stored
         trained_on = {name: run.trained_on(TRAINED_IN[name]) for name in names}
@@ -88,98 +79,71 @@ class Preparer:
             name: str,
             source: Source,
             valid: Source | None,
-            tokenizer: TextTokenizer,
             reading: Reading,
+            tokenizer: TextTokenizer,
             tokenizing: Tokenizing,
-            may_read: bool = True,
         ) -> Corpus:
+            text = source_text(source, valid, reading, tokenizer, tokenizing)
+            quiet = name == "text" or run.folder != run.top
+            path = run.folder / "corpora" / name
             return prepare(
-                source,
-                valid,
-                run.folder / "corpora" / name,
+                text,
+                path,
                 tokenizer,
-                reading,
                 tokenizing,
                 self.seed,
                 trained_on[name],
-                quiet=name == "text" or run.folder != run.top,
-                precedent=precedent,
-                screen=screen,
-                may_read=may_read,
+                quiet,
+                self.precedent,
+                Screen(public, n_real),
             )
-
-        # Corpora without a record of their source may still know its files by their names, sizes and times
-        if trained_on["text"] and not (inputs.pretrain or inputs.unlabelled or taught):
-            with suppress(UlmfitError):
-                text = Corpus(run.folder / "corpora" / "text")
-                if made_from(text.path) is None and text.tokenizer.spec["kind"] == tokenizer.spec["kind"]:
-                    labelled = make(
-                        "labelled", inputs.source, inputs.valid, text.tokenizer, self.reading, self._workers, False
-                    )
-                    self.provenance.record(text, labelled)
-                    return Corpora(None, text, labelled)
 
         general = None
         if inputs.pretrain:
-            as_text = Reading(label_col=False, valid_pct=0.01)
-            general = make("general", inputs.pretrain, None, tokenizer, as_text, self.tokenizing)
-            if screen and len(general.train) < SEVERAL and not tokenizer.vocab:
+            general = make(
+                "general", inputs.pretrain, None, Reading(label_col=False, valid_pct=0.01), tokenizer, self.tokenizing
+            )
+            if len(general.train) < SEVERAL and not tokenizer.vocab:
                 raise UlmfitError(
                     f"--pretrain has {len(general.train)} document(s) to train on, and a word enters the vocabulary "
                     f"only if {SEVERAL} have it. Cut the text into more, such as a line for each paragraph."
                 )
             tokenizer = plan_tokenizer(replace(self.tokenizing, tok=general.tokenizer))
-
-        texts = Source([iter(taught or inputs.target_texts(self.reading, tokenizer.uses_rules))], inputs.source.name)
+        texts = Source([iter(taught or inputs.target_texts(tokenizer.uses_rules))], inputs.source.name)
         counting = self.student_tokenizing if taught else self._unless_given(min_freq=2)
         share = 0 if taught else 0.02 if inputs.unlabelled else 0.05
-        text = make("text", texts, None, tokenizer, Reading(valid_pct=share), counting)
-
-        labelled = make("labelled", inputs.source, inputs.valid, text.tokenizer, self.reading, self._workers)
+        text = make("text", texts, None, Reading(valid_pct=share), tokenizer, counting)
+        labelled = make("labelled", inputs.source, inputs.valid, inputs.reading, text.tokenizer, self._workers)
         self.provenance.record(general, text, labelled)
         return Corpora(general, text, labelled)
 
-    @cached_property
-    def provenance(self) -> Provenance:
-        return Provenance.of(self.inputs, [self.classifier and self.classifier.vocab, list(self.classes)])
-
     def teachers_corpus(self, run: Run, tokenizer: TextTokenizer) -> Corpus:
-        "The labelled documents, in the tokens of the teacher."
+        "The labelled documents, with the same split, in the tokens of the teacher's `tokenizer`."
         trained_on = run.trained_on(TRAINED_IN["teacher-labelled"])
         stored = self.provenance.stored(run, "teacher-labelled")
         if stored and stored.tokenizer.spec == tokenizer.spec:
             return stored
+        inputs = self.inputs
+        # Columns are joined as for the student, so that both know a text by one hash
+        text = SourceText(inputs.source, inputs.valid, inputs.reading, self.tokenizer.uses_rules, self._workers)
+        path = run.folder / "corpora" / "teacher-labelled"
         corpus = prepare(
-            self.inputs.source,
-            self.inputs.valid,
-            run.folder / "corpora" / "teacher-labelled",
-            tokenizer,
-            self.reading,
-            self._workers,
-            self.seed,
-            trained_on,
-            mark_fields=self.tokenizer.uses_rules,  # As for the student, so that both know a text by one hash
-            quiet=True,
-            precedent=Precedent(
-                self.classes,
-                joins_copies=run.features.joins_copies,
-                declared=self.declared,
-                has_pool=bool(self.inputs.unlabelled),
-            ),
+            text, path, tokenizer, self._workers, self.seed, trained_on, True, self.precedent._replace(words=())
         )
         self.provenance.record(corpus)
         return corpus
 
     def _unless_given(self, **defaults: int) -> Tokenizing:
+        "The options for tokenizing, with these `defaults` in place of those that the user has not set."
         kept = {name: n for name, n in defaults.items() if name not in self.tokenizing.given}
         return replace(self.tokenizing, **kept)  # type: ignore[arg-type]
 
     @property
     def student_tokenizing(self) -> Tokenizing:
-        "One use is enough for a word of the teacher's. 20,000 words keep a `tiny` bundle near 6 MB."
+        "How a student's vocabulary is counted. 20,000 words keep a `tiny` bundle near 6 MB."
         return self._unless_given(min_freq=1, max_vocab=20_000)
 
     @property
     def _workers(self) -> Tokenizing:
-        "All that is left to say where the vocabulary is given."
+        "The options for tokenizing with a vocabulary that is given, which say only where the work is done."
         return Tokenizing(workers=self.tokenizing.workers, executor=self.tokenizing.executor)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LEAST_SECONDS', 'usual_batch_size', 'LMStage', 'one_cycle_defaults', 'train_lm', 'run_lm']
 
-# %% ../../nbs/api/recipe/language_model.ipynb #c23665f8
+# %% ../../nbs/api/recipe/language_model.ipynb #adce5415
 import math
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -13,12 +13,15 @@ from time import monotonic
 
 from fastai.learner import Learner
 
+from ..base.environment import say
+from ..base.errors import MismatchError, NoRoomError, UlmfitError
+from ..base.options.fields import keywords, parse_duration
+from ..base.options.groups import SEQ_LEN, Training
+from ..base.storage import PathLike
 from ..corpus.store import Corpus
 from ..data.loaders import lm_dls
 from ..data.texts import as_corpus
 from ..distributed.group import on_main
-from ..environment import say
-from ..errors import MismatchError, NoRoomError, UlmfitError
 from ..learner import lm_learner
 from ulmfit_dist.lm.defaults import (
     MOST_PASSES,
@@ -34,8 +37,8 @@ from ..lm.timing import Speed, check_enough_steps, expected_seconds, measure_spe
 from ..lm.training import train_by
 from ..models.lstm_defaults import SIZES, fitted
 from ..models.registry import family_of
-from ..options.fields import keywords, parse_duration
-from ..options.groups import SEQ_LEN, Training
+from .record import Run, open_run
+from .specs import LanguageModelSpec
 from ulmfit_dist.recipe.stages import (
     Fit,
     Result,
@@ -45,12 +48,9 @@ from ulmfit_dist.recipe.stages import (
     recorded_schedule,
     run_fits,
     settle_epochs,
-    step_options,
 )
 from ..resume.history import read_metrics
-from ..resume.record import Run, open_run
 from ..resume.saver import GO_BACK
-from ..storage import PathLike
 from ..train.callbacks import SampledSoftmax
 from ..train.optimizer import Muon
 from ..train.runner import Runner
@@ -68,50 +68,50 @@ class LMStage:
     corpus: Corpus
     run: Run
     start_from: object
-    training: Training
+    spec: LanguageModelSpec
 
     @property
     def pretrained(self) -> bool:
-        return self.start_from is not None and not self.training.from_scratch
+        return self.start_from is not None and not self.spec.from_scratch
 
     def learner(self, size: str | None, bs: int | None, drop_mult: float, wd: float | None = None) -> Learner:
-        training = self.training
-        seq_len = training.seq_len or SEQ_LEN
+        spec = self.spec
+        seq_len = spec.seq_len or SEQ_LEN
         bs = bs or usual_batch_size(self.corpus.train.n_tokens, seq_len)
         learn = lm_learner(
-            lm_dls(self.corpus, bs, seq_len, training.seed, training.backwards, path=self.run.folder),
+            lm_dls(self.corpus, bs, seq_len, spec.seed, spec.backwards, path=self.run.folder),
             size,
-            config=training.config,
+            config=spec.config,
             start_from=self.start_from,
-            from_scratch=training.from_scratch,
-            gradient_checkpointing=training.gradient_checkpointing,
-            cbs=[Muon()] * training.muon,
+            from_scratch=spec.from_scratch,
+            gradient_checkpointing=spec.gradient_checkpointing,
+            cbs=[Muon()] * spec.muon,
             model_dir=".",
             drop_mult=drop_mult,
             wd=wd,
-            **step_options(training),
+            **spec.step_options,
         )
-        return ready(learn, self.run, training)
+        return ready(learn, self.run, spec)
 
     def learner_for_recipe(self, size: str | None) -> Learner:
-        drop_mult = self.training.drop_mult
-        return self.learner(size, self.training.bs, drop_mult=1.0 if drop_mult is None else drop_mult)
+        drop_mult = self.spec.drop_mult
+        return self.learner(size, self.spec.bs, drop_mult=1.0 if drop_mult is None else drop_mult)
 
     def is_sampled(self, learn: Learner) -> bool:
         "Whether it trains on the sampled softmax, which by default only an AWD-LSTM does."
-        return family_of(learn).is_fastai if self.training.fast is None else self.training.fast
+        return family_of(learn).is_fastai if self.spec.fast is None else self.spec.fast
 
     def defaults(self, learn: Learner) -> LMDefaults:
         "The maker of this stage's recipes, which keeps what the user has set."
-        training = self.training
+        spec = self.spec
         defaults = defaults_for(learn, self.pretrained)
         return replace(
             defaults,
-            bs=training.bs or defaults.bs,
-            seq_len=training.seq_len or defaults.seq_len,
-            lr=training.lr,
-            wd=training.wd,
-            keeps_dropout=defaults.keeps_dropout or training.drop_mult is not None,
+            bs=spec.bs or defaults.bs,
+            seq_len=spec.seq_len or defaults.seq_len,
+            lr=spec.lr,
+            wd=spec.wd,
+            keeps_dropout=defaults.keeps_dropout or spec.drop_mult is not None,
         )
 
 # %% ../../nbs/api/recipe/language_model.ipynb #cdace441
@@ -137,36 +137,36 @@ def _size_for_time(stage: LMStage, deadline: float) -> str:
 
 def _choose_size(stage: LMStage, deadline: float | None) -> str | None:
     "The size of a new AWD-LSTM, for the stage's budget. A starting model keeps its own."
-    training, n_tokens = stage.training, stage.corpus.train.n_tokens
-    if training.size or stage.start_from is not None:
-        return training.size
-    if training.config and training.config.keys() & SIZES["base"].keys():  # Changes to fastai's own shape
+    spec, n_tokens = stage.spec, stage.corpus.train.n_tokens
+    if spec.size or stage.start_from is not None:
+        return spec.size
+    if spec.config and spec.config.keys() & SIZES["base"].keys():  # Changes to fastai's own shape
         return "base"
     if deadline:
         return _size_for_time(stage, deadline)
-    if training.steps:
-        return size_for_reading(training.steps * batch_for(n_tokens, n_tokens, training.bs, training.seq_len).n_tokens)
-    return size_for_reading(training.epochs * n_tokens) if training.epochs else default_size(n_tokens)
+    if spec.steps:
+        return size_for_reading(spec.steps * batch_for(n_tokens, n_tokens, spec.bs, spec.seq_len).n_tokens)
+    return size_for_reading(spec.epochs * n_tokens) if spec.epochs else default_size(n_tokens)
 
 # %% ../../nbs/api/recipe/language_model.ipynb #20cd59ab
 def _first_recipe(stage: LMStage, runner: Runner, deadline: float | None) -> tuple[LMRecipe, Speed | None]:
-    training, defaults = stage.training, stage.defaults(runner.learn)
+    spec, defaults = stage.spec, stage.defaults(runner.learn)
     if deadline:
         return recipe_for_time(runner, defaults, stage.is_sampled(runner.learn), deadline)
-    if training.steps:
-        return defaults.for_steps(training.steps, defaults.batch()), None
-    return defaults.for_epochs(training.epochs or defaults.epochs), None
+    if spec.steps:
+        return defaults.for_steps(spec.steps, defaults.batch()), None
+    return defaults.for_epochs(spec.epochs or defaults.epochs), None
 
 
 def _added_recipe(
     stage: LMStage, runner: Runner, recipes: list[LMRecipe], deadline: float | None
 ) -> tuple[LMRecipe | None, Speed | None]:
     "The fit that makes up the difference, if the command asks for more than the run's `recipes` so far."
-    run, training, batch = stage.run, stage.training, recipes[0].batch
+    run, spec, batch = stage.run, stage.spec, recipes[0].batch
     defaults = replace(stage.defaults(runner.learn), bs=batch.bs, seq_len=batch.seq_len)
     steps_so_far = sum(recipe.steps for recipe in recipes)
     if deadline:
-        asked = parse_duration(training.time)
+        asked = parse_duration(spec.time)
         spent = run.decided.seconds or on_main(
             run.group, lambda: sum(row["seconds"] for row in read_metrics(run.folder))
         )
@@ -176,16 +176,14 @@ def _added_recipe(
             return None, None
         difference = f"--time is {spent:,.0f} seconds there and {asked:,.0f} here"
     else:
-        asked = training.steps or (defaults.steps_in(training.epochs, batch) if training.epochs else steps_so_far)
+        asked = spec.steps or (defaults.steps_in(spec.epochs, batch) if spec.epochs else steps_so_far)
         if asked > steps_so_far:
             return defaults.for_steps(asked - steps_so_far, batch, steps_so_far), None
         if asked == steps_so_far:
             return None, None
         difference = f"--steps is {steps_so_far} there and {asked} here"
-        if training.epochs:
-            difference = (
-                f"--epochs is {steps_so_far / defaults.steps_in(1, batch):.3g} there and {training.epochs} here"
-            )
+        if spec.epochs:
+            difference = f"--epochs is {steps_so_far / defaults.steps_in(1, batch):.3g} there and {spec.epochs} here"
     raise MismatchError(f"{run.top} holds another run: {difference}. {GO_BACK}")
 
 
@@ -203,7 +201,7 @@ def _settle_recipes(stage: LMStage, runner: Runner, size: str | None, deadline: 
     recorded = run.decided.recipes.setdefault(stage.corpus.fingerprint, [])
     recipes = [LMRecipe(**one) for one in recorded]
     if recipes and run.record.diverged:  # The user has lowered the rate
-        recipes = [replace(one, lr=stage.training.lr or one.lr) for one in recipes]
+        recipes = [replace(one, lr=stage.spec.lr or one.lr) for one in recipes]
         recorded[:] = map(asdict, recipes)
     new: LMRecipe | None
     if not recipes:
@@ -227,15 +225,15 @@ def _settle_recipes(stage: LMStage, runner: Runner, size: str | None, deadline: 
         say(f"The run will end early, since more than {MOST_PASSES} passes over this text would not help.")
     if speed:  # A crash should cost a short run no more than a tenth of its time
         run.decided.minutes_between_saves = min(10, max(0.5, expected_seconds(learn, new, speed) / 600))
-    run.decided.seconds = parse_duration(stage.training.time) if deadline else None
+    run.decided.seconds = parse_duration(stage.spec.time) if deadline else None
     recorded.append(asdict(new))
     return [*recipes, new]
 
 
-def _train_by_recipe(stage: LMStage, rate_flag: str, deadline: float | None) -> Result:
-    run, training = stage.run, stage.training
+def _train_by_recipe(stage: LMStage, deadline: float | None) -> Result:
+    run, spec = stage.run, stage.spec
     arguments = run.decided.arguments.get(stage.corpus.fingerprint) or {"size": _choose_size(stage, deadline)}
-    learn = stage.learner_for_recipe(training.size or arguments["size"])
+    learn = stage.learner_for_recipe(spec.size or arguments["size"])
     sampled = stage.is_sampled(learn)
     run.decided.arguments[stage.corpus.fingerprint] = arguments | {"fast": sampled}
     with learn.distrib_ctx(), language_model_runner(learn) as runner:
@@ -244,7 +242,7 @@ def _train_by_recipe(stage: LMStage, rate_flag: str, deadline: float | None) -> 
         Fit(partial(train_by, runner, recipe, sampled, starts_words=not i), recipe.lr)
         for i, recipe in enumerate(recipes)
     ]
-    return run_fits(learn, fits, 0, run, training, rate_flag)
+    return run_fits(learn, fits, 0, run, spec)
 
 # %% ../../nbs/api/recipe/language_model.ipynb #bb7ec38c
 def one_cycle_defaults(n_tokens: int, seq_len: int) -> dict[str, float]:
@@ -253,36 +251,35 @@ def one_cycle_defaults(n_tokens: int, seq_len: int) -> dict[str, float]:
     return dict(bs=usual_batch_size(n_tokens, seq_len), drop_mult=drop_mult, wd=0.01)
 
 
-def _train_by_schedule(stage: LMStage, rate_flag: str) -> Result:
-    corpus, run, training = stage.corpus, stage.run, stage.training
-    if training.steps or training.time:
+def _train_by_schedule(stage: LMStage) -> Result:
+    corpus, run, spec = stage.corpus, stage.run, stage.spec
+    if spec.steps or spec.time:
         raise UlmfitError(
-            f"This run follows --schedule {training.schedule}, which counts whole epochs. Pass --epochs; or, for "
+            f"This run follows --schedule {spec.schedule}, which counts whole epochs. Pass --epochs; or, for "
             "--steps and --time, start a run without --schedule."
         )
-    defaults = one_cycle_defaults(corpus.train.n_tokens, training.seq_len or SEQ_LEN)
+    defaults = one_cycle_defaults(corpus.train.n_tokens, spec.seq_len or SEQ_LEN)
     size = "base" if stage.start_from is None else None
-    learn = stage.learner(**recorded_arguments(run, corpus, defaults | {"size": size}, training))
+    learn = stage.learner(**recorded_arguments(run, corpus, defaults | {"size": size}, spec))
     if stage.is_sampled(learn):
         learn.add_cb(SampledSoftmax())
     stages = family_of(learn).stages(learn.model, len(learn.dls.train), stage.pretrained)
-    stages = fitted(recorded_schedule(run, corpus, stages), training.epochs, training.lr)
+    stages = fitted(recorded_schedule(run, corpus, stages), spec.epochs, spec.lr)
     if run.name == ".":
         settle_epochs(run, stages)
-    return fit_stages(learn, stages, run, training, rate_flag)
+    return fit_stages(learn, stages, run, spec)
 
 # %% ../../nbs/api/recipe/language_model.ipynb #047fae93
 def train_lm(
     corpus: Corpus,
     run: Run,
     start_from: object,
-    training: Training,
-    rate_flag: str = "--lr",  # The flag that sets this stage's learning rate, for messages
+    spec: LanguageModelSpec,
     deadline: float | None = None,  # When the time of --time ends, on the clock of `time.monotonic`
 ) -> Result:
     "Train or fine-tune a language model in one stage of a run."
-    stage = LMStage(corpus, run, start_from, training)
-    return _train_by_schedule(stage, rate_flag) if training.schedule else _train_by_recipe(stage, rate_flag, deadline)
+    stage = LMStage(corpus, run, start_from, spec)
+    return _train_by_schedule(stage) if spec.schedule else _train_by_recipe(stage, deadline)
 
 
 LEAST_SECONDS = 5
@@ -305,7 +302,7 @@ def run_lm(
         deadline = (began or monotonic()) + parse_duration(training.time)
     corpus = as_corpus(corpus)
     with open_run(run, "lm", [training], {"from": start_from}) as opened:
-        settled = opened.settled(training)
-        if not settled.schedule:  # The recipes are recorded, so the budget is only what this command asks for
-            settled = replace(settled, epochs=training.epochs)
-        return train_lm(corpus, opened, start_from, settled, deadline=deadline)
+        spec = LanguageModelSpec.of(opened.settled(training))
+        if not spec.schedule:  # The recipes are recorded, so the budget is only what this command asks for
+            spec = replace(spec, epochs=training.epochs)
+        return train_lm(corpus, opened, start_from, spec, deadline)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Folds', 'BASELINES', 'MOST_SCORED', 'MOST_LEARNED', 'MOST_TOKENS', 'BOUNDS', 'PRIOR', 'baselines', 'scores_of',
-           'fit_temperature', 'is_calibrated', 'calibrate']
+           'fit_temperature', 'calibrate']
 
 # %% ../../nbs/api/recipe/scoring.ipynb #22e4ec7f
 import math
@@ -15,13 +15,15 @@ from typing import Any
 import numpy as np
 from scipy.optimize import minimize_scalar
 
+from ..base.environment import say
+from ..base.storage import read_json, write_json
 from ..bundle.store import amend_head
 from ..corpus.identity import hash_of
 from ..corpus.store import Corpus, Split, unseen_rows
 from ..data.layout import rng_of
 from ..distributed.group import on_main
-from ..environment import say
 from ..predict.postprocess import Postprocessor
+from .record import Run
 from ..report.ngrams import tfidf_guesses
 from ulmfit_dist.report.scores import (
     MOST_HELD_OUT,
@@ -32,8 +34,6 @@ from ulmfit_dist.report.scores import (
     predict_held_out,
     score_lines,
 )
-from ..resume.record import Run
-from ..storage import read_json, write_json
 
 # %% ../../nbs/api/recipe/scoring.ipynb #8d5a3bd5
 Folds = Sequence[tuple[np.ndarray, np.ndarray]]  # The rows that each fold trains on, and those it holds out
@@ -115,22 +115,17 @@ def fit_temperature(postprocessor: Postprocessor, logits: np.ndarray, targets: n
 
     return math.exp(minimize_scalar(cost, bounds=np.log(BOUNDS), method="bounded").x)
 
-# %% ../../nbs/api/recipe/scoring.ipynb #f91d8c0d
-def is_calibrated(run: Run) -> bool:
-    "Whether the run's bundle has its temperature already. Only rank 0 may ask."
-    return "temperature" in read_json(run.folder / "bundle" / "bundle.json")["head"]
-
-
+# %% ../../nbs/api/recipe/scoring.ipynb #4b0ef757
 def calibrate(run: Run, corpus: Corpus, held: list[np.ndarray], learned: np.ndarray) -> None:
     "Keep a temperature, and any thresholds, in the run's bundle."
     folder = run.folder / "bundle"
     unseen = unseen_rows(corpus, learned)
 
     def work() -> None:
-        if is_calibrated(run):
+        if "temperature" in read_json(folder / "bundle.json")["head"]:
             return
         sample = rng_of("calibration").permutation(unseen)[:MOST_HELD_OUT]
-        held_out = predict_held_out(run.folder, corpus, sample, held, like_shipped=True)
+        held_out = predict_held_out(run.folder, corpus, sample, held)
         if held_out is None:
             return
         postprocessor, logits, targets, places = held_out
@@ -142,5 +137,5 @@ def calibrate(run: Run, corpus: Corpus, held: list[np.ndarray], learned: np.ndar
             chosen_on = np.unique(np.array([split.keys[row] for split, row in places], np.uint64))
         amend_head(folder, facts, chosen_on)
 
-    if run.features.calibrates and corpus.label_kind != "regression":
+    if corpus.label_kind != "regression":
         on_main(run.group, work)

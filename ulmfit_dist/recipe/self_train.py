@@ -5,21 +5,20 @@
 # %% auto #0
 __all__ = ['SAMPLE', 'KEPT', 'most_confident', 'pseudo_labels', 'self_training_split']
 
-# %% ../../nbs/api/recipe/self_train.ipynb #a19e7482
-from dataclasses import replace
+# %% ../../nbs/api/recipe/self_train.ipynb #7fb18623
 from pathlib import Path
 
 import numpy as np
 
+from ..base.storage import file_digest, fingerprint, is_json_with, read_json, write_json
 from ..data.layout import rng_of
-from ..data.texts import InMemory, texts_of
+from ..data.texts import texts_of
 from ..distributed.group import on_main
-from ..options.groups import Training
 from ..predict.classify import Classifier
 from .corpora import Corpora
-from .folds import TrainingSplit
-from ..resume.record import Run
-from ..storage import file_digest, fingerprint, is_json_with, read_json, write_json
+from .folds import TrainingSplit, with_pseudo_labels
+from .record import Run
+from .specs import ClassifierSpec
 
 # %% ../../nbs/api/recipe/self_train.ipynb #8a081876
 SAMPLE = 20_000  # Unlabelled documents looked at in a round
@@ -51,20 +50,13 @@ def pseudo_labels(classifier: Path, corpora: Corpora, file: Path, seed: int, rou
     return pairs
 
 
-def self_training_split(run: Run, classifier: Path, corpora: Corpora, training: Training, round_: int) -> TrainingSplit:
+def self_training_split(
+    run: Run, classifier: Path, corpora: Corpora, spec: ClassifierSpec, round_: int
+) -> TrainingSplit:
     "The labelled documents, and then those to which the bundle `classifier` gives pseudo-labels."
     file = run.folder / "guesses.json"
-    pairs = on_main(run.group, lambda: pseudo_labels(classifier, corpora, file, training.seed, round_))
-    real = texts_of(corpora.labelled, "train", training.backwards, labelled=True)
-    forwards = replace(real, backwards=False)  # As documents are stored; they are reversed when they are read
-    documents = [forwards[i] for i in range(len(real))] + [corpora.text.train[row] for row, _ in pairs]
-    targets = [real.targets_of(np.arange(len(real))), np.array([label for _, label in pairs], np.int64)]
-    train = replace(
-        real,
-        documents=InMemory(documents),
-        targets=np.concatenate(targets),
-        index=None,
-        guesses=fingerprint(pairs),
-        origins=real.identities,
-    )
-    return TrainingSplit(train, pseudo_labelled=True)
+    pairs = on_main(run.group, lambda: pseudo_labels(classifier, corpora, file, spec.seed, round_))
+    real = texts_of(corpora.labelled, "train", spec.backwards, labelled=True)
+    documents = [corpora.text.train[row] for row, _ in pairs]
+    targets = np.concatenate([real.targets_of(np.arange(len(real))), np.array([label for _, label in pairs], np.int64)])
+    return TrainingSplit(with_pseudo_labels(real, documents, targets, fingerprint(pairs)), pseudo_labelled=True)

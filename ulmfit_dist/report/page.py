@@ -19,9 +19,9 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ..base.storage import PathLike, atomic, not_ours
 from .scores import Scorer, even_reliability
 from ..resume.history import PLACE
-from ..storage import PathLike, atomic, not_ours
 
 # %% ../../nbs/api/report/page.ipynb #036787d6
 def shown(value: object) -> str:

@@ -16,13 +16,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from ..base.environment import local_rank, on_one_machine
+from ..base.locks import locked
+from ..base.storage import PARTIAL, file_digest, has_curves, is_json_with, not_ours, read_json, writing
 from ..bundle.store import backward_folder, publishing, retire_backward_model
 from ..data.layout import Layout
 from ..distributed.group import all_gather_object, on_main, wait_for_all
-from ..environment import local_rank, on_one_machine
-from ..locks import locked
 from .checkpoint import Checkpoints
-from ..storage import PARTIAL, file_digest, has_curves, is_json_with, not_ours, read_json, writing
 
 # %% ../../nbs/api/resume/folder.ipynb #fc012444
 def check_run_folder(folder: Path) -> None:

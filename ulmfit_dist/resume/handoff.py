@@ -12,12 +12,12 @@ from pathlib import Path
 import numpy as np
 from fastai.callback.tracker import SaveModelCallback, TrackerCallback
 
+from ..base.errors import DamagedError, UlmfitError, check_choice
+from ..base.storage import PathLike, fingerprint, is_json_with, read_json
 from ..bundle.store import bundle_from, check_bundle_folder, is_whole
 from ..distributed.group import on_main
-from ..errors import DamagedError, UlmfitError, check_choice
 from .folder import copy_bundle_to_machines
 from .saver import check_loss, check_weights
-from ..storage import PathLike, fingerprint, is_json_with, read_json
 from ..train.callbacks import TextCallback
 from ..train.runner import Runner, runner_of
 

@@ -15,7 +15,7 @@ from typing import Any, SupportsFloat
 
 from torch import Tensor
 
-from ..storage import PathLike, atomic, write_json
+from ..base.storage import PathLike, atomic, write_json
 
 # %% ../../nbs/api/resume/history.ipynb #88ff2c75
 MAX_POINTS = 1000

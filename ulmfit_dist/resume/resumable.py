@@ -20,14 +20,14 @@ from typing import Any
 from fastai.callback.core import Callback
 from fastai.callback.tracker import EarlyStoppingCallback
 
+from ..base.environment import say
+from ..base.errors import DivergedError, UlmfitError, check_positive, require
+from ..base.storage import PathLike, is_json_with, not_ours, read_json, write_json
 from ..distributed.group import on_main
 from ..distributed.reducer import Requests
-from ..environment import say
-from ..errors import DivergedError, UlmfitError, check_positive, require
 from .folder import check_run_folder, sole_writer
 from .history import PLACE, History
 from .saver import Saver, open_saver
-from ..storage import PathLike, is_json_with, not_ours, read_json, write_json
 from ..train.runner import FitGuard, FitState, Runner
 
 # %% ../../nbs/api/resume/resumable.ipynb #45742198

@@ -6,7 +6,7 @@
 __all__ = ['LARGEST_WEIGHT', 'WORSE_THAN_CHANCE', 'GO_BACK', 'diverged', 'check_loss', 'check_weights', 'rates_of', 'look_up',
            'Saver', 'open_saver']
 
-# %% ../../nbs/api/resume/saver.ipynb #a12aadaa
+# %% ../../nbs/api/resume/saver.ipynb #19fbbebe
 import math
 import time
 from dataclasses import asdict, dataclass, field
@@ -21,12 +21,11 @@ from fastai.learner import Learner
 from fastcore.imports import noop
 from torch import nn
 
+from ..base.environment import say
+from ..base.errors import DamagedError, DivergedError, MismatchError, differences
 from ..distributed.group import on_main
 from ..distributed.watchdog import no_deadline
-from ..environment import say
-from ..errors import DamagedError, DivergedError, MismatchError, differences
-from ..models.registry import family_of
-from .checkpoint import Checkpoints, Writer, remove_checkpoint
+from .checkpoint import Checkpoints, Writer, remove_checkpoint, stored_identity
 from .history import History
 from ulmfit_dist.resume.snapshot import (
     load_training_state_dict,
@@ -98,7 +97,7 @@ def look_up(
     if newest is None:
         return None
     run, manifest = checkpoints.root.parent, checkpoints.manifest(newest)
-    changed = differences(manifest["identity"], identity, "there", "here")
+    changed = differences(stored_identity(manifest, identity), identity, "there", "here")
     if changed:
         raise MismatchError(f"{run} holds another run: {changed}. {GO_BACK}")
     if manifest["position"]["fit"] < fit:
@@ -266,13 +265,6 @@ def open_saver(folder: Path, runner: Runner, fit: FitState, history: History, by
     learn = runner.learn
     checkpoints = Checkpoints(folder)
 
-    def earlier_identity() -> dict[str, Any] | None:
-        newest = checkpoints.newest()
-        return checkpoints.manifest(newest)["identity"] if newest else None
-
-    earlier = on_main(runner.group, earlier_identity)
-    if earlier:
-        family_of(learn).go_on_as(learn.model, earlier)
     identity = identity_of(learn)
     plan = dict(fit=runner.fits, epochs=learn.n_epoch, rates=rates_of(learn), settings=settings_of(learn))
     found = on_main(runner.group, lambda: look_up(checkpoints, runner.fits, identity, plan, by_command))

@@ -30,11 +30,11 @@ from fastai.losses import BaseLoss
 from torch import Tensor
 from torch.nn.modules.loss import _Loss
 
-from ..devices import T
+from ..base.devices import T
+from ..base.storage import fingerprint
+from ..base.tensors import load_tensors, load_weights, pack, save_tensors, unpack, weights_of
 from ..distributed.group import all_gather_object, all_reduce_sum
 from ..models.registry import family_of
-from ..storage import fingerprint
-from ..tensors import load_tensors, load_weights, pack, save_tensors, unpack, weights_of
 from ..train.callbacks import AccumulateGradients, SampledSoftmax, StepOptions, last_of
 from ..train.optimizer import MOMENTS, Muon, whole_state
 from ..train.runner import FitState, Runner
@@ -111,7 +111,6 @@ def training_state_dict(runner: Runner, mid_epoch: bool) -> dict[str, Any]:
         frozen_idx=getattr(learn.opt, "frozen_idx", 0),
         scaler=scaler and scaler.state_dict(),
         rows=rows,
-        began_in=runner.began_in,
         plans=all_gather_object(runner.group, fit.workspace.planner.record() if fit else None),
         planned_for=_planned_for(runner),
         pct_train=learn.pct_train,
@@ -144,7 +143,6 @@ def load_training_state_dict(runner: Runner, saved: dict[str, Any], fit: FitStat
     learn = runner.learn
     load_optimizer(learn, saved["opt"], shared_out=bool(runner.fit and runner.fit.workspace.sharded))
     learn.opt.frozen_idx = saved["frozen_idx"]
-    runner.began_in = saved.get("began_in", 1)
     if fit is None:
         return
     if saved.get("planned_for") == _planned_for(runner):

@@ -11,13 +11,13 @@ from importlib import import_module
 from fastai.callback.core import Callback
 from fastai.learner import Learner
 
-from ..devices import T
-from ..errors import UlmfitError, check_positive
+from ..base.devices import T
+from ..base.errors import UlmfitError, check_positive
+from ..base.options.fields import parse_size
+from ..base.options.groups import Training
+from ..base.tensors import bitsandbytes
 from ..models.family import TokenFamily
 from ..models.registry import family_of
-from ..options.fields import parse_size
-from ..options.groups import Training
-from ..tensors import bitsandbytes
 from .loss import smoothing_of
 
 # %% ../../nbs/api/train/callbacks.ipynb #718fe41c

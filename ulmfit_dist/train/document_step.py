@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..base.devices import give_up, retried
+from ..base.tensors import seeded, with_gradients
 from ..data.layout import seed_of
-from ..devices import give_up, retried
 from ..distributed.group import all_reduce_sum, broadcast_from_main
 from ..distributed.reducer import ReductionPlan
 from ..models.family import DocumentBody, DocumentFamily
-from ..tensors import seeded, with_gradients
 from .memory import BatchShape, Plan
 from .step import Step, running_statistics
 

@@ -15,9 +15,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ..devices import is_out_of_memory
+from ..base.devices import is_out_of_memory
+from ..base.environment import say
 from ..distributed.context import Site, StepContext
-from ..environment import say
 
 # %% ../../nbs/api/train/graphs.ipynb #d6ebc099
 Stage = Callable[[], list[Tensor]]

@@ -16,12 +16,12 @@ from fastai.callback.schedule import LRFinder
 from fastai.callback.training import GradientAccumulation
 from fastai.learner import Learner
 
-from ..devices import checked
+from ..base.devices import checked
+from ..base.errors import DivergedError, UlmfitError
+from ..base.storage import fingerprint
+from ..base.tensors import weights_of
 from ..distributed.group import broadcast_from_main, check_agreement
-from ..errors import DivergedError, UlmfitError
 from ..models.registry import family_of
-from ..storage import fingerprint
-from ..tensors import weights_of
 from .callbacks import AccumulateGradients, last_of
 from .memory import capped
 from .optimizer import whole_state

@@ -19,12 +19,12 @@ import torch
 from fastai.losses import BaseLoss, CrossEntropyLossFlat, LabelSmoothingCrossEntropy, LabelSmoothingCrossEntropyFlat
 from torch import Tensor, nn
 
+from ..base.devices import is_out_of_memory
+from ..base.environment import say
+from ..base.tensors import add_rows, as_array, seeded
 from ..data.layout import micro_batches, seed_of
 from ..data.texts import IGNORE
-from ..devices import is_out_of_memory
 from ..distributed.context import StepContext
-from ..environment import say
-from ..tensors import add_rows, as_array, seeded
 
 # %% ../../nbs/api/train/loss.ipynb #f86871c4
 LossFunction = Callable[..., Tensor]

@@ -18,14 +18,14 @@ import psutil
 import torch
 from torch import nn
 
-from ..devices import T, retried
+from ..base.devices import T, retried
+from ..base.environment import available_ram, global_rank, local_world_size
+from ..base.errors import NoRoomError, UlmfitError
+from ..base.options.fields import show_size
 from ..distributed.context import Cut
-from ..environment import available_ram, global_rank, local_world_size
-from ..errors import NoRoomError, UlmfitError
 from ..models.family import TokenFamily
 from ..models.pooling import SHORT_DOCUMENT
 from ..models.registry import AnyFamily
-from ..options.fields import show_size
 
 # %% ../../nbs/api/train/memory.ipynb #e999d9de
 LOGITS = 1 << 24  # Logits in one chunk of the loss on a CPU, and at least on a GPU

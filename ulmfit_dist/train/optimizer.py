@@ -18,12 +18,12 @@ from fastai.optimizer import Optimizer, adam_step, average_grad, average_sqr_gra
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from ..devices import give_up, retried
+from ..base.devices import give_up, retried
+from ..base.errors import UlmfitError
+from ..base.tensors import LateRead, bitsandbytes, sent_to
 from ..distributed.sharding import BLOCK, LARGE, Moments, ShardedOptimizerState
-from ..errors import UlmfitError
 from ..models.family import TokenFamily
 from ..models.registry import family_of
-from ..tensors import LateRead, bitsandbytes, sent_to
 from .callbacks import TextCallback
 
 # %% ../../nbs/api/train/optimizer.ipynb #f6f4da7d

@@ -14,10 +14,10 @@ from fastai.callback.progress import ProgressCallback
 from fastai.learner import Learner
 from tqdm import tqdm
 
-from ..devices import peak_memory
-from ..environment import say
-from ..options.fields import show_size
-from ..progress import Progress
+from ..base.devices import peak_memory
+from ..base.environment import say
+from ..base.options.fields import show_size
+from ..base.progress import Progress
 from .runner import runner_of
 
 # %% ../../nbs/api/train/progress.ipynb #b818abb0

@@ -28,14 +28,14 @@ from fastai.imports import noop
 from fastai.learner import Learner
 from torch import Tensor, nn
 
+from ..base.environment import say, world_size
+from ..base.tensors import LateRead
 from ..data.describe import seed_of_loader
 from ..data.layout import Layout
 from ..data.loaders import Adoption, KeyedLoader
 from ..distributed.group import all_reduce_sum, in_step
-from ..environment import say, world_size
 from ..models.family import RecurrentState, TokenFamily
 from ..models.registry import family_of, known_family
-from ..tensors import LateRead
 from .callbacks import TextCallback, ValidateEvery, last_of
 from .loss import smoothing_of
 from .optimizer import UnsureUpdate, step_optimizer
@@ -108,7 +108,6 @@ class Runner:
         self.fit: FitState | None = None
         self.loop: Loop | None = None
         self.lone: RecurrentState | None = None  # Between calls of `one_batch` outside any loop
-        self.began_in = 2  # The checkpoint format in which its run began, whose defaults it keeps
         self.listeners: dict[object, list[Callback]] = {}  # By event, for as long as the callbacks stay the same
 
     @property
@@ -245,7 +244,7 @@ def run_step(runner: Runner, loop: Loop) -> None:
     key: tuple[int, ...] = (seed_of_loader(learn.dl), runner.fits, getattr(learn, "epoch", 0), learn.iter)
     if fit is None and not learn.training:  # Monte Carlo dropout needs other masks in each call of `get_preds`
         key += (runner.passes,)
-    step = step_for(learn, workspace, key, loop.layout or Layout(), runner.began_in == 1)
+    step = step_for(learn, workspace, key, loop.layout or Layout())
     training = step.context.training
     is_first = bool(fit and training and not fit.announced)
     if fit and is_first:

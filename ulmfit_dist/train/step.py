@@ -13,14 +13,14 @@ from typing import TypeVar
 import numpy as np
 from torch import Tensor, nn
 
+from ..base.storage import fingerprint
+from ..base.tensors import on_host
 from ..data.texts import IGNORE
 from ..distributed.context import StepContext
 from ..models.family import RecurrentState, TokenFamily, backward_through
 from ..models.general import rnn_parts, whole_penalty
 from ..models.keyed import has_hooks, keyed
 from ..models.registry import AnyFamily
-from ..storage import fingerprint
-from ..tensors import on_host
 from .graphs import Graphs
 from .loss import LossFunction
 from .memory import BatchShape, MemoryEstimate, Plan, Planner

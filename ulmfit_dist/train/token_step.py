@@ -19,12 +19,12 @@ from fastai.learner import AvgLoss, Metric
 from fastai.metrics import accuracy, error_rate
 from torch import Tensor, nn
 
+from ..base.errors import UlmfitError
+from ..base.tensors import as_array, on_host, sent_to
 from ..data.layout import micro_batches
 from ..data.texts import IGNORE
 from ..distributed.reducer import ReductionPlan
-from ..errors import UlmfitError
 from ..models.family import TokenFamily, backward_through, penalty_weights
-from ..tensors import as_array, on_host, sent_to
 from .loss import Decoder, SampledDecoder, Targets, token_shares
 from .memory import BatchShape, Plan
 from .step import Step

@@ -17,16 +17,16 @@ from fastai.callback.rnn import RNNCallback, RNNRegularizer
 from fastai.learner import Learner
 from torch import Tensor, nn
 
+from ..base.environment import say
+from ..base.errors import UlmfitError
 from ..data.describe import NOT_TEXT, counts_of
 from ..data.layout import Layout
 from ..data.loaders import Adoption
 from ..data.pairs import PairLoader
-from ..distributed.context import Cut, MaskKeys, StepContext
+from ..distributed.context import Cut, StepContext
 from ..distributed.group import all_gather_object
 from ..distributed.reducer import Reducer
 from ..distributed.sharding import ShardedOptimizerState
-from ..environment import say
-from ..errors import UlmfitError
 from ..models.family import TokenFamily, Traits
 from ..models.keyed import has_hooks
 from ..models.registry import AnyFamily, family_of
@@ -163,8 +163,8 @@ def _loss_options(learn: Learner, context: StepContext, linear: nn.Linear, works
         needs_logits=need_logits(learn.metrics),
     )
 
-# %% ../../nbs/api/train/workspace.ipynb #e3e4a798
-def _build(learn: Learner, workspace: Workspace, context: StepContext, ids: Tensor, first_masks: bool) -> Step:
+# %% ../../nbs/api/train/workspace.ipynb #d469f00c
+def _build(learn: Learner, workspace: Workspace, context: StepContext, ids: Tensor) -> Step:
     model = learn.model
     family = family_of(learn)
     mode = model.training, id(learn.loss_func)
@@ -172,10 +172,7 @@ def _build(learn: Learner, workspace: Workspace, context: StepContext, ids: Tens
         workspace.traits[mode] = _examine(learn, family, ids, context, workspace.planner.micro_bs)
     traits = workspace.traits[mode]
     context.cut = traits.cut
-    if first_masks:
-        context.mask_keys = family.first_mask_keys
-    elif not traits.keyable or traits.own_masks and family.fuses_attention and context.on_gpu:
-        context.mask_keys = MaskKeys.MICRO_BATCH
+    context.masks_by_row = traits.keyable and not (traits.own_masks and family.fuses_attention and context.on_gpu)
     chunked = last_of(learn, ChunkedLoss) is not None
     shares = context.layout.world_size if workspace.sharded else 1
     rounded = context.layout.shared and workspace.reducer.dtype is not None
@@ -213,9 +210,7 @@ def _built_for(learn: Learner, workspace: Workspace, layout: Layout) -> object:
     )
 
 
-def step_for(
-    learn: Learner, workspace: Workspace, key: tuple[int, ...], layout: Layout, first_masks: bool = False
-) -> Step:
+def step_for(learn: Learner, workspace: Workspace, key: tuple[int, ...], layout: Layout) -> Step:
     "The step, which has been given the batch in `learn.xb`."
     ids = learn.xb[0] if len(learn.xb) == 1 else None
     target_len = 0
@@ -230,7 +225,7 @@ def step_for(
         workspace.steps.pop(training, None)  # First, so that two are never held
         context = _context(learn, key, ids, layout, workspace.reducer)
         context.target_len = target_len
-        workspace.steps[training] = built_for, _build(learn, workspace, context, ids, first_masks)
+        workspace.steps[training] = built_for, _build(learn, workspace, context, ids)
     step = workspace.steps[training][1]
     step.context.target_len = target_len
     is_scaled = training and step.context.half == torch.float16 and learn.scaler.is_enabled()

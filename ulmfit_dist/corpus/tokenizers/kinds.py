@@ -8,7 +8,6 @@ __all__ = ['SPECIALS', 'WHITESPACE', 'repair', 'TextTokenizer', 'WordTokenizer',
 
 # %% ../../../nbs/api/corpus/tokenizers/kinds.ipynb #cd30f564
 import hashlib
-import os
 import re
 import tempfile
 import threading
@@ -20,11 +19,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from .rules import RULES, apply_rules, find_code, name_code, pack_code, unpack_code
-from .stock import fastai_text
+from ...base.errors import DamagedError, UlmfitError, require
+from ...base.storage import PathLike, atomic, read_json, write_json
+from .rules import apply_rules, find_code, name_code, pack_code, unpack_code
+from .stock import RULES, fastai_text
 from .words import Tokens, WordCutter, number_tokens, stock_spacy
-from ...errors import DamagedError, UlmfitError, hub_trouble, model_file, require
-from ...storage import PathLike, atomic, read_json, write_json
 
 # %% ../../../nbs/api/corpus/tokenizers/kinds.ipynb #d0f11ce1
 SPECIALS = "xxunk xxpad xxbos xxeos xxfld xxrep xxwrep xxup xxmaj".split()
@@ -115,11 +114,7 @@ class TextTokenizer(_TokenizerData):
 
     def to_fastai(self) -> Any:
         "The stock fastai tokenizer that cuts text the same way, into the tokens of `fastai_vocab`."
-        raise UlmfitError("fastai has no tokenizer like this one. Use to_hf(), or prepare with spacy or sentencepiece.")
-
-    def to_hf(self) -> Any:
-        "The `transformers` tokenizer that gives the same ids."
-        raise UlmfitError("transformers has no tokenizer like this one. Prepare with --tok bpe or --tok hf:NAME.")
+        raise UlmfitError("fastai has no tokenizer like this one. Prepare with spacy or sentencepiece.")
 
     def cut(self, texts: Sequence[str]) -> Tokens:
         "The tokens of `texts`, of which there is at least one."
@@ -224,7 +219,7 @@ class PieceTokenizer(TextTokenizer):
 
     def to_fastai(self) -> Any:
         with tempfile.TemporaryDirectory() as folder:
-            stock = fastai_text().SentencePieceTokenizer(self.spec["lang"], cache_dir=folder)
+            stock = require("fastai.text.core").SentencePieceTokenizer(self.spec["lang"], cache_dir=folder)
         stock.tok, stock.cache_dir = self._build(), Path("tmp")
         return stock
 
@@ -248,31 +243,11 @@ class HubTokenizer(TextTokenizer):
         text = self.engine().decode([int(n) for n in ids], skip_special_tokens=False)
         return text.replace(self.vocab[self.spec["eos_id"]], "\n").removesuffix("\n")
 
-    def to_hf(self) -> Any:
-        ids = {name: self.spec.get(f"{name}_id") for name in ("bos", "eos", "unk", "pad")}
-        named = {f"{name}_token": self.vocab[n] for name, n in ids.items() if n is not None}
-        return require("transformers").PreTrainedTokenizerFast(tokenizer_object=self._build(), **named)
-
-# %% ../../../nbs/api/corpus/tokenizers/kinds.ipynb #07b9896d
-def from_hf(tokenizer: Any, kind: str = "hf", flag: str = "--tok") -> TextTokenizer:
-    "A `TextTokenizer` from a `transformers` or `tokenizers` tokenizer, or from the name or folder of one."
+# %% ../../../nbs/api/corpus/tokenizers/kinds.ipynb #0cab72d6
+def from_hf(tokenizer: Any, kind: str = "hf") -> TextTokenizer:
+    "A `TextTokenizer` that gives the same ids as a tokenizer object of `transformers` or `tokenizers`."
     from tokenizers import Tokenizer  # An ONNX export carries this module, and may lack that library
 
-    if isinstance(tokenizer, str):
-        name = tokenizer
-        auto = require("transformers").AutoTokenizer
-        for file in "config.json", "tokenizer_config.json", "tokenizer.json":
-            model_file(name, file, flag)
-        try:
-            tokenizer = auto.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
-        except (OSError, ValueError, TypeError, ImportError) as error:
-            raise UlmfitError(f"Could not load the tokenizer {name!r}: {hub_trouble(error)}. Check {flag}.") from error
-        # Without the files, transformers makes one that has only special tokens
-        if not any(re.match(r"(?![<\[]).*\w", token) for token in tokenizer.get_vocab()):
-            raise UlmfitError(
-                f"{name} has no tokenizer: its files are missing, or hold no word. Save the model's own tokenizer "
-                f"there with tokenizer.save_pretrained, or check {flag}."
-            )
     backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
     if not hasattr(backend, "to_str"):
         raise UlmfitError(f"{type(tokenizer).__name__} has no tokenizer.json form. Pass a fast tokenizer.")

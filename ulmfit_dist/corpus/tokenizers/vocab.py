@@ -26,9 +26,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import tokenizers
 
+from ...base.errors import UlmfitError
 from .kinds import SPECIALS, PieceTokenizer, TextTokenizer, from_hf, repair
 from .rules import apply_rules
-from ...errors import UlmfitError
 
 # %% ../../../nbs/api/corpus/tokenizers/vocab.ipynb #4a0ce759
 SEVERAL = 3  # Documents

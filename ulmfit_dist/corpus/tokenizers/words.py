@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...base.environment import cuda_left_alone
+from ...base.errors import UlmfitError
 from .rules import Words, lower_word, spell_out, split_words
 from .stock import fastai_text
-from ...environment import cuda_left_alone
-from ...errors import UlmfitError
 
 # %% ../../../nbs/api/corpus/tokenizers/words.ipynb #9e6d65b5
 class Tokens(NamedTuple):

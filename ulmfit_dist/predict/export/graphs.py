@@ -18,7 +18,7 @@ from fastai.text.models.core import SequentialRNN
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 
-from ...errors import UlmfitError
+from ...base.errors import UlmfitError
 
 # %% ../../../nbs/api/predict/export/graphs.ipynb #772481a4
 OPSET = 17

@@ -18,18 +18,18 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from ...base.environment import say
+from ...base.errors import UlmfitError
+from ...base.storage import PathLike, folder_size, is_json_with, not_ours, read_json, write_manifest, writing
 from ...bundle.store import Bundle, labels_learned
 from ...corpus.store import unseen_rows
 from ...data.layout import rng_of
-from ...environment import say
-from ...errors import UlmfitError
+from ...hf.sequence import SequenceClassifier
 from ...models.awd_lstm import LSTMClassifier
-from ...models.sequence import SequenceClassifier
 from ..classify import Classifier
 from .runtime import FORMAT_VERSION, ExportedModel
 from .sources import check_exportable, sources_for
 from ..postprocess import Postprocessor
-from ...storage import PathLike, folder_size, is_json_with, not_ours, read_json, write_manifest, writing
 
 # %% ../../../nbs/api/predict/export/onnx_export.ipynb #7411ec83
 def _write_model(bundle: Bundle, file: Path) -> dict[str, object]:
