@@ -1676,6 +1676,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                               'ulmfit_dist/fewshot/teachers.py'),
                                               'ulmfit_dist.fewshot.teachers.Teachers.known': ( 'api/fewshot/teachers.html#teachers.known',
                                                                                                'ulmfit_dist/fewshot/teachers.py'),
+                                              'ulmfit_dist.fewshot.teachers.Teachers.mark': ( 'api/fewshot/teachers.html#teachers.mark',
+                                                                                              'ulmfit_dist/fewshot/teachers.py'),
                                               'ulmfit_dist.fewshot.teachers.Teachers.taught': ( 'api/fewshot/teachers.html#teachers.taught',
                                                                                                 'ulmfit_dist/fewshot/teachers.py'),
                                               'ulmfit_dist.fewshot.teachers.Teachers.tuned': ( 'api/fewshot/teachers.html#teachers.tuned',

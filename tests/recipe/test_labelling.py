@@ -234,7 +234,7 @@ def test_a_following_run_has_the_labels_that_validated_and_may_add_several_class
 @pytest.mark.full
 @pytest.mark.parametrize("columns", [["warmth"], ["warmth", "light"]])
 def test_a_run_of_regression_is_followed_too(teacher, columns, monkeypatch):
-    monkeypatch.setattr("ulmfit_dist.recipe.teacher.promises_tuning", lambda *args: False)  # Which would take a minute
+    monkeypatch.setattr("ulmfit_dist.fewshot.teachers.promises_tuning", lambda *args: False)  # It takes a minute
     frame = pool(60)
     frame["warmth"] = frame["light"] = frame.label.map({"up": 20.5, "down": -3.25})
     quick = dict(label_col=columns, epochs=4, valid_pct=0, workers=0)

@@ -38,7 +38,7 @@ def notes(run, mark):
 
 @pytest.mark.full
 def test_a_taught_run_is_the_same_after_kills_and_close_on_two_processes(models):
-    weather(40, seed=1), weather(30, name="few.csv")
+    weather(40, seed=1), weather(46, name="few.csv")
     line = TAUGHT.format("{}", models["sentence"])
     result = json.loads(cli(line.format("run")))
     assert load_bundle("run").kind == "classifier" and load_bundle(result["teacher"]["bundle"]).kind == "sequence"
@@ -65,13 +65,14 @@ def test_with_no_flags_all_labels_train_and_folds_give_the_score(auto, models, c
     result = fit_ulmfit(rows, "run", **QUICK)
     said = capsys.readouterr().err
     assert said.index("The plan:") < said.index("Epoch") and "on 30 labels" in said and "(size tiny)" in said
-    assert (result["scored_by"], result["documents"], result["commonest"]) == ("cross-validation", 30, 0.5)
+    assert Path("run/teacher/trial").is_dir()  # It holds out a third of the labels, which then give no score
+    assert (result["scored_by"], result["documents"], result["commonest"]) == ("cross-validation", 20, 0.5)
     assert result["interval"][0] < result["accuracy"] <= result["interval"][1] and result["tfidf"] > 0.8
     assert set(marks) <= set(load_bundle("run").vocab)
     for i, held in enumerate(json.loads(Path("run/scores.json").read_text())["held"]):
         assert set(marks) - set(load_bundle(f"run/fold{i}").vocab) == {marks[row] for row in held}
     review = json.loads(cli("inspect run --json"))["stages"][-1]
-    assert review["scores"]["accuracy"] == pytest.approx(result["accuracy"]) and review["scores"]["documents"] == 30
+    assert review["scores"]["accuracy"] == pytest.approx(result["accuracy"]) and review["scores"]["documents"] == 20
     assert "TF-IDF gets" in Path("run/report.html").read_text()
     fit_ulmfit(rows, "unscored", valid_pct=0, **QUICK)
     assert Path("unscored/bundle/model.safetensors").read_bytes() == Path("run/bundle/model.safetensors").read_bytes()

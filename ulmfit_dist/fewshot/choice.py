@@ -71,16 +71,24 @@ def best_encoder(candidates: Sequence[Embed], known: LabelledTexts) -> int:
     is_clear = gains.mean(1) > gains.std(1) / math.sqrt(len(sample.texts))
     return int((gains.mean(1) * is_clear).argmax())
 
-# %% ../../nbs/api/fewshot/choice.ipynb #629dd264
-def promises_tuning(embed: Embed, is_cut_short: bool, known: LabelledTexts, kind: str, n_outputs: int) -> bool:
-    "Whether to try fine-tuning, given the chosen frozen encoder `embed`, which may be one that `is_cut_short`."
+# %% ../../nbs/api/fewshot/choice.ipynb #8f65a69c
+def promises_tuning(
+    embed: Embed,  # The frozen encoder that the labels chose
+    whole: Embed,  # The same model with all its layers, which may be `embed` itself
+    known: LabelledTexts,
+    kind: str,
+    n_outputs: int,
+) -> bool:
+    "Whether fine-tuning is likely enough to beat the frozen encoder that it is worth a real trial."
     if len(known.texts) < 5 * n_outputs:
         return False
     sample = trial_sample(known)
-    error = error_rate(_left_out(embed, sample), sample.targets, kind)
+    outputs = _left_out(embed, sample)
+    error = error_rate(outputs, sample.targets, kind)
     ngrams = ngram_features(sample.texts, n_outputs)(sample.texts)
     ngram_error = error_rate(left_out_outputs(ngrams, sample.targets), sample.targets, kind)
-    return error > 0.1 and (is_cut_short or ngram_error < 1.5 * error)
+    cut_short, uncut = (np.square(one - _as_rows(sample.targets)).sum() for one in (outputs, _left_out(whole, sample)))
+    return error > 0.08 and bool(cut_short < 0.85 * uncut or ngram_error < 1.2 * error)
 
 # %% ../../nbs/api/fewshot/choice.ipynb #97077c6f
 MOST_TAUGHT = 10_000  # Labels that a frozen teacher learns from

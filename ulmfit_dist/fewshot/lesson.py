@@ -120,7 +120,13 @@ def lesson_for(
     "The lesson that `stage` has stored; or else a new one, from the teacher that learns the labels of `fold`."
     ships = not len(fold.held)
     name = "tuned" if ships else stage.name
-    made_from = [student.fingerprint, teachers.corpus.fingerprint, [*map(hash_of, texts.asked)], fold.train.tolist()]
+    made_from = [
+        teachers.mark,
+        student.fingerprint,
+        teachers.corpus.fingerprint,
+        [*map(hash_of, texts.asked)],
+        fold.train.tolist(),
+    ]
     mark = fingerprint(
         [made_from, asdict(teachers.plan), teachers.way, teachers.spec.balance, teachers.descriptions, size]
     )

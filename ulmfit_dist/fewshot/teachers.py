@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TEACHER_STAGES', 'Taught', 'Teachers']
 
-# %% ../../nbs/api/fewshot/teachers.ipynb #e98caa88
+# %% ../../nbs/api/fewshot/teachers.ipynb #88f9a40e
 import shutil
 from dataclasses import replace
 from functools import cached_property
@@ -24,7 +24,7 @@ from ..corpus.store import Corpus
 from ..data.loaders import blank_dls
 from ..data.texts import Labels
 from ..distributed.group import on_main
-from .choice import MOST_TAUGHT, beats_ngrams, best_encoder, error_rate, promises_tuning
+from .choice import MOST_TAUGHT, MOST_TRIED, beats_ngrams, best_encoder, error_rate, promises_tuning
 from .linear import LabelledTexts
 from .model_teachers import ModelTeacher
 from .names import name_text
@@ -92,6 +92,11 @@ class Teachers:
         where = self.run.folder, self.run.group, self.spec.precision
         return [encoder_outputs(start, n_layers, dls, *where) for start, n_layers in [(self.start, None), *others]]
 
+    @property
+    def mark(self) -> list[str]:
+        "Names the weights of the pretrained encoders, so that a restart notices a folder whose model has changed."
+        return [encoder.saved.mark for encoder in self.encoders]
+
     @cached_property
     def class_names(self) -> list[str]:
         "What an encoder reads for each class. One that has lost all its labels is not brought back by its name."
@@ -150,15 +155,16 @@ class Teachers:
             return False
         known = self.known(all_of(self.corpus).train)
         best = self.chosen(known)
-        is_cut_short = best > 0 and self.plan.models[best].n_layers is not None
-        promises = promises_tuning(
-            self.encoders[best].of_texts, is_cut_short, known, self.labels.kind, len(self.class_names)
-        )
+        whole = best - bool(best and self.plan.models[best].n_layers)  # A whole model comes just before its cut form
+        embeds = self.encoders[best].of_texts, self.encoders[whole].of_texts
+        promises = promises_tuning(*embeds, known, self.labels.kind, len(self.class_names))
         return on_main(self.run.group, lambda: promises)
 
     def _try_tuning(self) -> str:
         "Fine-tune once, and return the way that does better on the trial's held-out labels."
         trial = cast(Fold, trial_fold(self.corpus, self.spec.seed, self.learned))
+        keys = self.corpus.train.keys[trial.train]  # Hashes are spread evenly, so the lowest are a fair sample
+        trial = trial._replace(train=np.sort(trial.train[keys.argsort()[:MOST_TRIED]]))
         held = self.known(trial.held)
         outputs = [one.teacher.predict_proba(held.texts) for one in (self.frozen(trial), self.tuned("trial", trial))]
         frozen, tuned = (error_rate(one, held.targets, self.labels.kind) for one in outputs)
