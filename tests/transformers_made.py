@@ -56,3 +56,36 @@ def make_models(root):
         (root / "sentence" / name).parent.mkdir(exist_ok=True)
         (root / "sentence" / name).write_text(json.dumps(content))
     return {name: f"hf:{root / name}" for name in ("bert", "roberta", "sentence")}
+
+
+CHAT_TEMPLATE = "{{ bos_token }}{% for turn in messages %}<turn>{{ turn.role }}: {{ turn.content }}<over>{% endfor %}"
+
+
+def make_chat_model(folder, texts):
+    "An untrained Llama with a chat template and two stop tokens, whose tokenizer opens each text. Gives 'hf:FOLDER'."
+    import tokenizers
+    import transformers
+
+    engine = tokenizers.Tokenizer(tokenizers.models.BPE())
+    engine.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    engine.decoder = tokenizers.decoders.ByteLevel()
+    marks, alphabet = ["<go>", "<end>", "<turn>", "<over>"], engine.pre_tokenizer.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=300, special_tokens=marks, initial_alphabet=alphabet, show_progress=False
+    )
+    engine.train_from_iterator(texts, trainer)
+    engine.post_processor = tokenizers.processors.TemplateProcessing("<go> $A", special_tokens=[("<go>", 0)])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=engine, bos_token="<go>", eos_token="<end>")
+    tokenizer.chat_template = CHAT_TEMPLATE
+    tokenizer.save_pretrained(folder)
+    shape = dict(
+        hidden_size=16, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2, initializer_range=0.3
+    )
+    config = transformers.LlamaConfig(
+        vocab_size=len(tokenizer), max_position_embeddings=48, bos_token_id=0, eos_token_id=1, **shape
+    )
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(config)
+    model.generation_config = transformers.GenerationConfig(bos_token_id=0, eos_token_id=[1, 3])
+    model.save_pretrained(folder)
+    return f"hf:{folder}"

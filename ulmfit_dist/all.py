@@ -30,7 +30,8 @@ from .models.general import ModuleClassifier, ModuleLanguageModel
 from .models.registry import register_family
 from .predict.encoder import TextEncoder
 from .predict.export.onnx_export import export_onnx
-from .predict.predictor import Predictor, generate, predict_texts
+from .predict.predictor import Predictor, predict_texts
+from .predict.writing import generate
 from .readers.formats.base import Format, Record
 from .readers.formats.registry import register_format
 from .readers.pairs import pair_dls

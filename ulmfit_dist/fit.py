@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fit_ulmfit']
 
-# %% ../nbs/api/fit.ipynb #2b24c785
+# %% ../nbs/api/fit.ipynb #93b69107
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ from .fewshot.teachers import TEACHER_STAGES
 from .models.family import ONLY_TRANSFORMERS
 from .readers.class_files import Classes, read_classes
 from .readers.classes import LabelEncoder
+from .readers.source_text import for_tokenizer
 from .readers.sources import Reader, Source
 from .recipe.corpora import TRAINED_IN, Preparer
 from .recipe.folds import MOST_FOLDS
@@ -155,6 +156,7 @@ def _preparer(
     if plan.teacher and not plan.from_words and inputs.unlabelled:  # The language model and the teacher both read it
         inputs = replace(inputs, unlabelled=rereadable(inputs.unlabelled))
     tokenizer = plan_tokenizer(replace(tokenizing, tok=start.tokenizer) if start.tokenizer else tokenizing)
+    inputs = replace(inputs, reading=for_tokenizer(inputs.reading, tokenizer))
     known = earlier.classes if earlier else classes_of(start.classifier)
     classes = [*known, *(name for name in sorted(plan.classes) if not match_classes([name], known))]
     words = start.classifier and start.classifier.vocab

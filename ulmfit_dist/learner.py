@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['lm_learner', 'head_shape', 'with_head_of', 'clas_learner', 'fit_slanted']
 
-# %% ../nbs/api/learner.ipynb #5bbcd8df
+# %% ../nbs/api/learner.ipynb #0d9c7b9b
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -31,7 +31,7 @@ from .base.options.groups import Training
 from .base.tensors import seeded
 from .bundle.loading import WT103, load_bundle
 from .bundle.store import Bundle, labels_learned
-from .corpus.store import Split, is_among
+from .corpus.store import NO_TEXTS, Split, copied_from_training, is_among
 from .data.describe import describe_text, labels_in, seed_of_loader
 from .data.layout import seed_of
 from .data.texts import SomeDocuments
@@ -76,20 +76,22 @@ def _check_arguments(function: Callable[..., object], given: Iterable[str], *tak
     known = {name for taker in (function, *takers) for name in inspect.signature(taker).parameters}
     check_keywords(function.__name__, given, known | {"alpha", "beta"})
 
-# %% ../nbs/api/learner.ipynb #f96aa88e
-def _without_validating(dls: DataLoaders, known: np.ndarray | None) -> DataLoaders:
-    "`dls`, or a copy whose validation leaves out the documents that have the `known` keys."
+# %% ../nbs/api/learner.ipynb #0350c42f
+def _with_unseen_validation(dls: DataLoaders, read_before: np.ndarray | None) -> DataLoaders:
+    "`dls`, or a copy that does not validate on documents that training has, or that a starting model has read."
     texts = getattr(dls.valid, "texts", None)
-    if known is None or texts is None or not isinstance(texts.documents, Split):
+    if texts is None or not isinstance(texts.documents, Split) or texts.documents.name != "valid":
         return dls
-    is_known = is_among(texts.documents.hashes, texts.documents.keys, known)
+    split = texts.documents
+    known = np.append(copied_from_training(split.corpus), NO_TEXTS if read_before is None else read_before)
+    is_known = is_among(split.hashes, split.keys, known)
     if not is_known.any():
         return dls
     say(
-        f"The starting model was trained on {is_known.sum():,} of the {len(is_known):,} validation documents, "
-        "which are left out."
+        f"{is_known.sum():,} of the {len(is_known):,} validation documents are also in training, or the starting model "
+        "was trained on them. They are left out."
     )
-    unseen = replace(texts, documents=SomeDocuments(texts.documents, np.flatnonzero(~is_known)))
+    unseen = replace(texts, documents=SomeDocuments(split, np.flatnonzero(~is_known)))
     return type(dls)(
         dls.train, dls.valid.new(replace(dls.valid.dataset, texts=unseen)), path=dls.path, device=dls.device
     )
@@ -126,7 +128,7 @@ def lm_learner(
     )
     cbs = _step_callbacks(micro_bs, max_memory, StepOptions(optimizer_bits, reduce_precision, shard_optimizer))
     read_before = start.trained_on if isinstance(start, Bundle) and not from_scratch else None
-    learn = _assemble(Task.NEXT_TOKEN, _without_validating(dls, read_before), request, arguments)
+    learn = _assemble(Task.NEXT_TOKEN, _with_unseen_validation(dls, read_before), request, arguments)
     learn.start_read = read_before
     return learn.add_cbs(cbs)
 

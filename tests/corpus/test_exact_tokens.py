@@ -130,7 +130,7 @@ def test_runs_up_to_the_limit_are_exact(stock_tokens):
 def test_a_document_may_pass_spacys_own_limit(tmp_path):
     for rules in None, [str.lower]:
         corpus = prepare_corpus(
-            ["incomprehensibly " * 2 + "unintelligible gobbledygook " * 40_000], tmp_path, rules=rules
+            ["incomprehensibly " * 2 + "unintelligible gobbledygook " * 40_000], tmp_path, rules=rules, valid_pct=0
         )
         assert corpus.train.n_tokens == 80_002 + (rules is None)
 

@@ -59,7 +59,7 @@ CASES = {
     "blank.txt.gz": (lambda: gzip.compress(b" " * (MEGABYTE - 1) + b"\n") * 2000, "expands to more than 500 times"),
     "spaces.zip": (spaces_in_zip, "expands to more than 500 times"),
     "spaces.xlsx": (spaces_in_zip, "expands to more than 500 times"),
-    "line.txt": (lambda: words(), "more than 64,000,000 characters"),
+    "line.tsv": (lambda: words(), "more than 64,000,000 characters"),
     "cell.csv": (lambda: b'text,label\n"' + (words(1)[:999] + b"\n") * 70_000, "64,000,000 characters"),
     "string.json": (lambda: b'["' + words(), "more than 64,000,000 characters"),
     "page.xml": (lambda: b"<mediawiki><page><text>" + words(), "more than 64,000,000 characters"),

@@ -170,7 +170,7 @@ def test_text_formats_are_detected(content, expected, tmp_path):
     assert [text for text, _ in read(tmp_path, "a.txt", content)] == expected
 
 
-@pytest.mark.parametrize("format", ["lines", "paragraphs", "files", "csv"])
+@pytest.mark.parametrize("format", ["paragraphs", "files", "csv"])  # A long line is read in parts instead
 def test_a_document_over_the_limit_is_refused(format, tmp_path, monkeypatch):
     monkeypatch.setattr("ulmfit_dist.corpus.documents.MAX_DOCUMENT", 1000)
     with pytest.raises(UlmfitError, match="more than 1,000 characters"):

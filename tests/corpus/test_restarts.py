@@ -92,6 +92,7 @@ def test_dask(source, expected, tmp_path):
 
 def test_ranks_share_the_shards(source, expected, tmp_path, monkeypatch):
     cuts, together = FORK.Array("i", 2), FORK.Barrier(2)
+    per_token = Corpus(tmp_path / "reference").manifest["per_token"]
 
     def count(texts):
         cuts[rank := int(os.environ["RANK"])] += 1
@@ -103,6 +104,7 @@ def test_ranks_share_the_shards(source, expected, tmp_path, monkeypatch):
         assert len(prepare_corpus(source, tmp_path / "corpus", workers=1).train) > 800
 
     on_each_shard(monkeypatch, count)
+    monkeypatch.setattr("ulmfit_dist.corpus.prepare.size_per_token", lambda *_: per_token)  # It too cuts text
     assert [finish(process) for process in [start(run, rank) for rank in range(2)]] == [0, 0]
     assert min(cuts) > 0 and sum(cuts) == len(saved_shards(tmp_path / "reference"))
     assert contents(tmp_path / "corpus") == expected

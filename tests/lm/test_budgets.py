@@ -34,7 +34,7 @@ def test_a_budget_that_cannot_work_is_refused_before_any_work(corpus, flags, mes
 def test_a_timed_run_is_defined_by_its_steps(corpus, capsys):
     assert main(["lm", str(corpus.path), "timed", "--time", "12s"]) == 0
     said = capsys.readouterr().err
-    assert said.startswith("Expect about")
+    assert said.index("Expect about") < said.index("epoch")
     flags = re.search(r"pass (.*) in place of --time", said)[1]
     cli(f"lm {corpus.path} counted {flags}")
     assert weights("counted") == weights("timed")

@@ -226,7 +226,7 @@ def test_validation_in_blocks_of_words_gives_the_exact_scores(corpus, monkeypatc
 
 @pytest.mark.full
 def test_only_the_last_validation_reads_everything_unless_epochs_are_compared():
-    texts = [" ".join(f"w{(i * j) % 50}x" for j in range(500)) for i in range(110)]
+    texts = [" ".join(f"w{(i * j + i // 50) % 50}x" for j in range(500)) for i in range(110)]
     corpus = prepare_corpus(texts[:10], "c", valid=texts[10:], tok="whitespace", workers=1)
 
     def batches_read(*cbs):

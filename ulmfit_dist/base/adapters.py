@@ -15,6 +15,7 @@ ADAPTERS = {
     "table reader": "readers.tables:read_test_table",  # For `test_dl`
     "transformer families": "hf.families:FAMILIES",  # For `lm_learner`, `clas_learner` and `load_bundle`
     "tokenizer loader": "hf.tokenizers:pretrained_tokenizer",  # For `tok="hf:NAME"`
+    "chat writer": "hf.tokenizers:chat_writer",  # For conversations in a source
     "Hub download": "hf.hub:download_model",  # For `load_bundle`
 }
 

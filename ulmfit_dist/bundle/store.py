@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['STAGING', 'THRESHOLD_TEXTS', 'FORMAT_VERSION', 'MOST_HASHES', 'backward_folder', 'check_bundle_folder',
            'verify_weights', 'publishing', 'retire_backward_model', 'Bundle', 'read_hashes', 'labels_learned',
-           'bundle_from', 'read_bundle', 'amend_head', 'is_whole']
+           'bundle_from', 'read_bundle', 'amend_head', 'amend_training', 'is_whole']
 
-# %% ../../nbs/api/bundle/store.ipynb #994aac40
+# %% ../../nbs/api/bundle/store.ipynb #997ccf05
 import html
 import itertools
+import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -50,7 +51,7 @@ from ..models.transfer import in_real_units
 # %% ../../nbs/api/bundle/store.ipynb #379a1181
 STAGING = ".staging-"
 THRESHOLD_TEXTS = "thresholds_trained_on.npy"  # Like the other lists of texts, it is not pushed to the Hub
-_CONTENTS = ("digests", "replacing", "files")  # The keys of a manifest that are about files, not about the model
+_CONTENTS = ("digests", "replacing", "files", "training")  # The keys of a manifest that one model may change
 
 
 def backward_folder(path: Path) -> Path:
@@ -151,6 +152,8 @@ class Bundle(Description):
     trained_on: np.ndarray | None = None  # Hashes and keys of its training texts, and of its start's and teacher's
     start_trained_on: np.ndarray | None = None  # In a language model, those of a classifier that it descends from
     thresholds_from: np.ndarray | None = None  # The keys of the validation texts on which its thresholds were chosen
+    # Of a language model: its `seq_len` and the `tokens` of its text; and after `lm`, its `language` and its `scores`
+    training: dict[str, Any] = field(default_factory=dict)
 
     @property
     def family(self) -> AnyFamily:
@@ -179,7 +182,7 @@ class Bundle(Description):
             head=self.head,
             fingerprint=text,
             format_version=self.family.format_version,
-        )
+        ) | ({"training": self.training} if self.training else {})
 
     def save(self, path: PathLike) -> Path:
         "Write the bundle, with its backward model if it has one, to the folder `path`: new, empty or a bundle."
@@ -284,6 +287,7 @@ def bundle_from(
             keys = keys[keys < np.uint64(2**64 * MOST_HASHES // len(keys))]
         known = [some for some in (keys, earlier) if some is not None]
         bundle.trained_on = np.unique(np.concatenate(known)) if known else None
+        bundle.training = {"seq_len": learn.dls.train.seq_len} | ({"tokens": texts.n_tokens} if texts else {})
         bundle.start_trained_on = inherited if len(inherited) else None
     else:
         own = texts.identities if texts else None
@@ -312,6 +316,7 @@ def read_bundle(path: PathLike, with_backward: bool = True) -> Bundle:
         raise DamagedError(f"{path / 'tokenizer'} is not the one that this model was trained with. Restore it.")
     bundle.trained_on = read_hashes(path / "trained_on.npy")
     bundle.start_trained_on = read_hashes(path / "start_trained_on.npy")
+    bundle.training = m.get("training", {})
     bundle.thresholds_from = read_hashes(path / THRESHOLD_TEXTS)
     if with_backward and has_manifest(backward_folder(path), "bundle"):
         bundle.backward_model = read_bundle(backward_folder(path), with_backward=False)
@@ -328,6 +333,14 @@ def amend_head(path: Path, facts: dict[str, object], thresholds_from: np.ndarray
         with atomic(path / THRESHOLD_TEXTS) as partial, open(partial, "wb") as file:
             np.save(file, thresholds_from)
     write_json(path / "bundle.json", manifest | {"head": manifest["head"] | facts})
+
+
+def amend_training(path: Path, facts: Mapping[str, object]) -> None:
+    "Add `facts` to what the bundle in `path` records of its training, unless it has them."
+    manifest = read_manifest(path, "bundle", FORMAT_VERSION)
+    training = {**manifest.get("training", {}), **facts}
+    if training != manifest.get("training") and os.access(path, os.W_OK):
+        write_json(path / "bundle.json", manifest | {"training": training})
 
 
 def is_whole(path: Path) -> bool:

@@ -92,6 +92,7 @@ EXTRAS: dict[str, dict[str, Any]] = {
 # %% ../../nbs/api/cli/commands.ipynb #8ab8e2fa
 _SOURCE = "a text file, table, workbook, Wikipedia dump, folder or archive"
 _ROWS = f"{_SOURCE}; - for the standard input"
+_ANY_MODEL = "a classifier, a language model or hf:NAME"
 _VECTORS = "a folder for the texts' vectors, which fit there uses too"
 _RUN = "the run's folder; the same command again continues it"
 COMMAND_LINES = {
@@ -139,15 +140,15 @@ COMMAND_LINES = {
     ),
     "evaluate": Command(
         "report.evaluation:evaluate_source",
-        "score a model on labelled text",
-        dict(bundle="a classifier or a language model", source=_ROWS),
+        "score a classifier on labelled text, or a language model on any text",
+        dict(bundle=_ANY_MODEL, source=_ROWS),
         [Reading, Predicting],
         ["--json", "--out"],
     ),
     "predict": Command(
         "predict.predictor:predict_source",
-        "label documents: one JSON line for each row, in order",
-        dict(bundle="a classifier", source=_ROWS),
+        "label documents, or score them with a language model: one JSON line for each row, in order",
+        dict(bundle=_ANY_MODEL, source=_ROWS),
         [Reading, Predicting],
     ),
     "embed": Command(
@@ -164,9 +165,9 @@ COMMAND_LINES = {
         ["--int8"],
     ),
     "generate": Command(
-        "predict.predictor:generate",
+        "predict.writing:generate",
         "sample text from a language model",
-        dict(bundle="a language model"),
+        dict(bundle="a language model, or hf:NAME"),
         [Sampling],
         ["prompt"],
     ),

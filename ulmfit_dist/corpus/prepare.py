@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plan_tokenizer', 'CorpusText', 'Precedent', 'classes_of', 'empty_source', 'prepare', 'prepare_corpus']
 
-# %% ../../nbs/api/corpus/prepare.ipynb #3033f983
+# %% ../../nbs/api/corpus/prepare.ipynb #db8444b9
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -27,14 +27,17 @@ from ..base.storage import PathLike, fingerprint, is_json_with, is_path, read_js
 from . import shards
 from .assemble import ShardIndex, count_vocab, draw, write_corpus
 from .documents import Document
+from .hidden_text import size_per_token
 from .identity import key_of
 from .labels import LabelTable
 from .shards import StagingDir, open_staging_dir
-from .stats import describe_corpus, format_notes
+from .stats import describe_corpus, format_notes, score_cautions
 from .store import FORMAT_VERSION, ORIGINALS, STAGING_DIR, Corpus
 from ulmfit_dist.corpus.tokenizers.kinds import (
+    CHARACTERS,
     SPECIALS,
     WHITESPACE,
+    CharacterTokenizer,
     HubTokenizer,
     PieceTokenizer,
     TextTokenizer,
@@ -73,7 +76,7 @@ def _from_object(tok: Any, lang: str, rules: dict[str, Any]) -> TextTokenizer:
         return PieceTokenizer(trained.spec | rules, trained.vocab, trained.model)
     if not callable(tok):
         raise UlmfitError(
-            f"tok cannot be {tok!r:.60}. Pass spacy, sentencepiece, bpe, whitespace, hf:NAME or a tokenizer."
+            f"tok cannot be {tok!r:.60}. Pass spacy, sentencepiece, bpe, whitespace, char, hf:NAME or a tokenizer."
         )
     name = name_code(tok)
     if type(tok).__name__ == "SpacyTokenizer":
@@ -101,10 +104,12 @@ def plan_tokenizer(tokenizing: Tokenizing, like: object = None) -> TextTokenizer
         tokenizer = _from_object(tok, tokenizing.lang, ruled)
     elif tok.startswith("hf:"):
         tokenizer = adapter("tokenizer loader")(tok[3:], "--tok")
+    elif tok == "char":
+        tokenizer = CharacterTokenizer(CHARACTERS)
     elif tok == "whitespace":
         tokenizer = WhitespaceTokenizer(WHITESPACE)
     else:
-        check_choice("--tok", tok, ["spacy", "sentencepiece", "bpe", "whitespace", "hf:NAME"])
+        check_choice("--tok", tok, ["spacy", "sentencepiece", "bpe", "whitespace", "char", "hf:NAME"])
         spec = {"kind": tok} if tok == "bpe" else {"kind": tok, "lang": tokenizing.lang, **ruled}
         tokenizer = WordTokenizer(spec) if tok == "spacy" else TextTokenizer(spec)
     if rules is not None and ruled.get("rules") != tokenizer.spec.get("rules") and (rules or like is not None):
@@ -119,6 +124,7 @@ class CorpusText(Protocol):
 
     name: str  # What messages call the source
     valid_share: float  # Of the documents, to validate on, unless the source sets some aside
+    is_one_document: bool  # Known once all has been read: whether the documents are the parts of one long text
     notes: list[str]  # Choices that were made for the user, each as "Topic: sentence"
 
     @property
@@ -238,7 +244,9 @@ def _jobs(
         for shard in shards.group(text):
             tokenized = shard
             if scrubs:
-                texts = scrubbed(shard.texts, " " if isinstance(tokenizer, HubTokenizer) else " xxunk ")
+                texts = scrubbed(
+                    shard.texts, " " if isinstance(tokenizer, HubTokenizer | CharacterTokenizer) else " xxunk "
+                )
                 tokenized = shard._replace(texts=[*map(str.encode, texts)])
             path = staging.shards / f"{tokenized.name(recipe)}.npz"
             first = index.documents + 1
@@ -258,7 +266,11 @@ def _split(text: CorpusText, index: ShardIndex, settings: _Settings, stored_clas
     text.settle_labels(index, settings.precedent, stored_classes)
     if settings.joins_copies and text.valid_share:
         index.join_copies()
-    index.hold_out(0 if index.set_aside else text.valid_share, text.notes.append)
+    if text.is_one_document and text.valid_share and index.documents > 1:
+        index.hold_out_end(text.valid_share)
+        text.notes.append("Split: the source is one long text, so it is cut into parts, and its end validates.")
+    else:
+        index.hold_out(0 if index.set_aside else text.valid_share, text.notes.append)
     if settings.by_class:
         index.stratify(text.valid_share)
     encoder = index.encoder
@@ -284,7 +296,7 @@ def _make(
     trained_on: str | None,
 ) -> tuple[str, bool]:
     "Tokenize what is missing, and write the corpus unless it is there. Gives its recipe, and if its split was drawn."
-    index = ShardIndex(staging.scratch / "index", settings.seed, text.encoder)
+    index = ShardIndex(staging.scratch / "index", settings.seed, text.encoder, text.valid_share)
     before = set(os.listdir(staging.shards))
     keep = set()
     if type(tokenizer) is TextTokenizer:
@@ -297,15 +309,17 @@ def _make(
     recipe = fingerprint([options, text.valid_share, _split(text, index, settings, classes_of(staging.path))])
     with staging.lock():
         if not _finished(staging.path, recipe):
-            vocab = tokenizer.vocab or count_vocab(
-                staging, index, settings.max_vocab, settings.min_freq, settings.precedent.words, settings.screen
-            )
-            tokenizer = type(tokenizer)(tokenizer.spec, vocab, tokenizer.model)
+            if not tokenizer.vocab:
+                vocab = count_vocab(
+                    staging, index, settings.max_vocab, settings.min_freq, settings.precedent.words, settings.screen
+                )
+                tokenizer = type(tokenizer)(tokenizer.spec, vocab, tokenizer.model)
             facts = text.facts() | {
                 "recipe": recipe,
                 "joins_copies": settings.joins_copies,
                 "set_aside": index.set_aside,
             }
+            facts["per_token"] = size_per_token(index.validation_sample(), tokenizer)
             facts |= {"by_class": index.by_class} if settings.by_class else {}
             try:
                 write_corpus(staging, index, tokenizer, facts, trained_on)
@@ -316,7 +330,7 @@ def _make(
             originals = {key: (text.short_place(where), one) for key, (where, one) in index.originals.items()}
             write_json(staging.root / ORIGINALS, originals)
     staging.keep = keep | {name for name, _ in index.shards}
-    return recipe, not index.set_aside
+    return recipe, not index.set_aside and index.valid_from is None
 
 # %% ../../nbs/api/corpus/prepare.ipynb #f4f7d95e
 @shards.heap_frozen()
@@ -347,7 +361,9 @@ def prepare(
         precedent or Precedent(),
         None if tokenizer.vocab else screen,
     )
-    options = fingerprint([tokenizer.spec, tokenizer.vocab, settings, _versions(tokenizer.spec["kind"])])
+    options = fingerprint(
+        [tokenizer.spec, tokenizer.vocab, tokenizer.files, settings, _versions(tokenizer.spec["kind"])]
+    )
     files = text.stamp()
     stamp = files and fingerprint([options, files])
     corpus = None
@@ -360,7 +376,12 @@ def prepare(
             recipe, drawn = _make(staging, text, tokenizer, settings, tokenizing, options, trained_on)
         with writing(path), staging.lock():  # Last, since no later run tidies a corpus that has its stamp
             corpus = Corpus(path)
-            understood = format_notes([*describe_corpus(corpus, drawn), *text.notes])
+            cautions = (
+                []
+                if corpus.label_kind
+                else [f"Warning: {line}" for line in score_cautions(corpus, bool(tokenizer.vocab))]
+            )
+            understood = format_notes([*describe_corpus(corpus, drawn), *text.notes, *cautions])
             write_json(staging.root / "stamp.json", {stamp: recipe, "understood": understood} if stamp else {})
     if not quiet:
         say(f"Read {text.name.replace('The source', 'the source')}:\n{understood}")
@@ -380,5 +401,9 @@ def prepare_corpus(
 ) -> Corpus:
     "Tokenize `source` into the corpus at `path`, doing only what has not been done."
     tokenizer = plan_tokenizer(tokenizing, like)
+    with suppress(UlmfitError):  # A corpus without opening tokens stays so, for the runs that began on it
+        earlier = Corpus(path).tokenizer
+        if earlier.spec | {"opening_id": tokenizer.opening_id} == tokenizer.spec != earlier.spec and like is None:
+            tokenizer = earlier
     text = adapter("source text")(source, valid, reading, tokenizer, tokenizing)
     return prepare(text, Path(path), tokenizer, tokenizing, seed, precedent=Precedent(classes_of(like)))

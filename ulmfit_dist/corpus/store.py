@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['STAGING_DIR', 'ORIGINALS', 'FORMAT_VERSION', 'LARGE', 'PART', 'NO_TEXTS', 'UNRECORDED', 'part_digest', 'Split',
-           'Corpus', 'is_among', 'lacks_record', 'unseen_rows', 'originals_of', 'corpus_of']
+           'Corpus', 'is_among', 'lacks_record', 'copied_from_training', 'unseen_rows', 'originals_of', 'corpus_of']
 
 # %% ../../nbs/api/corpus/store.ipynb #0e24b10b
 import hashlib
@@ -204,6 +204,15 @@ def is_among(hashes: np.ndarray, keys: np.ndarray, learned: np.ndarray) -> np.nd
 
 def lacks_record(learned: np.ndarray) -> bool:
     return bool((learned == UNRECORDED).any())
+
+
+def copied_from_training(corpus: Corpus) -> np.ndarray:
+    "The keys of the validation documents whose text is also in training, with or without a label."
+    train, valid = corpus.train.keys, corpus.valid.keys
+    is_copy = np.zeros(len(valid), bool)
+    for start in range(0, len(train), 4 * PART):
+        is_copy |= np.isin(valid, train[start : start + 4 * PART])
+    return valid[is_copy]
 
 
 def unseen_rows(corpus: Corpus, learned: np.ndarray = NO_TEXTS) -> np.ndarray:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['unsureness', 'most_useful', 'suggest_texts', 'out_of_fold', 'conflicts', 'audit_labels']
 
-# %% ../../nbs/api/fewshot/labelling.ipynb #fdcc336c
+# %% ../../nbs/api/fewshot/labelling.ipynb #3f4fabe4
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
@@ -24,15 +24,14 @@ from .linear import LabelledTexts, five_folds
 from .mixture import neighbours, unit
 from .teacher import FrozenTeacher
 from ..predict.postprocess import Result
-from ..predict.rows import write_results
+from ..predict.rows import kept_fields, write_results
 from ..readers.columns import AUDITED, REASONS, ROUND, SUGGESTED
 from ..readers.formats.grid import columns_in
 
 # %% ../../nbs/api/fewshot/labelling.ipynb #15b9ba9f
 def _result(document: Document, guess: Result) -> Result:
     own = "text", "label", "probability", "where", "given", "reason"
-    kept = {f"input_{name}" if name in own else name: cell for name, cell in (document.kept or {}).items()}
-    return {"text": document.text, **kept, **guess, "where": document.where}
+    return {"text": document.text, **kept_fields(document, own), **guess, "where": document.where}
 
 
 def _write_table(results: list[Result], table: Table, path: PathLike, reading: Reading) -> None:

@@ -24,7 +24,7 @@ _MARKS = {"⇧": r"\s(?=\p{Lu}\p{Lu})", "↑": r"(?<=\S) (?=\p{Lu}\p{Ll})"}  # I
 
 def unreadable(teacher: TextTokenizer, words: Sequence[str]) -> np.ndarray:
     "Which of `words` the teacher drops, or has only its unknown token for."
-    ignored = [n for n in (teacher.unk_id, teacher.eos_id) if n is not None]
+    ignored = [n for n in (teacher.unk_id, teacher.eos_id, teacher.opening_id) if n is not None]
     ignored += [n for n, token in enumerate(teacher.vocab) if token == "▁"]  # SentencePiece's start of a word
     return np.array([set(ids.tolist()) <= set(ignored) for ids in teacher.encode(words)], bool)
 

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['download_model', 'model_card', 'is_unedited', 'push_bundle']
 
-# %% ../../nbs/api/hf/hub.ipynb #85234bb5
+# %% ../../nbs/api/hf/hub.ipynb #1c9c7ecc
+import json
 import re
 import tempfile
 from pathlib import Path
@@ -54,16 +55,33 @@ def _signed(card: str) -> str:
     return f"{card}<!-- {fingerprint(card)} -->\n"
 
 
+def _metadata(bundle: Bundle, repo_id: str) -> str:
+    "The card's header, in the fields that the Hub searches and shows. JSON is also YAML, and keeps values as text."
+    task = "text-classification" if bundle.head else "fill-mask" if bundle.kind == "masked" else "text-generation"
+    lines = ["library_name: ulmfit_dist", f"pipeline_tag: {task}", "tags: [fastai, ulmfit]"]
+    if bundle.training.get("language"):
+        lines.append(f"language: {json.dumps([bundle.training['language']])}")
+    scores = bundle.training.get("scores", {})
+    metrics = [{"type": name, "value": round(value, 4)} for name, value in scores.items() if value is not None]
+    if metrics:
+        dataset = {"type": "unspecified", "name": "Held-out part of the training text", "split": "validation"}
+        result = {"task": {"type": task}, "dataset": dataset, "metrics": metrics}
+        lines.append(f"model-index: {json.dumps([{'name': repo_id, 'results': [result]}])}")
+    return "\n".join(lines)
+
+
 def model_card(bundle: Bundle, repo_id: str) -> str:
-    "A README for the Hub that says what the bundle is and how to use it."
-    task, command = (
-        ("text-classification", "predict {} texts.csv") if bundle.head else ("text-generation", "generate {}")
-    )
-    facts = "\n".join(f"| {_as_text(name)} | {_as_text(value)} |" for name, value in bundle.summary().items())
+    "A README for the Hub that says what the bundle is, how it was trained and scored, and how to use it."
+    training = bundle.training
+    facts = {"language": training.get("language"), **bundle.summary(), "training tokens": training.get("tokens")}
+    for name, value in training.get("scores", {}).items():
+        facts[f"validation {name.replace('_', ' ')}"] = value and round(value, 4)
+    rows = "\n".join(f"| {_as_text(name)} | {_as_text(value)} |" for name, value in facts.items() if value is not None)
+    command = f"predict {repo_id} texts.csv" if bundle.head else f"generate {repo_id}"
     return _signed(
-        f"---\nlibrary_name: ulmfit_dist\npipeline_tag: {task}\ntags: [fastai, ulmfit]\n---\n\n# {repo_id}\n\n"
-        f"A model trained with ulmfit_dist.\n\n| | |\n|---|---|\n{facts}\n\n"
-        f"```sh\nulmfit-dist {command.format(repo_id)}\n```\n"
+        f"---\n{_metadata(bundle, repo_id)}\n---\n\n# {repo_id}\n\n"
+        f"A model trained with ulmfit_dist.\n\n| | |\n|---|---|\n{rows}\n\n"
+        f"```sh\nulmfit-dist {command}\n```\n"
     )
 
 
@@ -79,7 +97,8 @@ def is_unedited(card: str) -> bool:
 # %% ../../nbs/api/hf/hub.ipynb #114e8f8c
 _BUNDLE_FILE = re.compile(
     r"(backward/)?(tokenizer/.*|(head|model)[-\dof]*\.safetensors(\.index\.json)?"
-    r"|(bundle|config|generation_config|tokenizer|tokenizer_config|special_tokens_map)\.json)"
+    r"|(bundle|config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json"
+    r"|chat_template\.jinja)"
 )
 
 

@@ -86,3 +86,5 @@ def save_merged(hf: "PreTrainedModel", folder: Path) -> None:
     config.architectures = [type(hf).__name__]
     config.update({"torch_dtype": hf.dtype})  # Loaded in the 16 bits that it came in, a weight would lose its update
     config.save_pretrained(folder)
+    if hf.can_generate():
+        hf.generation_config.save_pretrained(folder)

@@ -119,6 +119,7 @@ class SequenceClassifier(nn.Module):
         self.windows = windows
         self.head = nn.Linear(hf.config.hidden_size * len(self.poolings), n_out) if sentence else None
         opening, closing = special_ids(tokenizer)
+        opening = opening if tokenizer.opening_id is None else []  # The documents have that token already
         opening += tokenizer.engine().encode((sentence.get("prompt") or "").rstrip(), add_special_tokens=False).ids
         room = max_len - len(opening) - len(closing)
         if room < 1:

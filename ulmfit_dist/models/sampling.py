@@ -16,12 +16,11 @@ from ..corpus.tokenizers.kinds import TextTokenizer
 # %% ../../nbs/api/models/sampling.ipynb #d4b940ca
 def prompt_ids(prompt: str, tokenizer: TextTokenizer, backwards: bool) -> list[int]:
     "The ids of `prompt` in reading order, without the mark that would say that the document is over."
-    ids = tokenizer.encode([prompt])[0].tolist()
-    if not tokenizer.uses_rules:
-        ids = ids[:-1] or ids  # The end-of-text token
-    elif backwards:
-        ids = ids[1:] or ids  # xxbos
-    return ids[::-1] if backwards else ids
+    ids = tokenizer.encode([prompt])[0]
+    body = tokenizer.without_marks(ids).tolist()
+    if backwards:
+        return body[::-1] or [tokenizer.boundaries(backwards)[0]]
+    return (ids if tokenizer.uses_rules else ids[:-1]).tolist() or [tokenizer.boundaries()[0]]
 
 
 @torch.no_grad()
@@ -35,21 +34,28 @@ def continued_ids(
     min_p: float | None = None,  # Leave out tokens less likely than this
     no_unk: bool = True,
     generator: torch.Generator | None = None,
+    adjust: Callable[[Tensor, Tensor], Tensor] | None = None,  # From the ids so far and the logits, to other logits
+    stop_id: int | None = None,  # The token that ends the text, and is left out
 ) -> list[int]:
     "The ids of `prompt` with `n_tokens` sampled ones after them, or before them if the model reads `backwards`."
     ids = unread = prompt_ids(prompt, tokenizer, backwards)
-    banned = [
-        i for i, token in enumerate(tokenizer.vocab) if token in ("xxpad", "xxfake") or no_unk and token == "xxunk"
-    ]
+    never = ("xxpad", "xxfake", "xxunk") if no_unk else ("xxpad", "xxfake")
+    banned = torch.tensor([i for i, token in enumerate(tokenizer.vocab) if token in never], dtype=torch.long)
     for _ in range(n_tokens):
         logits = read(unread)[: len(tokenizer.vocab)].float().cpu()
         logits[banned] = -torch.inf
         if min_p:
             logits[(logits.softmax(0) < min_p) & (logits < logits.max())] = -torch.inf
+        if adjust:
+            logits = adjust(torch.tensor([ids]), logits[None])[0]
         if temperature > 1e-6:
             chances = (logits / min(temperature, 1e6)).softmax(0)
-            unread = [int(torch.multinomial(chances, 1, generator=generator))]
+            # One draw and a search, where torch.multinomial would draw a number for every word of the vocabulary
+            totals = chances.double().cumsum(0)
+            unread = [int(torch.searchsorted(totals, torch.rand(1, generator=generator) * totals[-1], right=True))]
         else:
             unread = [int(logits.argmax())]
+        if unread == [stop_id]:
+            break
         ids = ids + unread
     return ids[::-1] if backwards else ids

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EncoderModule', 'LSTMEncoder', 'TransformerEncoder', 'spans_in', 'TokenStates', 'TextEncoder', 'embed_source']
 
-# %% ../../nbs/api/predict/encoder.ipynb #9a897502
+# %% ../../nbs/api/predict/encoder.ipynb #ce83f5b1
 import copy
 import re
 import threading
@@ -30,7 +30,7 @@ from ..base.storage import PathLike
 from ..bundle.loading import load_bundle
 from ..bundle.store import Bundle, bundle_from
 from ..corpus.assemble import GrowingArray
-from ..corpus.tokenizers.kinds import SPECIALS, HubTokenizer, TextTokenizer, repair
+from ..corpus.tokenizers.kinds import SPECIALS, CharacterTokenizer, HubTokenizer, TextTokenizer, repair
 from ..corpus.tokenizers.rules import apply_rules
 from ..data.loaders import blank_dls
 from ..data.texts import Labels
@@ -124,7 +124,10 @@ def spans_in(text: str, tokenizer: TextTokenizer) -> list[tuple[int, int]]:
     "The first character of each token of `text`, and the one after its last."
     text = repair(text)
     if isinstance(tokenizer, HubTokenizer):
-        return [*tokenizer.engine().encode(text, add_special_tokens=False).offsets, (len(text), len(text))]
+        spans = [*tokenizer.engine().encode(text, add_special_tokens=False).offsets, (len(text), len(text))]
+        return [(0, 0)] * (len(tokenizer.encode([text])[0]) - len(spans)) + spans  # An opening token has no text
+    if isinstance(tokenizer, CharacterTokenizer):
+        return [(start, min(start + 1, len(text))) for start in range(len(text) + 1)]
     ids, _, types = tokenizer.cut([text])
     if types is None:  # As strings, SentencePiece spells out what it has no piece for
         tokens = tokenizer.engine().encode(apply_rules([text], tokenizer.rules)[0], out_type=str)

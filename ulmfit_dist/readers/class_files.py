@@ -13,13 +13,13 @@ from ..base.errors import UlmfitError
 from ..base.options.groups import Reading
 from ..base.storage import is_path
 from ..corpus.labels import class_key, tidy_label
-from .columns import text_of
 from .files import local_file, open_bytes
 from .folders import table_suffixes
 from .formats.arrow import memory_records
 from .formats.base import OpenFile, Record
 from .formats.grid import plain_name
 from .formats.registry import format_of
+from .shapes import text_of
 
 # %% ../../nbs/api/readers/class_files.ipynb #11319598
 Classes = dict[str, str]  # Each name's description, which may be empty

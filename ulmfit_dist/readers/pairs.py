@@ -25,7 +25,7 @@ from ..corpus.identity import key_of
 from ..corpus.tokenizers.kinds import TextTokenizer, repair
 from ..data.pairs import PairLoader
 from ..data.texts import IGNORE, InMemory, TextDataset, Texts
-from .columns import text_of
+from .shapes import text_of
 from .sources import Reader, Source, once
 
 # %% ../../nbs/api/readers/pairs.ipynb #390fcfc2
@@ -68,7 +68,7 @@ def pair_dls(
         documents += [ids[:seq_len].copy() for ids in tokenizer.encode(openings)]
         keys += map(key_of, openings)
         for ids in tokenizer.encode(target for _, target in group):
-            words = (ids[1:] if tokenizer.uses_rules else ids[:-1])[: target_len - 1]
+            words = tokenizer.without_marks(ids)[: target_len - 1]
             targets.append(np.array([*words, end_id, *[IGNORE] * (target_len - 1 - len(words))], np.int32))
     is_valid = draw(keys, seed) < valid_pct
     if (~is_valid).sum() < 2:

@@ -24,16 +24,7 @@ from ..base.options.groups import Reading
 from ..base.storage import check_source_path, file_digest, fingerprint, is_path
 from ..corpus.documents import Document, Note
 from ..corpus.shards import map_in_workers
-from ulmfit_dist.readers.columns import (
-    SUGGESTED,
-    Columns,
-    is_audit,
-    kept_cells,
-    kept_keys,
-    label_of,
-    text_of,
-    with_labels,
-)
+from .columns import SUGGESTED, Columns, is_audit, kept_cells, kept_keys, label_of, with_labels
 from .corrections import corrected
 from .files import File, is_archive, local_file, open_bytes, suffix_of, walk
 from ulmfit_dist.readers.folders import (
@@ -53,6 +44,7 @@ from .formats.grid import PLAIN_COLUMNS, TEXT_NAMES, columns_in, plain_name
 from .formats.registry import format_named, format_of
 from .formats.wikipedia import WikiExtractor, Wikipedia, WikiText
 from .label_cells import MARKS
+from .shapes import text_of
 
 # %% ../../nbs/api/readers/sources.ipynb #f92600fa
 def _are_paths(strings: Sequence[str]) -> bool:

@@ -134,7 +134,7 @@ def check_readable(corpus: Corpus) -> None:
     tokenizer = corpus.tokenizer
     if tokenizer.unk_id is None:
         return
-    is_word = KnownWords(corpus.vocab, [tokenizer.unk_id, tokenizer.pad_id, tokenizer.eos_id]).is_word
+    is_word = KnownWords(corpus.vocab, tokenizer.special_ids).is_word
     n_unknown = corpus.counts[tokenizer.unk_id] if tokenizer.unk_id != tokenizer.eos_id else 0
     if n_unknown > 19 * corpus.counts[is_word].sum():
         share = n_unknown / (n_unknown + corpus.counts[is_word].sum())

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['compare_runs', 'format_comparison']
 
-# %% ../../nbs/api/recipe/compare.ipynb #81503a6f
+# %% ../../nbs/api/recipe/compare.ipynb #4bb338f2
 from collections.abc import Sequence
 from pathlib import Path
 
 from ..base.errors import UlmfitError
-from ..base.storage import PathLike, folder_size, has_curves, is_run, read_json
+from ..base.storage import PathLike, folder_size, has_curves, is_json_with, is_run, read_json
 from .plan import FitPlan
 from .record import StageRecord, read_record
 from ..report.page import columns_text, shown
@@ -23,6 +23,8 @@ def _final_scores(run: Path, settings: dict[str, object]) -> dict[str, object]:
     scored = [row for row in epochs if settings.get("patience") and row.get("valid_loss") is not None]
     row = min(scored, key=lambda row: row["valid_loss"]) if scored else epochs[-1] if epochs else {}
     found = {name: value for name, value in row.items() if name not in PLACE}
+    if is_json_with(run / "bundle" / "bundle.json", "training"):  # These compare models with different tokenizers
+        found = read_json(run / "bundle" / "bundle.json")["training"].get("scores", {}) | found
     if is_scores(run / "scores.json"):
         verdict = read_json(run / "scores.json")
         found |= {name: verdict[name] for name in ("accuracy", "interval", "scored_by", "documents", "tfidf")}

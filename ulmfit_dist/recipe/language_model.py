@@ -5,19 +5,23 @@
 # %% auto #0
 __all__ = ['LEAST_SECONDS', 'usual_batch_size', 'LMStage', 'one_cycle_defaults', 'train_lm', 'run_lm']
 
-# %% ../../nbs/api/recipe/language_model.ipynb #adce5415
+# %% ../../nbs/api/recipe/language_model.ipynb #25fc08f7
 import math
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from time import monotonic
 
+import numpy as np
 from fastai.learner import Learner
 
 from ..base.environment import say
 from ..base.errors import MismatchError, NoRoomError, UlmfitError
 from ..base.options.fields import keywords, parse_duration
 from ..base.options.groups import SEQ_LEN, Training
-from ..base.storage import PathLike
+from ..base.storage import PathLike, read_json
+from ..bundle.store import amend_training
+from ..corpus.hidden_text import text_scores
+from ..corpus.stats import score_cautions
 from ..corpus.store import Corpus
 from ..data.loaders import lm_dls
 from ..data.texts import as_corpus
@@ -282,6 +286,24 @@ def train_lm(
     return _train_by_schedule(stage) if spec.schedule else _train_by_recipe(stage, deadline)
 
 
+def _language_of(corpus: Corpus) -> str | None:
+    "The code of the corpus's language, if its tokenizer names one. `en` is the default, so the text must bear it out."
+    language = corpus.tokenizer.spec.get("lang")
+    commonest = {corpus.vocab[n].removeprefix("▁") for n in np.argsort(-corpus.counts)[:30]}
+    return None if language == "xx" or language == "en" and "the" not in commonest else language
+
+
+def _with_text_scores(result: Result, corpus: Corpus, run: Run) -> Result:
+    "`result` with bits per byte and perplexity per word in front. The bundle records them too, for its model card."
+    scores = {}
+    is_masked = read_json(run.folder / "bundle" / "bundle.json")["kind"] == "masked"  # Its loss is not a text's
+    if result.get("valid_loss") is not None and "per_token" in corpus.manifest and not is_masked:
+        scores = text_scores(result["valid_loss"], *corpus.manifest["per_token"])
+    facts = {"language": _language_of(corpus), "scores": scores | {"perplexity": result.get("perplexity")}}
+    on_main(run.group, lambda: amend_training(run.folder / "bundle", facts))
+    return scores | result
+
+
 LEAST_SECONDS = 5
 
 
@@ -305,4 +327,7 @@ def run_lm(
         spec = LanguageModelSpec.of(opened.settled(training))
         if not spec.schedule:  # The recipes are recorded, so the budget is only what this command asks for
             spec = replace(spec, epochs=training.epochs)
-        return train_lm(corpus, opened, start_from, spec, deadline)
+        for caution in score_cautions(corpus) if not opened.has_begun else []:
+            say(f"Warning: {caution}")
+        result = train_lm(corpus, opened, start_from, spec, deadline)
+        return _with_text_scores(result, corpus, opened)

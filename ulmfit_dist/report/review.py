@@ -19,7 +19,7 @@ from ..corpus.store import Corpus, corpus_of, originals_of, unseen_rows
 from ..data.layout import rng_of
 from ..models.family import TokenFamily
 from ..predict.postprocess import Postprocessor
-from ..predict.predictor import generate
+from ..predict.writing import generate
 from .page import check_report_path, write_page
 from ulmfit_dist.report.scores import (
     MOST_HELD_OUT,
@@ -83,8 +83,9 @@ def _stage(name: str, folder: Path) -> dict[str, Any]:
     stage["folds"] = list(filter(None, folds))
     if bundle:
         stage["model"] = bundle.summary()
+        stage["text_scores"] = bundle.training.get("scores", {})
         if isinstance(bundle.family, TokenFamily) and bundle.family.writes:
-            stage["samples"] = [generate(bundle, n_tokens=40, seed=seed) for seed in range(3)]
+            stage["samples"] = [generate(bundle, n_tokens=40, seed=seed, no_stop=True) for seed in range(3)]
     return stage
 
 # %% ../../nbs/api/report/review.ipynb #4a0de3cf
@@ -114,10 +115,14 @@ def headline(stage: dict[str, Any]) -> list[str]:
     lines = [f"{last['epoch'] + 1} epoch(s), {last['step']:,} steps, {seconds:,.0f} seconds, {restarts} restart(s)."]
     values = [f"{k} {v:.4g}" for k, v in last.items() if k not in PLACE and v is not None]
     lines.append(f"Last epoch: {', '.join(values)}.")
+    text_scores = stage.get("text_scores", {})
+    if "bits_per_byte" in text_scores:
+        bits, perplexity = text_scores["bits_per_byte"], text_scores["word_perplexity"]
+        lines.append(f"{bits:.3f} bits per byte, and a perplexity per word of {perplexity:,.1f}.")
     if stats and last.get("perplexity"):
         lines.append(
-            f"Perplexity {last['perplexity']:,.1f}, against {stats['unigram_perplexity']:,.1f} for a unigram model; "
-            f"{stats['unk_share']:.1%} of the validation tokens are xxunk."
+            f"Perplexity per token {last['perplexity']:,.1f}, against {stats['unigram_perplexity']:,.1f} for a "
+            f"unigram model; {stats['unk_share']:.1%} of the validation tokens are xxunk."
         )
     scores = stage.get("scores", {})
     if "verdict" in stage:

@@ -4,10 +4,11 @@
 
 # %% auto #0
 __all__ = ['N_BINS', 'Measure', 'MEASURES', 'RESAMPLINGS', 'MOST_CELLS', 'MOST_HELD_OUT', 'CANDIDATES', 'ENOUGH_CASES',
-           'reliability', 'even_reliability', 'calibration_error', 'interval', 'bootstrap', 'Scorer', 'HeldOut',
-           'predict_held_out', 'fit_thresholds', 'held_out_decisions', 'is_scores', 'score_lines', 'advice', 'verdict']
+           'Evaluation', 'reliability', 'even_reliability', 'calibration_error', 'interval', 'bootstrap', 'Scorer',
+           'HeldOut', 'predict_held_out', 'fit_thresholds', 'held_out_decisions', 'is_scores', 'score_lines', 'advice',
+           'verdict', 'cautions_of']
 
-# %% ../../nbs/api/report/scores.ipynb #6737694e
+# %% ../../nbs/api/report/scores.ipynb #4e8ce1b0
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +20,7 @@ import numpy as np
 from scipy.stats import beta, binomtest
 from sklearn import metrics
 
+from ..base.errors import some_of
 from ..base.options.fields import show_size
 from ..base.storage import is_json_with
 from ..bundle.store import is_whole
@@ -324,3 +326,16 @@ def verdict(accuracy: float, low: float, baselines: Mapping[str, float]) -> str:
         outcome = "loses to" if _beats(baselines[best], accuracy) else "ties with"
     figures = "; ".join(f"{names[name]} gets {value:.1%}" for name, value in baselines.items())
     return f"At {accuracy:.1%}, the model {outcome} the best baseline: {figures}."
+
+# %% ../../nbs/api/report/scores.ipynb #64cd53b9
+Evaluation = dict[str, Any]
+
+
+def cautions_of(trained_on: int, of_those: str, unseen: list[str], left_out: int) -> Evaluation:
+    "The keys of an evaluation that say which documents were not scored fairly, with a warning for each kind."
+    warnings = [
+        trained_on and f"{trained_on:,} of these documents were trained on, {of_those}.",
+        unseen and f"The model has never seen the label(s) {some_of(unseen)}, which count as mistakes.",
+        left_out and f"{left_out:,} row(s) have no text or no label, and are left out.",
+    ]
+    return dict(trained_on=trained_on, unseen_labels=unseen, left_out=left_out, warnings=list(filter(None, warnings)))

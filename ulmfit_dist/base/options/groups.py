@@ -33,8 +33,8 @@ from ..storage import PathLike
 
 # %% ../../../nbs/api/base/options/groups.ipynb #177dcb09
 FORMATS = (
-    "files, lines, paragraphs, wikitext, wikiextractor, wikipedia, fasttext, csv, tsv, tsv-plain, table, workbook, "
-    "json, jsonl, parquet or arrow"
+    "files, lines, paragraphs, endoftext, wikitext, wikiextractor, wikipedia, fasttext, csv, tsv, tsv-plain, table, "
+    "workbook, json, jsonl, parquet or arrow"
 )
 DELIMITERS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}  # Those that are hard to type
 LABEL_KINDS = ["single", "multi", "regression"]
@@ -62,7 +62,7 @@ _QUOTE = Rule(
 )
 _SHARE = number("a share from 0 up to 1, such as 0.1 for a tenth", lambda share: 0 <= share < 1)
 
-# %% ../../../nbs/api/base/options/groups.ipynb #b024a133
+# %% ../../../nbs/api/base/options/groups.ipynb #011cd235
 @dataclass(frozen=True)
 class Reading(Options):
     "How a source becomes documents and labels."
@@ -113,6 +113,7 @@ class Reading(Options):
     kept: Sequence[str | int] = field(default=(), repr=False)  # The columns whose cells documents carry along
     keeps_id: bool = field(default=False, repr=False)  # Whether they carry an id too, in the tables that have one
     keeps_blank_lines: bool = field(default=False, repr=False)  # Around an article, where each is a token
+    write_chat: Callable[[list[dict[str, str]]], str] | None = field(default=None, repr=False)  # By a chat template
     every_row: bool = field(default=False, repr=False)  # Whether empty rows and lines are documents without text
 
 # %% ../../../nbs/api/base/options/groups.ipynb #03bb6764
@@ -125,7 +126,7 @@ class Tokenizing(Options):
 
     tok: object = option(
         "spacy",
-        "spacy, sentencepiece, bpe, hf:NAME, whitespace for text that is already tokenized or, from Python, a "
+        "spacy, sentencepiece, bpe, char, hf:NAME, whitespace for text that is already tokenized or, from Python, a "
         "tokenizer; a taught fit takes its teacher's subwords",
     )
     lang: str = option("en", "spaCy's code for the language", _LANGUAGE)
@@ -340,21 +341,36 @@ class Recipe(Options):
     )
     lm_lr: float | None = option(None, "its peak learning rate there", _RATE, "LR")
 
-# %% ../../../nbs/api/base/options/groups.ipynb #923a9708
+# %% ../../../nbs/api/base/options/groups.ipynb #013ea2a1
 @dataclass(frozen=True)
 class Sampling(Options):
     "How text is generated."
 
-    n_tokens: int = option(50, "how many tokens to add", whole(), "N", flag="--tokens")
+    n_tokens: int = option(50, "the most tokens to add", whole(), "N", flag="--tokens")
     temperature: float = option(
         0.8, "0 always takes the likeliest token", number("at least 0, and finite", lambda x: 0 <= x < math.inf), "X"
     )
     seed: int | None = option(None, "for the same text each time", SEED)
+    top_k: int | None = option(None, "choose only among this many likeliest tokens", whole(), "K")
+    top_p: float | None = option(
+        None,
+        "choose only among the likeliest tokens that make up this share",
+        number("above 0 and at most 1, such as 0.9", lambda p: 0 < p <= 1),
+        "P",
+    )
+    repetition_penalty: float | None = option(
+        None,
+        "above 1, make tokens that the text already has less likely",
+        number("above 0 and finite, such as 1.2", lambda x: 0 < x < math.inf),
+        "X",
+    )
+    no_stop: bool = option(False, "go on after the model has ended its text", SWITCH)
+    no_prompt: bool = option(False, "give only the new text, without the prompt", SWITCH)
 
-# %% ../../../nbs/api/base/options/groups.ipynb #011cd235
+# %% ../../../nbs/api/base/options/groups.ipynb #7ab3e6ef
 @dataclass(frozen=True)
 class Predicting(Options):
-    "How documents are labelled."
+    "How documents are labelled or scored."
 
     bs: int = option(64, "documents at a time", whole(), "ROWS", result=False)
     keep: Column | None = option(
@@ -363,6 +379,13 @@ class Predicting(Options):
         metavar="COLUMN",
         repeats=True,
         only=("predict",),
+    )
+    seq_len: int | None = option(
+        None,
+        "a language model's context; by default what it was trained with",
+        whole(2, 10**6),
+        "TOKENS",
+        only=("predict", "evaluate"),
     )
     top: int | None = option(None, "also give this many likeliest classes", whole(), "K", only=("predict",))
     min_probability: float | None = option(

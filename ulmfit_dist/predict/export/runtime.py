@@ -98,7 +98,7 @@ class ExportedModel:
         self.directions = [
             OnnxDirection(Path(folder), one, tokenizer.padding_id, threads) for one in manifest["models"]
         ]
-        self.known = KnownWords(tokenizer.vocab, [tokenizer.unk_id, tokenizer.pad_id, tokenizer.eos_id])
+        self.known = KnownWords(tokenizer.vocab, tokenizer.special_ids)
 
     def outputs(self, documents: list[np.ndarray]) -> np.ndarray:
         "Probabilities, or regression values, for documents of token ids."

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['known_formats', 'register_format', 'format_named', 'format_of']
 
-# %% ../../../nbs/api/readers/formats/registry.ipynb #63333593
+# %% ../../../nbs/api/readers/formats/registry.ipynb #8be65e17
 from functools import cache
 from importlib.metadata import entry_points
 
 from ...base.errors import UlmfitError, check_choice
 from .arrow import Arrow, Parquet
-from .base import FastText, Files, Format, Lines, OpenFile, Paragraphs, is_markup
+from .base import EndOfText, FastText, Files, Format, Lines, OpenFile, Paragraphs, markup_of
 from .delimited import Delimited, DelimitedText
 from .grid import Workbook
 from .jsons import Json
@@ -31,6 +31,7 @@ _OURS: list[Format] = [
     WikiExtractor(),
     WikiText(),
     FastText(),
+    EndOfText(),
     DelimitedText(),
     Files(),
     Paragraphs(),
@@ -70,9 +71,10 @@ def format_of(file: OpenFile) -> Format:
     for format in known_formats():
         if format.recognises(file):
             break
-    if isinstance(format, (Paragraphs, Lines)) and is_markup(file):
+    markup = markup_of(file) if isinstance(format, (Files, Paragraphs, Lines)) else None
+    if markup and not (file.whole and markup == "XML or HTML"):
         raise UlmfitError(
-            f"{file.where} is XML or HTML, and its tags would be learned as words. Save its text as a table or as "
-            "plain text, or pass --format lines to read it as it is."
+            f"{file.where} is {markup}, and its markup would be learned as words. Save its text as a table or as "
+            "plain text, or pass --format lines to read it as it is. From Python, register_format can add a reader."
         )
     return format
