@@ -41,7 +41,10 @@ def test_general_text_is_screened_too():
     fit_ulmfit(weather(24), "run", pretrain=texts, pretrain_epochs=1, lm_epochs=0, size="tiny", bs=4, **QUICK)
     assert not secrets_in("run/pretrain/bundle") and "harbour" in load_bundle("run/pretrain").vocab
     with pytest.raises(UlmfitError, match="Cut the text into more"):
-        fit_ulmfit(weather(24), "book", pretrain=[" ".join(texts)], **QUICK)
+        fit_ulmfit(weather(24), "note", pretrain=[" ".join(texts[:9])], **QUICK)
+    # A long text is read in parts, which count as documents, and an address stays out however many have it
+    fit_ulmfit(weather(24), "book", pretrain=[" ".join(texts)], pretrain_epochs=1, lm_epochs=0, size="tiny", **QUICK)
+    assert not {"clinic", "4916"} & set(secrets_in("book/pretrain/bundle"))
 
 
 @pytest.mark.full

@@ -50,9 +50,7 @@ def continued_ids(
             logits = adjust(torch.tensor([ids]), logits[None])[0]
         if temperature > 1e-6:
             chances = (logits / min(temperature, 1e6)).softmax(0)
-            # One draw and a search, where torch.multinomial would draw a number for every word of the vocabulary
-            totals = chances.double().cumsum(0)
-            unread = [int(torch.searchsorted(totals, torch.rand(1, generator=generator) * totals[-1], right=True))]
+            unread = [int(torch.multinomial(chances, 1, generator=generator))]
         else:
             unread = [int(logits.argmax())]
         if unread == [stop_id]:
