@@ -135,15 +135,20 @@ def wikitext() -> Any:
     return prepare_corpus(train, work_folder("corpora") / "wikitext", valid=valid, tok="whitespace")
 
 
+def release_folder(release: str) -> Path:
+    "A folder with the package as it was in the commit `release`. Up to 12942c0 it needs: pip install zstandard"
+    folder = work_folder(f"release-{release}")
+    if not (folder / "ulmfit_dist").exists():
+        files = subprocess.check_output(["git", "archive", release, "ulmfit_dist"], cwd=REPOSITORY, timeout=60)
+        subprocess.run(["tar", "x"], input=files, cwd=folder, check=True, timeout=60)
+    return folder
+
+
 def command(*arguments: object, release: str | None = None) -> dict[str, Any]:
     "Run `ulmfit-dist`, or that of an earlier `release`, on one thread. Gives its JSON and the seconds that it took."
     env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore"}
     if release:
-        folder = work_folder(f"release-{release}")
-        if not (folder / "ulmfit_dist").exists():
-            files = subprocess.check_output(["git", "archive", release, "ulmfit_dist"], cwd=REPOSITORY, timeout=60)
-            subprocess.run(["tar", "x"], input=files, cwd=folder, check=True, timeout=60)
-        env["PYTHONPATH"] = str(folder)
+        env["PYTHONPATH"] = str(release_folder(release))
     before = os.times()
     line = [sys.executable, "-P", "-m", "ulmfit_dist.cli", *map(str, arguments)]
     out = subprocess.run(line, env=env, stdout=subprocess.PIPE, text=True, timeout=8 * 3600, check=True).stdout
