@@ -40,13 +40,13 @@ from .recipe.provenance import Provenance, unmarked_corpora_fit
 from .recipe.record import Run, open_run
 from .recipe.specs import ClassifierSpec, LanguageModelSpec
 from .recipe.stages import Result
-from .report.scores import is_scores
+from .report.verdicts import is_scores
 
 # %% ../nbs/api/fit.ipynb #fecb4e77
 @keywords("fit")
 def fit_ulmfit(
     source: object,  # Labelled text: anything that `prepare_corpus` reads
-    run: PathLike,  # The folder for all that is made
+    run: PathLike,  # The folder for the corpora, the checkpoints and the trained model
     *,
     pretrain: object = None,  # General text to train a language model on first
     start_from: Bundle | PathLike | None = None,  # Or a bundle, a run, a fastai model, a Hub id, 'wt103' or 'hf:NAME'
@@ -58,7 +58,14 @@ def fit_ulmfit(
     tokenizing: Tokenizing,
     training: Training,
 ) -> Result:
-    "Train a classifier, and give the path of its `bundle` with its scores."
+    """Train a text classifier from labelled text in one call, and return its `bundle` path with its scores.
+
+    It replaces fastai's ULMFiT steps: building the `DataLoaders`, fine-tuning a `language_model_learner`, and passing
+    its encoder to a `text_classifier_learner` with `save_encoder` and `load_encoder`. By default a pretrained sentence
+    encoder (the teacher) is downloaded, learns the labels and labels more text for a small AWD-LSTM, unless there are
+    so many labels that it does not help. With `teacher="none"`, `pretrain`, or a language model as `start_from`, it
+    runs plain ULMFiT. Every stage is saved in `run`, so the same call resumes after a crash.
+    """
     if pretrain is not None and start_from is not None:
         raise UlmfitError("--pretrain and --from both say where the language model comes from. Pass one of them.")
     others = {"valid": valid, "unlabelled": unlabelled, "pretrain": pretrain}
@@ -101,7 +108,7 @@ def fit_ulmfit(
                 _first_plan(inputs, declared, earlier, pretrained, recipe, tokenizing, bool(training.patience))
             )
 
-        plan = stored or FitPlan.from_json(on_main(opened.group, decide))  # A restart decides nothing
+        plan = stored or FitPlan.from_json(on_main(opened.group, decide))  # A restart reuses its plan
         if declared and declared != plan.classes:
             raise MismatchError(f"{run} holds a run with other --classes. Go back to those, or choose another folder.")
         preparer = _preparer(opened, plan, inputs, starts[0], earlier, tokenizing, training.seed)
@@ -137,7 +144,7 @@ def _first_plan(
     if earlier and not recipe.teacher:
         recipe = replace(recipe, teacher=earlier.teacher)
     teacher = plan_teacher(profile, recipe, tokenizing, pretrained, bare_names)
-    if earlier and teacher:  # A teacher that stayed frozen on long texts stays so, although it may now be named
+    if earlier and teacher:  # A teacher that stayed frozen on long texts stays so, even if --teacher names it
         teacher = replace(teacher, follows=True, tunes=teacher.tunes and (earlier.tunes or not profile.is_long))
     holds_out = bool(inputs.valid or reading.valid_pct is not None or has_patience)
     may_choose_tokenizer = not pretrained and not tokenizing.given & {"tok", "lang"}
@@ -148,7 +155,7 @@ def _first_plan(
 def _preparer(
     run: Run, plan: FitPlan, inputs: Inputs, start: Start, earlier: TaughtRun | None, tokenizing: Tokenizing, seed: int
 ) -> Preparer:
-    "The maker of the fit's corpora, which reads, splits and tokenizes the text as `plan` says."
+    "Build the `Preparer` that reads, splits and tokenizes the fit's text as `plan` says."
     if plan.cross_validates:
         inputs = replace(inputs, reading=replace(inputs.reading, valid_pct=0))
     if plan.subwords:
@@ -199,7 +206,7 @@ def _check_not_only_an_audit(inputs: Inputs) -> None:
 
 
 def _stage_names(recipe: Recipe, inputs: Inputs) -> list[str]:
-    "Every folder that the fit may train in."
+    "The names of all the folders in the run that the fit may train in."
     rounds = 2 if recipe.self_training is None else recipe.self_training
     names = [".", "finetune", *["pretrain"] * bool(inputs.pretrain), *(f"round{i}" for i in range(rounds))]
     names += [f"backward/{name}" for name in names if recipe.bidirectional]

@@ -19,20 +19,24 @@ from types import FrameType
 
 import psutil
 
-import ulmfit_dist.base.environment as environment  # Spelt so, nbdev leaves it absolute
-import ulmfit_dist.base.errors as errors  # The same
+import ulmfit_dist.base.environment as environment  # nbdev keeps an import of this form absolute
+import ulmfit_dist.base.errors as errors  # Also kept absolute
 
 # %% ../nbs/api/launch.ipynb #c4d9416a
 MAX_PROCS = 256
 
 
 def exit_status(codes: Sequence[int]) -> int:
-    "One status for the failed processes' `codes`. A 1 or a SIGTERM is often only the echo of another's failure."
+    """Choose the job's exit status from the exit `codes` of its failed processes.
+
+    Status 1 and SIGTERM are chosen last, since they often only follow from another process's failure.
+    """
     code = min(codes, key=lambda code: (code == -signal.SIGTERM, code == 1))
     return 128 - code if code < 0 else code
 
 # %% ../nbs/api/launch.ipynb #072e595b
 def _pass_on(number: int, frame: FrameType | None) -> None:
+    "A signal handler that forwards the signal to this process's children."
     for child in psutil.Process().children():
         with suppress(psutil.Error):
             child.send_signal(number)

@@ -43,7 +43,7 @@ from .train.progress import Pace
 
 # %% ../nbs/api/learner.ipynb #e38ab7da
 def _resolve_start(dls: DataLoaders, start_from: Any, pretrained: bool) -> object:
-    "`start_from` as a bundle, unless a family takes it as it is."
+    "Load `start_from` as a bundle. A transformer is returned as it is, and so is None without `pretrained`."
     if is_transformer(start_from) or start_from is None and not pretrained:
         return start_from
     tokenizer, backwards = describe_text(dls)
@@ -51,6 +51,7 @@ def _resolve_start(dls: DataLoaders, start_from: Any, pretrained: bool) -> objec
 
 # %% ../nbs/api/learner.ipynb #355ccaf1
 def _assemble(task: Task, dls: DataLoaders, request: ModelRequest, arguments: dict[str, Any]) -> Learner:
+    "Build the learner for `task` with the model family that suits `request`, seeding its initial weights."
     Training(lora=request.lora)
     family = starter(task, request.start)
     if family is None:
@@ -65,6 +66,7 @@ def _assemble(task: Task, dls: DataLoaders, request: ModelRequest, arguments: di
 
 
 def _step_callbacks(micro_bs: int | str | None, max_memory: int | str | None, options: StepOptions) -> list[Callback]:
+    "The callbacks that show the training speed and apply the learner's memory and optimizer options."
     cbs: list[Callback] = [Pace()]
     if micro_bs is not None or max_memory is not None:
         cbs.append(AccumulateGradients("auto" if micro_bs is None else micro_bs, max_memory))
@@ -72,13 +74,16 @@ def _step_callbacks(micro_bs: int | str | None, max_memory: int | str | None, op
 
 
 def _check_arguments(function: Callable[..., object], given: Iterable[str], *takers: Callable[..., object]) -> None:
-    "Refuse a keyword that neither `function` nor those that it passes them to have."
+    "Raise an error if a keyword in `given` is a parameter of neither `function` nor any of `takers`."
     known = {name for taker in (function, *takers) for name in inspect.signature(taker).parameters}
     check_keywords(function.__name__, given, known | {"alpha", "beta"})
 
 # %% ../nbs/api/learner.ipynb #0350c42f
 def _with_unseen_validation(dls: DataLoaders, read_before: np.ndarray | None) -> DataLoaders:
-    "`dls`, or a copy that does not validate on documents that training has, or that a starting model has read."
+    """Leave out of validation the documents that are also in training, or that the starting model was trained on.
+
+    Returns a copy of `dls`, or `dls` itself if there are no such documents.
+    """
     texts = getattr(dls.valid, "texts", None)
     if texts is None or not isinstance(texts.documents, Split) or texts.documents.name != "valid":
         return dls
@@ -101,7 +106,7 @@ def lm_learner(
     dls: DataLoaders,  # From `lm_dls`, or fastai's own
     size: str | None = None,  # 'tiny', 'mini', 'small' or 'base'; by default that of `start_from`, or 'base'
     config: dict[str, Any] | None = None,  # Changes to fastai's `awd_lstm_lm_config`, or to a transformer's own
-    start_from: object = None,  # A bundle, run, fastai model, Hub id or 'wt103'; 'hf:NAME', or such a model or config
+    start_from: object = None,  # A bundle, run, fastai model, Hub id, 'wt103', 'hf:NAME', transformer or its config
     micro_bs: int | str | None = None,  # Rows at a time on each process, or 'auto'
     drop_mult: float = 1.0,  # Scales the LSTM's dropout
     *,
@@ -116,7 +121,12 @@ def lm_learner(
     shard_optimizer: bool | None = None,  # Share Adam's state out among processes; by default where memory is short
     **kwargs: object,  # For fastai's `Learner`, such as `cbs` and `metrics`
 ) -> LMLearner:
-    "A language-model learner with `ChunkedLoss`."
+    """Create a learner that pretrains or fine-tunes a language model, on one GPU or several.
+
+    It replaces fastai's `language_model_learner`, and downloads no pretrained model unless you ask for one. The model
+    starts from scratch, or from `start_from`. The learner comes with `ChunkedLoss` to save memory, and `micro_bs` or
+    `max_memory` saves more.
+    """
     if not hasattr(dls.train, "seq_len"):
         raise UlmfitError("These are a classifier's loaders. Make a language model's with lm_dls(corpus).")
     _check_arguments(lm_learner, kwargs, language_model_learner, Learner.__init__)
@@ -139,13 +149,14 @@ def head_shape(start: Bundle) -> dict[str, object]:
 
 
 def with_head_of(start: Bundle, learn: TextLearner) -> TextLearner:
+    "Copy the head of the classifier `start` into `learn`, and return `learn`."
     take_head(start, start.model(), family_of(learn), learn.model, labels_in(learn.dls, 1))
     return learn
 
 # %% ../nbs/api/learner.ipynb #b0205747
 def clas_learner(
     dls: DataLoaders,  # From `clas_dls`, or fastai's own
-    start_from: object = None,  # For its encoder: a bundle, a run, a fastai model, a Hub id; 'hf:NAME' or such a model
+    start_from: object = None,  # The encoder's source: a bundle, run, fastai model, Hub id, 'hf:NAME' or transformer
     micro_bs: int | str | None = None,  # Documents at a time on each process, or 'auto'
     drop_mult: float = 0.5,  # Scales the dropout
     *,
@@ -154,14 +165,19 @@ def clas_learner(
     max_memory: int | str | None = None,  # A budget for each process, such as '3GB'
     pretrained: bool = False,  # Start from fastai's English WT103 model
     freeze: bool | None = None,  # Train only the head at first; by default, when starting from a model
-    keep_head: bool = False,  # Go on from the head of the classifier `start_from`, adding any new classes
+    keep_head: bool = False,  # Continue from the head of the classifier `start_from`, adding any new classes
     lora: int | None = None,  # Train only adapters of this rank in a transformer's blocks
     optimizer_bits: int = 32,  # Or 8, for a quarter of Adam's memory
     reduce_precision: str = "fp32",  # Or 'bf16', to send half the bytes between processes
     shard_optimizer: bool | None = None,  # Share Adam's state out among processes; by default where memory is short
     **kwargs: object,  # For fastai's `text_classifier_learner`, such as `cbs`, `metrics` and `max_len`
 ) -> TextLearner:
-    "A classifier learner, with a new head unless it is to keep one."
+    """Create a learner that trains a text classifier, usually on the encoder of a fine-tuned language model.
+
+    It replaces fastai's `text_classifier_learner` and the call of `load_encoder` after it: pass the language model as
+    `start_from`. The head is new, unless `keep_head` continues from that of an earlier classifier. The labels decide
+    whether the task is single-label, multi-label or regression.
+    """
     if hasattr(dls.train, "seq_len"):
         raise UlmfitError("These are a language model's loaders. Make a classifier's with clas_dls(corpus).")
     _check_arguments(clas_learner, kwargs, text_classifier_learner, Learner.__init__)
@@ -178,13 +194,17 @@ def clas_learner(
 def fit_slanted(
     learn: Learner,  # Any learner
     n_epoch: int,  # How many epochs
-    lr_max: float | slice,  # The peak; a slice gives each layer group its own
+    lr_max: float | slice,  # The peak learning rate; a slice gives each layer group its own
     cut_frac: float = 0.1,  # The share of the steps during which the rate rises
-    ratio: float = 32,  # The peak over the lowest rate
+    ratio: float = 32,  # The peak rate divided by the lowest rate
     cbs: Callback | Sequence[Callback] | None = None,  # Callbacks for this fit alone
     **kwargs: object,  # For `Learner.fit`, such as `wd`
 ) -> None:
-    "Fit with slanted triangular learning rates."
+    """Train with the slanted triangular learning rates of the ULMFiT paper.
+
+    Use it in place of fastai's `fit_one_cycle`. The rate rises linearly from `lr_max / ratio` to `lr_max` during the
+    first `cut_frac` of the steps, and falls back linearly during the rest.
+    """
     if learn.opt is None:
         learn.create_opt()
     learn.opt.set_hyper("lr", lr_max)

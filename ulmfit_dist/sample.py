@@ -25,6 +25,7 @@ from .corpus.store import Corpus
 
 # %% ../nbs/api/sample.ipynb #0369e4a3
 def _docstrings_of(library: str) -> Iterator[str]:
+    "Yield the first 60 words of each distinct docstring in `library`, by parsing its source files."
     spec = importlib.util.find_spec(library)
     if spec is None or not spec.submodule_search_locations:
         raise UlmfitError(f"{library} is not an installed package, so there are no docstrings to read.")
@@ -48,16 +49,20 @@ def _docstrings_of(library: str) -> Iterator[str]:
 
 def docstrings(
     libraries: Sequence[str] = ("asyncio", "email", "logging"),  # Names of installed packages
-    per_library: int = 200,  # The most to take from each
+    per_library: int = 200,  # The most docstrings to take from each package
 ) -> pd.DataFrame:
-    "The first 60 words of distinct docstrings as `text`, with their library as `label`."
+    """Get labelled text to try the package on, without a download: the docstrings of installed libraries.
+
+    The `text` column holds the first 60 words of each distinct docstring, and `label` names its library. Use it where a
+    fastai tutorial would download a dataset with `untar_data`.
+    """
     rows = [(text, library) for library in libraries for text in islice(_docstrings_of(library), per_library)]
     return pd.DataFrame(rows, columns=["text", "label"])
 
 # %% ../nbs/api/sample.ipynb #fa3a9ebd
 @cache
 def sample_corpus() -> Corpus:
-    "`docstrings()` prepared in a temporary folder, which lasts as long as the process."
+    "A small corpus for examples and tests: `docstrings()`, prepared in a folder that is deleted at exit."
     folder = tempfile.mkdtemp(prefix="ulmfit-sample-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return prepare_corpus(docstrings(), Path(folder) / "corpus", text_col="text", label_col="label", workers=1)
@@ -151,9 +156,13 @@ The pump has stopped running
 
 # %% ../nbs/api/sample.ipynb #0130331f
 def tickets(
-    n_labels: int | None = None,  # How many keep their label; by default all
+    n_labels: int | None = None,  # Only the first `n_labels` rows keep their label; by default all do
 ) -> pd.DataFrame:
-    "225 made-up messages to a shop, shuffled, as `id`, `text` and `label`: the team that should answer."
+    """Get a small dataset to try classification with few labels: 225 made-up messages to a shop.
+
+    The rows come in a fixed shuffled order, with the columns `id`, `text` and `label`. The label is the team that
+    should answer: account, billing, delivery, faults or returns. A language model wrote the messages.
+    """
     rows = [(text, team) for team, texts in _TICKETS.items() for text in texts.strip().replace("\n", "|").split("|")]
     frame = pd.DataFrame(rows, columns=["text", "label"]).sample(frac=1, random_state=0, ignore_index=True)
     frame.insert(0, "id", frame.index + 1000)

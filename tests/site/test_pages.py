@@ -164,6 +164,11 @@ def test_a_runs_report_shows_the_users_own_text_as_text(browse, valid_pct):
         tab.goto("/report.html")
         check_on_a_phone(tab)
         assert tab.locator("script, video, i, u").count() == 0 and tab.locator("img").count() == 6
+        opening = tab.locator(".verdict")
+        assert opening.bounding_box()["y"] < 200 and re.search(
+            "best baseline.*probabilities", opening.inner_text(), re.S
+        )
+        assert ("models of the cross-validation" in tab.inner_text("body")) == (valid_pct is None)
         assert tab.locator("img[alt*='accuracy by step, ending at 0.']").count() == 1
         text, mistakes = tab.inner_text("body"), tab.locator("ol li").all_inner_texts()
     assert all(part in text for part in ("<i>e$mail</i>", "unigram", "Generated text", "left out")) and mistakes
@@ -186,3 +191,35 @@ def test_an_evaluation_of_77_classes_fits_a_phone(browse, tmp_path):
         corner.scroll_into_view_if_needed()
         name = tab.locator(".matrix tr:last-child th").bounding_box()
         assert 0 <= name["x"] < name["x"] + name["width"] < corner.bounding_box()["x"] < 390
+
+
+@pytest.mark.parametrize("phone", [False, True])
+def test_an_evaluation_opens_with_its_verdict_names_its_columns_and_gives_counts(browse, tmp_path, phone):
+    frame = public.docstrings(["email", "logging"]).replace({"label": {"email": "0", "logging": "1"}})
+    steps(learn := small_classifier(public.prepare_corpus(frame, "c", workers=1)), 2)
+    result = public.evaluate_bundle(public.bundle_from(learn), frame.assign(text=frame.text + " Anew."), "scores.html")
+    with browse(tmp_path, phone) as tab:
+        tab.goto("/scores.html")
+        check_on_a_phone(tab)
+        assert tab.locator("h1 + .verdict p").all_inner_texts() == [result["verdict"], result["trust"]]
+        assert tab.locator(".matrix tr:first-child th").all_inner_texts()[1:] == ["0", "1"]
+        assert tab.locator(".matrix tr + tr th").all_inner_texts() == ["0", "1"]
+        text = tab.inner_text("body")
+    for row in result["classes"]:
+        assert f"({round(row['recall'] * row['n'])} of {row['n']})" in text
+    assert f"100.0% ({len(frame)} of {len(frame)})" in text and "wrong labels" not in text
+
+
+@pytest.mark.parametrize("phone", [False, True])
+def test_a_language_models_reports_show_its_scores_and_its_writing(browse, tmp_path, phone):
+    public.docstrings().to_csv("t.csv", index=False)
+    cli("prepare t.csv c --workers 1")
+    cli("lm c run --size tiny --epochs 2")
+    cli("inspect run")
+    cli("evaluate run t.csv --out scores.html")
+    with browse(tmp_path, phone) as tab:
+        for page, n_curves in ("/run/report.html", 3), ("/scores.html", 0):
+            tab.goto(page)
+            check_on_a_phone(tab)
+            assert re.search(r"\d bits per byte.*perplexity per word", tab.inner_text("h1 + .verdict"))
+            assert tab.locator("img").count() == n_curves and tab.locator("blockquote").count() == 3

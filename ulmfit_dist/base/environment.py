@@ -62,11 +62,12 @@ def under_torchrun() -> bool:
 
 
 def launcher_hosts_store() -> bool:
-    "Whether the store is there before rank 0 is."
+    "Whether the launcher, and not rank 0, runs the key-value store through which the processes find each other."
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
 def restart_count() -> int:
+    "How many times torchrun has restarted this job's processes."
     return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
 
 
@@ -76,13 +77,13 @@ def own_launcher() -> int | None:
 
 
 def become_launcher(procs: int) -> None:
-    "Set what the `procs` processes that this one is about to start will inherit."
+    "Set the environment that `procs` child processes will inherit: their thread count and this launcher's pid."
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores() // procs)))
     os.environ["ULMFIT_DIST_LAUNCHER"] = str(os.getpid())
 
 
 def without_job(variables: Mapping[str, str]) -> dict[str, str]:
-    "`variables` for a child that is no rank of this process's job, and no task of its `srun`."
+    "The environment `variables` without those that give a rank, for a child process that is not part of the job."
     ranks = r"(LOCAL_)?(RANK|WORLD_SIZE)|TORCHELASTIC_.*|ULMFIT_DIST_LAUNCHER|SLURM_(PROCID|STEP_NUM_TASKS)"
     return {name: value for name, value in variables.items() if not re.fullmatch(ranks, name)}
 
@@ -93,12 +94,12 @@ def step_timeout() -> float:
 
 # %% ../../nbs/api/base/environment.ipynb #284192b7
 def is_main() -> bool:
-    "Whether this process speaks for the job: the only one, or rank 0."
+    "Whether this is the process that prints messages: rank 0, or the only one."
     return global_rank() == 0
 
 
 def say(message: str) -> None:
-    "Tell the user about progress or a choice made for them."
+    "Print a message about progress or a choice made for the user, to standard error and on rank 0 only."
     if is_main():
         print(message, file=sys.stderr, flush=True)
 
@@ -109,7 +110,7 @@ def first_host(hosts: str) -> str:
 
 
 def tasks_on_nodes(counts: str) -> list[int]:
-    "The tasks on each node, from SLURM's short form."
+    "The number of tasks on each node, expanded from SLURM's short form such as '4(x2),1'."
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", counts)
     return [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
 
@@ -133,7 +134,7 @@ def is_slurm_task() -> bool:
 
 
 def adopt_slurm() -> None:
-    "Describe a task of a plain `srun` in torchrun's variables."
+    "If a plain `srun` started this process, set torchrun's variables (`RANK`, `WORLD_SIZE` and so on) from SLURM's."
     if is_launched() or not is_slurm_task():
         return
     missing = [name for name in _STEP if f"SLURM_{name}" not in os.environ]
@@ -160,7 +161,10 @@ def number_gpus_by_slot() -> None:
 
 
 def choose_gpus(numbers: str, n_gpus: int) -> int:
-    "Leave only the cards `numbers` visible, of the `n_gpus` that are, and count them."
+    """Set `CUDA_VISIBLE_DEVICES` to the GPUs in `numbers`, such as '0,2', out of the `n_gpus` visible.
+
+    Returns how many were chosen.
+    """
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(n_gpus)))).split(",")[:n_gpus]
     chosen = [number.strip() for number in numbers.split(",")]
     if not set(chosen) <= set(visible):
@@ -174,7 +178,7 @@ def choose_gpus(numbers: str, n_gpus: int) -> int:
 
 
 def may_have_own_gpus() -> bool:
-    "Whether a scheduler or a wrapper may have shown each process other cards."
+    "Whether a scheduler or a wrapper may have given each process its own `CUDA_VISIBLE_DEVICES`."
     return own_launcher() is None and (is_slurm_task() or "CUDA_VISIBLE_DEVICES" in os.environ)
 
 
@@ -215,6 +219,7 @@ def cores() -> int:
 
 
 def _cgroup_room(folder: Path) -> int | None:
+    "The bytes left under the memory limit of the control group at `folder`; None if it has no limit."
     for limit, usage in ("memory.max", "memory.current"), ("memory.limit_in_bytes", "memory.usage_in_bytes"):
         with suppress(OSError, ValueError):  # No such version of cgroups, or a limit of "max"
             room = int((folder / limit).read_text()) - int((folder / usage).read_text())
@@ -224,7 +229,7 @@ def _cgroup_room(folder: Path) -> int | None:
 
 
 def available_ram(root: Path = Path("/")) -> int:
-    "Bytes that the job may still take on this machine."
+    "The bytes of RAM that the job can still use on this machine, within any cgroup or SLURM limit."
     rooms: list[int | None] = [psutil.virtual_memory().available]
     membership = root / "proc/self/cgroup"
     for controller, group in re.findall(
@@ -240,7 +245,7 @@ def available_ram(root: Path = Path("/")) -> int:
 
 # %% ../../nbs/api/base/environment.ipynb #8f26de6c
 def possible_procs(procs: int) -> int:
-    "`procs`, or one where several processes cannot train together."
+    "The number of processes to train with: `procs`, or 1 on Windows, which cannot run several together."
     if procs > 1 and sys.platform == "win32":
         say(f"Using one process, not {procs}: Windows has no NCCL, and torchrun does not start there. WSL 2 has both.")
         return 1

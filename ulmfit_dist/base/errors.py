@@ -14,7 +14,11 @@ from types import ModuleType
 
 # %% ../../nbs/api/base/errors.ipynb #b95cb272
 class UlmfitError(ValueError):
-    "Something the user can put right; the message says what and how."
+    """The exception for a problem that the user can fix, such as a bad option, a missing column or a damaged file.
+
+    Its message names the cause and the remedy, and the commands print it without a traceback and exit with status 2. It
+    is a `ValueError`, and the base class of more specific errors such as `MismatchError` and `DamagedError`.
+    """
 
 
 class MismatchError(UlmfitError):
@@ -22,7 +26,7 @@ class MismatchError(UlmfitError):
 
 
 class DamagedError(UlmfitError):
-    "A corpus, bundle or checkpoint is not whole."
+    "A file of a corpus, bundle or checkpoint is missing, incomplete or corrupt."
 
 
 class DivergedError(UlmfitError):
@@ -30,14 +34,14 @@ class DivergedError(UlmfitError):
 
 # %% ../../nbs/api/base/errors.ipynb #3ac6ad97
 class NoRoomError(UlmfitError):
-    "The model cannot be trained in the memory that there is."
+    "There is not enough memory to train the model."
 
-# %% ../../nbs/api/base/errors.ipynb #e677caff
-FAILURES: list[str] = []  # What is ending this process, for the other ranks to hear
+# %% ../../nbs/api/base/errors.ipynb #f202cba3
+FAILURES: list[str] = []  # The errors that are ending this process, to be reported to the other ranks
 
 
 def note_failure(error: BaseException) -> None:
-    "Say that `error`, although it was caught, is what ends this process."
+    "Record a caught `error` as the reason that this process is ending, so that the other ranks can be told."
     FAILURES.append(f"{type(error).__name__}: {error}".strip().rstrip("."))
 
 
@@ -47,7 +51,7 @@ def some_of(names: Sequence[str], most: int = 5) -> str:
 
 
 def nearest(value: object, choices: Iterable[str]) -> str:
-    "A sentence that offers the one of `choices` that `value` may be a misspelling of; empty if none is close."
+    "A 'Did you mean ...?' sentence with the one of `choices` closest to `value`; empty if none is close."
     close = difflib.get_close_matches(str(value), list(choices), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
 

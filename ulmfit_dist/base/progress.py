@@ -19,7 +19,10 @@ LOG_SECONDS = 60
 
 
 class Progress(tqdm):
-    "Progress on standard error: iterate over it, or `update` it inside a `with` block."
+    """A tqdm progress bar on rank 0, which prints a line each minute instead when standard error is a log.
+
+    Iterate over it, or call `update` inside a `with` block.
+    """
 
     # Work may fork: tqdm's monitor would be a thread from before the fork, and its lock would fix the start method
     monitor_interval = 0

@@ -35,7 +35,7 @@ from ..models.lstm_defaults import encoder_of
 # %% ../../nbs/api/bundle/exports.ipynb #9e8dfcf4
 @torch.no_grad()
 def _divide_logits(model: SequentialRNN, temperature: float) -> None:
-    "Change the head of the classifier `model` to give its logits over `temperature`."
+    "Change the last layer of the classifier `model` in place, so that its logits are divided by `temperature`."
     last = [layer for layer in model[1].modules() if isinstance(layer, torch.nn.Linear | SigmoidRange)][-1]
     if isinstance(last, SigmoidRange):
         last.low /= temperature
@@ -78,7 +78,7 @@ FILES = ["model.pth", "encoder.pth", "export.pkl", "vocab.pkl", "config.json"]
 
 
 def _earlier_export(folder: Path) -> dict[str, list[str]]:
-    "The digests of what an export left in `folder`, where nothing else may be in the way."
+    "The digests of an earlier export's files in `folder`. Raises an error if other files would be overwritten."
     if folder.is_file():
         raise not_ours(folder)
     found = {
@@ -98,9 +98,14 @@ def _earlier_export(folder: Path) -> dict[str, list[str]]:
 def export_fastai(
     bundle: Bundle | PathLike,  # A bundle, a run or a Hub id
     folder: PathLike,  # Where to write
-    backwards: bool | None = None,  # Which to write, of a bundle that has both directions
+    backwards: bool | None = None,  # Which direction to export, if the bundle has both
 ) -> Path:
-    "Write `bundle` to `folder` in stock fastai's formats."
+    """Export an AWD-LSTM so that stock fastai can use it where ulmfit_dist is not installed.
+
+    Use it in place of `learn.export`, whose file would need this package. It writes `export.pkl` for `load_learner`,
+    `encoder.pth` for `load_encoder`, `model.pth` and `vocab.pkl` for `pretrained_fnames`, and `config.json`, and
+    returns `folder`. A bundle with both directions is exported one direction at a time.
+    """
     bundle, folder = load_bundle(bundle), Path(folder)
     if not bundle.family.is_fastai:
         raise UlmfitError(

@@ -27,6 +27,8 @@ from ..models.lstm_defaults import architecture
 
 # %% ../../nbs/api/bundle/imports.ipynb #073fa883
 class _VocabUnpickler(pickle.Unpickler):
+    "An unpickler that refuses every class and function except fastcore's `L`, so that a file cannot run code."
+
     def find_class(self, module: str, name: str) -> type:
         if (module, name) == ("fastcore.foundation", "L"):
             return L
@@ -65,6 +67,7 @@ _KEPT = re.compile(r"encoder\.weight|rnns\.\d+\.(weight_hh_l0_raw|module\.(weigh
 
 
 def _language_model_weights(state: Mapping[str, Any], path: Path) -> dict[str, Tensor]:
+    "The AWD-LSTM's weights in `state`, in fp32, under the keys of fastai's language model."
     weights = {}
     for name, tensor in state.items():
         short = re.sub(r"^0\.(module\.)?", "", name).replace("module.weight_hh_l0_raw", "weight_hh_l0_raw")
@@ -80,6 +83,7 @@ def _language_model_weights(state: Mapping[str, Any], path: Path) -> dict[str, T
 
 
 def _only(folder: Path, pattern: str, what: str) -> Path:
+    "The one file in `folder` that matches `pattern`, preferring names without 'enc'; otherwise raises an error."
     files = sorted(folder.glob(pattern))
     files = [file for file in files if "enc" not in file.stem.lower()] or files  # A whole model beats its encoder
     if len(files) != 1:
@@ -99,11 +103,15 @@ def is_fastai_model(path: PathLike) -> bool:
 def import_fastai(
     source: PathLike,  # A `.pth` file; a folder with one and its vocabulary, like WT103's; or one with fwd/, bwd/, spm/
     vocab: PathLike | Sequence[str] | None = None,  # By default, the `.pkl` file beside the weights
-    lang: str = "en",  # Of spaCy's tokenizer
+    lang: str = "en",  # The language of the spaCy tokenizer that the model was trained with
     backwards: bool | None = None,  # By default, whether the folder's name ends in "bwd"
-    sp_model: PathLike | None = None,  # By default spm/spm.model, if there is one
+    sp_model: PathLike | None = None,  # The SentencePiece model; by default spm/spm.model, if there is one
 ) -> Bundle:
-    "A language model or an encoder that fastai saved, as a bundle to start from or to `save`."
+    """Convert a language model or an encoder that fastai saved into a bundle, to train from or to `save`.
+
+    It takes the place of fastai's `pretrained_fnames` and `load_encoder`. The model's shape is read from its weights,
+    so no configuration is needed. The files are read with restricted unpicklers, which refuse pickled code.
+    """
     source = Path(source)
     if not source.exists():
         raise UlmfitError(f"There is no fastai model at {source}: the path does not exist.")

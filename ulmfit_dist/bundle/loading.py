@@ -28,7 +28,7 @@ WT103 = "wt103"
 
 
 def _wt103(backwards: bool) -> Bundle:
-    "fastai's English model, from where fastai keeps it."
+    "fastai's pretrained WikiText-103 model as a bundle, downloaded unless fastai's cache has it."
     url = URLs.WT103_BWD if backwards else URLs.WT103_FWD
     say(f"Starting from {url}, which is downloaded unless fastai has it already.")
     try:
@@ -49,10 +49,15 @@ def holds_bundle(path: Path) -> bool:
 
 def load_bundle(
     source: Bundle | PathLike,  # A bundle's folder, a run's, a model that fastai saved, a Hub id, or 'wt103'
-    lang: str = "en",  # Only for a fastai model, whose files do not say
-    backwards: bool = False,  # Which to take where `source` has both directions
+    lang: str = "en",  # The tokenizer's language; only for a fastai model, whose files do not record it
+    backwards: bool = False,  # Whether to take the backward model, if `source` has both directions
 ) -> Bundle:
-    "Open a bundle, wherever it is."
+    """Open a saved model as a bundle, to predict with it, export it or train further from it.
+
+    A bundle is a model with its tokenizer, vocabulary and configuration. This takes the place of fastai's
+    `load_learner`, and needs no pickled learner. Weights that fastai saved are converted with `import_fastai`, and
+    'wt103' names fastai's pretrained English model.
+    """
     if isinstance(source, Bundle):
         return source
     if source == WT103 and not Path(WT103).exists():
@@ -65,5 +70,5 @@ def load_bundle(
 
 
 def resolve_start(start: object, lang: str = "en", backwards: bool = False) -> object:
-    "What a model starts from, as a bundle; but None or a transformer, which a family takes as it is, stays."
+    "Open the starting model `start` as a bundle. None and transformers are returned unchanged."
     return start if start is None or is_transformer(start) else load_bundle(cast(PathLike, start), lang, backwards)

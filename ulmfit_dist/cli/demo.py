@@ -31,7 +31,7 @@ def _command(line: str, folder: Path) -> str:
 
 
 def summarise(texts: list[str], labels: list[str], predictions: list[dict]) -> str:
-    "A few predictions, and the accuracy beside that of always giving the commonest label."
+    "The demo's closing text: a few predictions, and the accuracy beside that of always giving the commonest label."
     lines = [
         f"{guess['label']:>10} ({guess['probability']:.2f}), really {label:<10} | {text[:70]}"
         for text, label, guess in list(zip(texts, labels, predictions))[:8]

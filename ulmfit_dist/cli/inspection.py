@@ -15,7 +15,10 @@ from ..base.storage import has_manifest
 
 # %% ../../nbs/api/cli/inspection.ipynb #b4a815cf
 def inspect_path(path: str, others: Sequence[str] = (), json: bool = False) -> object:
-    "What `path` holds, as text or with `json` as a dictionary; or with `others`, how those runs compare with it."
+    """The command `inspect`: describe the corpus, bundle or run at `path`, or compare that run with `others`.
+
+    It returns text, or a dictionary if `json` is set. Describing a single run also writes its `report.html`.
+    """
     if others:
         from ulmfit_dist.recipe.compare import compare_runs, format_comparison
 

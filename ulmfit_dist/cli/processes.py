@@ -14,8 +14,8 @@ from ..base.errors import UlmfitError
 from ..base.storage import is_json_with, read_json
 from ..launch import MAX_PROCS
 
-# %% ../../nbs/api/cli/processes.ipynb #4ba06d8b
-FEWEST_ROWS = 64  # On each GPU. An LSTM's recurrence takes nearly as long for fewer
+# %% ../../nbs/api/cli/processes.ipynb #c909814a
+FEWEST_ROWS = 64  # The fewest rows worth giving a GPU: an LSTM's step takes nearly as long with fewer
 
 
 def _useful_gpus(n_gpus: int, options: dict[str, Any]) -> int:
@@ -42,7 +42,7 @@ def _useful_gpus(n_gpus: int, options: dict[str, Any]) -> int:
 
 
 def n_processes(command: str, options: dict[str, Any]) -> int:
-    "How many processes to start: one, if this is a rank already. It takes `procs` out of `options`."
+    "How many processes to start for `command`: 1 if a launcher started this one. Removes `procs` from `options`."
     asked = options.pop("procs", None)
     if asked is not None and not 1 <= asked <= MAX_PROCS:
         raise UlmfitError(f"--procs must be a whole number from 1 to {MAX_PROCS}, not {asked}.")

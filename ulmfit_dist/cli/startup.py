@@ -48,7 +48,7 @@ class DeferredModule(ModuleType):
 
 # %% ../../nbs/api/cli/startup.ipynb #087dcc2c
 PREDICTING = "predict", "generate", "embed", "evaluate"
-# With the functions that fastai takes from each as it is imported
+# Modules that prediction does not need, each with the functions that fastai imports from it by name
 UNUSED_BY_PREDICTION = {
     "scipy": [],
     "scipy.ndimage": [],
@@ -61,7 +61,7 @@ UNUSED_BY_PREDICTION = {
 
 @contextmanager
 def quick_imports(command: str, options: Mapping[str, object]) -> Iterator[None]:
-    "Inside the block, `command` imports its modules more quickly. Use it only in a process that ends with the command."
+    "A context in which the imports of `command` are faster. Use it only in a process that ends with the command."
     gc.disable()
     try:
         if command == "prepare" and options.get("tok", "spacy") == "spacy":

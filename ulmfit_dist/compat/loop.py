@@ -75,7 +75,7 @@ def _with_events(
     family = family_of(learn)
     if isinstance(family, TokenFamily):
         learn.dls = with_stream(learn.dls, family.stream(learn.model))
-    # These must know where in an epoch they are, which stock loaders cannot say
+    # These callbacks need to know their position in an epoch, which fastai's own loaders cannot tell them
     resumes = last_of(learn, FitGuard) and not last_of(learn, LRFinder)
     needs_keys = resumes or last_of(learn, GradientAccumulation) or last_of(learn, ValidateEvery)
     with keyed_loaders(runner) if needs_keys or runner.adoption else nullcontext():
@@ -117,7 +117,10 @@ def _maybe_gather(stock: Stock, x: Tensor, axis: int = 0) -> Tensor:
 
 
 def _listeners(runner: Runner, event: str) -> list[Callback]:
-    "The callbacks that `event` is for, in their order."
+    """The callbacks to call for `event`, in order.
+
+    Those whose work the runner does are left out, and so are those that write output, except on rank 0.
+    """
     cbs = runner.learn.cbs
     key = event, *cbs
     if key in runner.listeners:
@@ -130,7 +133,7 @@ def _listeners(runner: Runner, event: str) -> list[Callback]:
         return (is_defined or event == "after_fit") and not isinstance(cb, skipped)
 
     found = sorted(filter(listens, cbs), key=lambda cb: cb.order)
-    if runner.loop:  # Which forgets them when it ends
+    if runner.loop:  # The cache is cleared when the loop ends
         runner.listeners[key] = found
     return found
 
@@ -173,6 +176,7 @@ def _start_mixed_precision(stock: Stock, cb: Callback) -> None:
 
 @replaces(MixedPrecision, "before_step")
 def _check_overflow(stock: Stock, cb: Callback) -> None:
+    "Check fp16 gradients for overflow, without waiting for the GPU if the fused optimizer can skip the update."
     runner = runner_of(cb.learn)
     fit = runner and runner.fit
     if runner and fit and fit.workspace.planner.on_gpu and cb.learn.scaler.is_enabled():
@@ -217,7 +221,11 @@ def _check_accelerate_options(options: dict[str, object]) -> None:
 
 
 def _runner_for_sharing(learn: Learner) -> Runner | None:
-    "Under fastai's own loop each process would keep its own split and vocabulary, so text loaders always get ours."
+    """The runner that `distrib_ctx` uses for `learn`, or None to use fastai's own distributed training.
+
+    On several processes, fastai's text loaders always get a runner. Otherwise each process would keep its own split and
+    vocabulary.
+    """
     if world_size() > 1 and isinstance(next(iter(getattr(learn.dls, "loaders", ())), None), LMDataLoader | SortedDL):
         vars(learn).setdefault(RUNNER, None)
     return runner_of(learn, wanted=True)
@@ -225,7 +233,10 @@ def _runner_for_sharing(learn: Learner) -> Runner | None:
 
 @contextmanager
 def _distributed(runner: Runner, watch: bool = True) -> Iterator[None]:
-    "Share the learner's fits with the job's other processes, which with `watch` must all live until the block ends."
+    """Inside the block, the learner trains together with the job's other processes.
+
+    With `watch`, this process exits if another one ends before the block does.
+    """
     learn, outer = runner.learn, runner.group
     follow_launcher()
     group = join_group()
@@ -286,6 +297,7 @@ def _barrier(stock: Stock) -> None:
 
 
 def _load(stock: Stock, runner: Runner, *args: object, **kwargs: object) -> object:
+    "Run `load` or `load_encoder` on rank 0 alone, and send the weights and optimizer state to the other ranks."
     learn, layout = runner.learn, Layout.current()
     if not layout.shared or _taking_turns.get():
         return stock(learn, *args, **kwargs)

@@ -17,7 +17,10 @@ Stock = Callable[..., Any]
 
 
 def replaces(owner: object, name: str, text_only: bool = False) -> Callable[[Stock], None]:
-    "Replace `owner.name`. With `text_only`, only for learners that have a runner, which is passed in place of `self`."
+    """A decorator that patches `owner.name` with a function that receives the original as its first argument.
+
+    With `text_only`, the patch applies only to learners that have a `Runner`, and receives that in place of `self`.
+    """
 
     def apply(new: Stock) -> None:
         stock = getattr(getattr(owner, name), "stock", getattr(owner, name))

@@ -30,7 +30,7 @@ from .tokenizers.vocab import SEVERAL, Screen, build_vocab, count_table, scrubbe
 
 # %% ../../nbs/api/corpus/assemble.ipynb #8547f35a
 def draw(hashes: Sequence[int] | np.ndarray, seed: int) -> np.ndarray:
-    "A number from 0 up to 1 for each of `hashes`, unrelated from one `seed` to the next."
+    "A pseudo-random number in [0, 1) for each of `hashes`, fixed by `seed`. The lowest draws go to validation."
     mixed = np.array(hashes, np.uint64) ^ np.uint64(int(fingerprint(seed), 16))
     for _ in range(2):
         mixed = (mixed ^ mixed >> np.uint64(32)) * np.uint64(0x9E3779B97F4A7C15)
@@ -38,7 +38,7 @@ def draw(hashes: Sequence[int] | np.ndarray, seed: int) -> np.ndarray:
 
 # %% ../../nbs/api/corpus/assemble.ipynb #d7458d59
 def stratified(draws: np.ndarray, classes: np.ndarray, share: float) -> np.ndarray:
-    "Which of some distinct texts validate, by their `draws` and their `classes`."
+    "A boolean mask that picks about `share` of each class for validation, taking the lowest `draws` first."
     order = np.lexsort((draws, classes))
     _, starts, sizes = np.unique(classes[order], return_index=True, return_counts=True)
     quotas = np.minimum(np.floor(sizes * share + 0.5).astype(int), sizes - 1)  # Each class keeps one to train on
@@ -55,12 +55,15 @@ _ENTRY = np.dtype([("hash", "<u8"), ("key", "<u8"), ("label", "<i4"), ("valid", 
 FEW_ORIGINALS = 6000
 MOST_MEASURED = 300_000  # Bytes of validation text whose size in tokens is measured
 MOST_ORIGINAL_CHARACTERS = 10_000_000
-MOST_STRATIFIED = 5_000_000  # Labelled documents, whose hashes are then held in memory
+MOST_STRATIFIED = 5_000_000  # The most labelled documents to stratify, since their hashes are held in memory
 MOST_COMPARED = 1_000_000  # Documents whose keys are held in memory at a time
 
 
 class ShardIndex:
-    "What is known about the documents read so far, kept on disk."
+    """An on-disk index of the documents read so far, which decides the training and validation split.
+
+    For each document it holds the hash, the key, the label number and whether the source set it aside for validation.
+    """
 
     def __init__(self, path: Path, seed: int, encoder: LabelTable, valid_share: float = 0.1) -> None:
         self.path = path
@@ -70,18 +73,18 @@ class ShardIndex:
         self.documents = 0
         self.set_aside = 0
         self.digest = hashlib.sha256()
-        self.threshold = 0.0  # Draws under it validate
+        self.threshold = 0.0  # Documents whose draw is below this go to validation
         self.respelled = np.zeros(0, np.uint64)  # The keys of texts that occur in several spellings
-        self.moved = np.zeros(0, np.uint64)  # Hashes that are on the other side than their draw says
+        self.moved = np.zeros(0, np.uint64)  # Hashes that stratifying moved to the other side of the split
         self.by_class = False
         self.originals: dict[int, tuple[str, str]] = {}  # The place and the text of some labelled documents, by hash
         self._room = MOST_ORIGINAL_CHARACTERS
         self.valid_share = valid_share
-        self.valid_from: int | None = None  # If the end of the text validates, the number of its first document
+        self.valid_from: int | None = None  # The first validation document, if the end of the text is held out
         self._likely_valid: dict[bool, dict[int, bytes]] = {True: {}, False: {}}  # By whether they were set aside
 
     def add(self, name: str, shard: Shard) -> None:
-        "Note the documents of `shard`, which is saved as `name`."
+        "Record the documents of `shard`, whose tokens are saved in the file `name`."
         entries = np.empty(len(shard.texts), _ENTRY)
         entries["hash"], entries["valid"] = np.array(shard.hashes, np.uint64), shard.valid
         entries["key"] = np.array([key_of(text.decode()) for text in shard.texts], np.uint64)
@@ -96,7 +99,10 @@ class ShardIndex:
         self.set_aside += sum(shard.valid)
 
     def _keep_originals(self, shard: Shard, entries: np.ndarray) -> None:
-        "For reports: all of a small labelled set, and of a large one the openings of those likely to validate."
+        """Keep the original text of some labelled documents, for reports to quote.
+
+        The first ones are kept whole. After those, only the openings of likely validation documents are kept.
+        """
         is_likely = entries["valid"] | (draw(entries["hash"], self.seed) < 0.12)
         for row in np.flatnonzero(entries["label"]) if len(self.originals) < 10 * FEW_ORIGINALS else []:
             is_early = len(self.originals) < FEW_ORIGINALS and self._room > 0
@@ -119,7 +125,7 @@ class ShardIndex:
                 room -= len(shard.texts[row])
 
     def validation_sample(self) -> list[str]:
-        "Some validation texts as they were written; or, where chance has left none, texts like them."
+        "A sample of raw texts that are set aside or likely to be drawn for validation, to measure bytes per token."
         texts = self._likely_valid[True] or self._likely_valid[False]
         return [text.decode(errors="ignore") for text in texts.values()]
 
@@ -129,14 +135,17 @@ class ShardIndex:
                 yield np.frombuffer(file.read(size * _ENTRY.itemsize), _ENTRY)
 
     def relabel(self, change: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> None:
-        "Replace the label numbers by `change(texts, numbers)`. Copies on one side of the split are equal in `texts`."
+        """Replace the label numbers by `change(texts, numbers)`, unless there are over `MOST_STRATIFIED` documents.
+
+        `texts` holds one id per document. Exact copies share an id, unless the source set only one of them aside.
+        """
         if self.documents <= MOST_STRATIFIED:
             entries = np.fromfile(self.path, _ENTRY)
             entries["label"] = change(entries["hash"] + entries["valid"], entries["label"])
             entries.tofile(self.path)
 
     def join_copies(self) -> None:
-        "Find the texts that occur in several spellings, which then share one draw."
+        "Find the texts that occur in several spellings, so that all spellings land on one side of the split."
         rounds = 1 + self.documents // MOST_COMPARED
         for turn in range(rounds):
             entries = np.concatenate([entries[entries["key"] % rounds == turn] for entries in self._entries()])
@@ -160,11 +169,11 @@ class ShardIndex:
             note("Split: there are so few documents that one side of the split was empty, so one was moved there.")
 
     def hold_out_end(self, share: float) -> None:
-        "Let the last `share` of the documents validate, since they are the parts of one long text."
+        "Use the last `share` of the documents for validation. This is for the parts of one long text."
         self.valid_from = min(self.documents - 1, max(1, round((1 - share) * self.documents)))
 
     def stratify(self, share: float) -> None:
-        "Once the labels are settled, move documents so that each class gives its share."
+        "Move documents across the split so that each class gives `share` to validation. Labels must be settled."
         encoder = self.encoder
         counts = np.array(encoder.counts) * encoder.labelled
         if encoder.kind not in ("single", "multi") or not self.threshold or counts.sum() > MOST_STRATIFIED:
@@ -182,7 +191,7 @@ class ShardIndex:
             self.by_class = True
 
     def __iter__(self) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-        "Each shard's file, its entries, and which of them validate."
+        "Yield each shard's file name, its index entries, and a mask of its validation documents."
         first = 0
         for (name, size), entries in zip(self.shards, self._entries()):
             hashes = self._drawn_by(entries)
@@ -214,7 +223,7 @@ class GrowingArray:
 
 # %% ../../nbs/api/corpus/assemble.ipynb #93065a4a
 def _words_of_several(staging: StagingDir, index: ShardIndex, n_real: int | None, most: int) -> list[str]:
-    "The tokens that several different documents have, among the first `n_real` of the training split."
+    "The tokens that occur in at least `SEVERAL` distinct training documents, among the first `n_real` documents."
     keys = np.concatenate([entries["key"] for _, entries, _ in index])
     is_original = np.zeros(len(keys), bool)
     is_original[np.unique(keys[:n_real], return_index=True)[1]] = True
@@ -241,7 +250,10 @@ def count_vocab(
     first: Sequence[str] = (),
     screen: Screen | None = None,
 ) -> list[str]:
-    "The vocabulary of the training split, after the tokens `first`."
+    """Build the vocabulary from the token counts of the training split.
+
+    The tokens in `first` come first, whatever their counts. With a `screen`, private words are left out.
+    """
     if screen:
         several = _words_of_several(staging, index, screen.n_real, 4 * max_vocab)
         allowed = pa.array([*several, *screen.public], pa.large_string())
@@ -301,7 +313,11 @@ def _write_arrays(staging: StagingDir, index: ShardIndex, vocab: list[str], targ
 def write_corpus(
     staging: StagingDir, index: ShardIndex, tokenizer: TextTokenizer, facts: dict[str, Any], trained_on: str | None
 ) -> None:
-    "Make the corpus in `staging`, with `facts` in its manifest. With `trained_on`, only if that is its fingerprint."
+    """Write the finished corpus from the shards in `staging`, with `facts` in its manifest.
+
+    `trained_on` is the fingerprint of the corpus that a run has begun on. If the new corpus has another, this raises
+    `MismatchError` and leaves the old corpus in place.
+    """
     new = staging.scratch / "corpus"
     new.mkdir()
     content = _write_arrays(staging, index, tokenizer.vocab, new)

@@ -14,12 +14,12 @@ from .tokenizers.kinds import repair
 
 # %% ../../nbs/api/corpus/identity.ipynb #93f27313
 def hash_text(text: bytes) -> int:
-    "A 64-bit hash that is the same in every process."
+    "A 64-bit hash of UTF-8 `text`, ignoring white space at its ends. It is the same in every process."
     return int.from_bytes(hashlib.sha256(text.strip()).digest()[:8], "little")
 
 
 def hash_of(text: str) -> int:
-    "The hash of exactly this `text`."
+    "The 64-bit hash of `text` as it is spelled. Unlike `key_of`, it changes with case and inner spacing."
     return hash_text(repair(text).encode())
 
 
@@ -28,7 +28,10 @@ _FIELD_MARK = re.compile(r"(?:^| )xxfld \d+(?= )")
 
 
 def key_of(text: str) -> int:
-    "The hash that all copies of `text` share, with or without fastai's marks between its columns."
+    """The key of `text`: a hash that ignores case, spacing, Unicode form and fastai's `xxfld` column marks.
+
+    Copies of a text share a key, which keeps a model from being scored on a text that it was trained on.
+    """
     if text.startswith("xxfld 1 "):
         text = _FIELD_MARK.sub(" ", text)
     if not text.isascii():

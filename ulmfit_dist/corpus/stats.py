@@ -39,7 +39,7 @@ def _lengths(split: Split) -> dict[str, Any]:
 
 
 def _duplicates(corpus: Corpus) -> tuple[int, int]:
-    "How many documents repeat an earlier one of their split, and how many in validation are also in training."
+    "Count the documents that repeat an earlier one of their split, and the validation documents also in training."
     rounds = 1 + (len(corpus.train) + len(corpus.valid)) // (4 * _PIECE)
     repeated = 0
     shared = 0
@@ -66,7 +66,7 @@ def _roll(columns: Iterator[np.ndarray]) -> np.ndarray:
 
 
 def _overlap(corpus: Corpus) -> float | None:
-    "The share of sampled validation n-grams that training holds too."
+    "The share of sampled validation n-grams that also occur in training; None if validation is too short."
     runs = corpus.valid.n_tokens - NGRAM + 1
     if runs < 1:
         return None
@@ -83,7 +83,10 @@ def _overlap(corpus: Corpus) -> float | None:
 def _flattering(
     unk_share: float, overlap: float | None, n_copied: int, kind: str, is_given: bool = False
 ) -> Iterator[str]:
-    "What makes a perplexity look better than it is. `is_given` says that the vocabulary was not made for this text."
+    """Yield warnings about what makes a perplexity look better than it is: unknown tokens and leaked text.
+
+    `is_given` says that the vocabulary came from elsewhere, and was not built from this text.
+    """
     if is_given and unk_share > 0.02 and kind in ("spacy", "whitespace", "custom", "char"):
         yield (
             f"{unk_share:.1%} of the tokens are unknown to the vocabulary of --like, so those words cannot be learned. "
@@ -105,14 +108,17 @@ def _flattering(
 
 
 def _held_counts(corpus: Corpus) -> np.ndarray:
-    "How often each id occurs in validation; or in training, if nothing validates."
+    "How often each id occurs in the validation split, or in the training split if validation is empty."
     size = len(corpus.vocab)
     held = sum((np.bincount(piece, minlength=size) for piece in _pieces(corpus.valid.ids)), np.zeros(size, np.int64))
     return held if held.any() else corpus.counts
 
 
 def unknown_share(counts: np.ndarray, tokenizer: TextTokenizer) -> float:
-    "The share of unknown tokens among ids with these `counts`. GPT-2 has one token for that and the end of a text."
+    """The share of unknown tokens, given the count of each id.
+
+    It is 0 if the tokenizer has no unknown token, or uses its end-of-text token for that, as GPT-2's does.
+    """
     is_never_unknown = tokenizer.unk_id in (None, tokenizer.eos_id)
     return 0.0 if is_never_unknown else float(counts[tokenizer.unk_id] / max(1, counts.sum()))
 
@@ -121,14 +127,17 @@ MOST_SEARCHED = 20_000_000  # Training tokens, above which only `inspect` looks 
 
 
 def score_cautions(corpus: Corpus, is_given: bool = False) -> list[str]:
-    "What `prepare` and `lm` say about a corpus whose perplexity would mislead. It takes about a second at most."
+    """The warnings that `prepare` and `lm` print if a perplexity on `corpus` would mislead.
+
+    They take about a second at most to compute, since a large corpus is not searched for repeated passages.
+    """
     overlap = _overlap(corpus) if corpus.train.n_tokens <= MOST_SEARCHED else None
     share, n_copied = unknown_share(_held_counts(corpus), corpus.tokenizer), len(copied_from_training(corpus))
     return list(_flattering(share, overlap, n_copied, corpus.tokenizer.spec["kind"], is_given))
 
 # %% ../../nbs/api/corpus/stats.ipynb #3b948ac1
 def _warnings(stats: dict[str, Any]) -> Iterator[str]:
-    "The reasons to doubt a figure measured on a corpus with these `stats`."
+    "Yield a warning for each reason to doubt a score measured on a corpus with these `stats`."
     train, valid = stats["train"], stats["valid"]
     yield from _flattering(stats["unk_share"], stats["overlap"], stats["valid_in_train"], stats["tokenizer"])
     if stats["duplicates"] > 0.05 * (train["documents"] + valid["documents"]):
@@ -140,7 +149,10 @@ def _warnings(stats: dict[str, Any]) -> Iterator[str]:
 
 # %% ../../nbs/api/corpus/stats.ipynb #dae533f1
 def corpus_stats(corpus: Corpus | PathLike) -> dict[str, Any]:
-    "What `ulmfit-dist inspect` reports. `unk_share` and the perplexity are of validation, or of training without it."
+    """The statistics and warnings that `ulmfit-dist inspect` reports for `corpus`.
+
+    `unk_share` and `unigram_perplexity` are measured on the validation split, or on training if that is empty.
+    """
     corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
     size, held = len(corpus.vocab), _held_counts(corpus)
     log_odds = np.log((corpus.counts + 1) / (corpus.counts.sum() + size))  # One is added, for tokens not in training
@@ -163,7 +175,7 @@ def corpus_stats(corpus: Corpus | PathLike) -> dict[str, Any]:
 
 # %% ../../nbs/api/corpus/stats.ipynb #ef9062d0
 def format_stats(stats: dict[str, Any]) -> str:
-    "`stats` for a person to read."
+    "Format the result of `corpus_stats` as a text report, with a histogram of document lengths."
     facts = {
         name: f"{stats[name]['documents']:,} documents, {stats[name]['tokens']:,} tokens" for name in ("train", "valid")
     }
@@ -189,11 +201,11 @@ def format_stats(stats: dict[str, Any]) -> str:
 
 # %% ../../nbs/api/corpus/stats.ipynb #7b25d3db
 TOPICS = ["Format", "Columns", "Labels", "Split", "Left out", "Warning"]
-_MOST_NOTES = 8  # Of a topic; a folder may have something to say about each of its files
+_MOST_NOTES = 8  # The most notes shown per topic, since a folder may give one for each of its files
 
 
 def format_notes(notes: Sequence[str]) -> str:
-    "A line for each of `notes`, under its topic."
+    "Format `notes`, each written as 'Topic: sentence', as lines grouped by topic. Long topics are cut short."
     topics: dict[str, list[str]] = {topic: [] for topic in TOPICS}
     for note in notes:
         topic, _, sentence = note.partition(": ")
@@ -212,7 +224,7 @@ def _classes_in(split: Split) -> set[int]:
 
 
 def describe_corpus(corpus: Corpus, drawn: bool) -> list[str]:
-    "Notes on the labels and the split of `corpus`, whose validation side may have been `drawn`."
+    "Notes that summarise the labels and the split of `corpus`. `drawn` says that the split was made at random."
     total = len(corpus.train) + len(corpus.valid)
     labels = "none"
     if corpus.label_kind == "regression":

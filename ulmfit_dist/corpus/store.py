@@ -31,6 +31,7 @@ PART = 1 << 21  # Ids that are checked together
 
 
 def part_digest(ids: np.ndarray, part: int) -> str:
+    "A short digest of block number `part` of `ids`, so that a large file can be checked a block at a time."
     return hashlib.sha256(ids.dtype.str.encode() + ids[part * PART : (part + 1) * PART].tobytes()).hexdigest()[:16]
 
 
@@ -39,7 +40,7 @@ def _damaged(file: Path) -> DamagedError:
 
 
 def _map(path: Path, length: int) -> np.ndarray:
-    "The array in `path`, which should have `length` rows."
+    "Memory-map the array in `path`. Raise `DamagedError` if it is unreadable or does not have `length` rows."
     try:
         array = np.load(path, mmap_mode="r")
         if len(array) != length:
@@ -50,7 +51,7 @@ def _map(path: Path, length: int) -> np.ndarray:
 
 # %% ../../nbs/api/corpus/store.ipynb #167a25ea
 class Split(Sequence):
-    "The documents of one side of a corpus, each an array of ids."
+    "The training or validation split of a `Corpus`: a sequence of documents, each an array of token ids."
 
     def __init__(self, corpus: "Corpus", name: str) -> None:
         self.corpus, self.name = corpus, name
@@ -60,8 +61,8 @@ class Split(Sequence):
         self._ids = _map(self.file, self.n_tokens)
         self._digests = corpus.manifest.get("digests", {}).get(self.file.name)
         self.unchecked = set(range(-(-self.n_tokens // PART)) if self._digests and self._ids.nbytes > LARGE else ())
-        self.offsets = _map(corpus.path / f"{name}.offsets.npy", size + 1)  # Where each starts in `ids`
-        self.hashes = _map(corpus.path / f"{name}.hashes.npy", size)  # Of each one's text
+        self.offsets = _map(corpus.path / f"{name}.offsets.npy", size + 1)  # Each document's start in `ids`
+        self.hashes = _map(corpus.path / f"{name}.hashes.npy", size)  # A hash of each document's text
         has_keys = "joins_copies" in corpus.manifest
         self.keys = _map(corpus.path / f"{name}.keys.npy", size) if has_keys else self.hashes  # Shared by copies
         if corpus.label_kind:
@@ -81,7 +82,7 @@ class Split(Sequence):
         return self._ids[start:end].astype(np.int64)
 
     def _check(self, parts: Iterable[int]) -> None:
-        "Refuse to read from `parts` unless they are as they were written."
+        "Raise `DamagedError` if one of the blocks `parts` of the ids does not match its saved digest."
         for part in self.unchecked.intersection(parts):
             if "parts" not in self._digests:  # Not every stored corpus has a digest for each part
                 if file_digest(self.file) != self._digests["whole"]:
@@ -93,7 +94,7 @@ class Split(Sequence):
 
     @property
     def ids(self) -> np.ndarray:
-        "All documents, end to end."
+        "The token ids of all documents, concatenated in one array."
         self._check(self.unchecked)
         return self._ids
 
@@ -115,7 +116,11 @@ class Split(Sequence):
 
     @cached_property
     def targets(self) -> np.ndarray | None:
-        "Class ids (n,), or float32 multi-hot rows (n, c) or values (n, k); -1, zeros or NaN where there is no label."
+        """The training target of each document, or None in an unlabelled corpus.
+
+        Single labels are class ids of shape (n,), multi-labels are float32 multi-hot rows (n, c), and regression
+        targets are float32 values (n, k). A document without a label has -1, zeros or NaN respectively.
+        """
         kind = self.corpus.label_kind
         return self._targets.astype(np.int64 if kind == "single" else np.float32) if kind else None
 
@@ -141,7 +146,13 @@ class Split(Sequence):
 
 # %% ../../nbs/api/corpus/store.ipynb #14341f9a
 class Corpus:
-    "A prepared corpus: `train` and `valid`, their vocabulary and their tokenizer."
+    """A tokenized corpus on disk, opened for training or inspection.
+
+    It replaces the in-memory `Datasets` of token ids that fastai builds: the files that `prepare_corpus` wrote are
+    memory-mapped, so they need not fit in RAM and all processes share one copy. `train` and `valid` are sequences of
+    documents, each an array of token ids, and `vocab`, `tokenizer` and `classes` say what the ids and labels mean. Pass
+    it to `lm_dls` or `clas_dls` to get batches.
+    """
 
     def __init__(
         self,
@@ -152,18 +163,21 @@ class Corpus:
         self.tokenizer: TextTokenizer = load_tokenizer(self.path)
         self.vocab = self.tokenizer.vocab
         try:
-            self.fingerprint: str = self.manifest["fingerprint"]  # Of the ids, labels and tokenizer, and nothing else
+            self.fingerprint: str = self.manifest["fingerprint"]  # A digest of the ids, labels and tokenizer only
             self.label_kind: str | None = self.manifest["label_kind"]  # 'single', 'multi', 'regression' or None
             self.classes: list[Any] = self.manifest["classes"]  # For regression, the names of the columns
-            self.joins_copies: bool = self.manifest.get("joins_copies", False)  # Older splits part respelled copies
+            self.joins_copies: bool = self.manifest.get("joins_copies", False)  # Respelled copies share a split
             self.train, self.valid = Split(self, "train"), Split(self, "valid")
         except KeyError as error:
             raise DamagedError(f"{self.path / 'corpus.json'} lacks {error}. Prepare the corpus again.") from None
-        self.counts = np.array(_map(self.path / "counts.npy", len(self.vocab)))  # Of each id, in `train`
+        self.counts = np.array(_map(self.path / "counts.npy", len(self.vocab)))  # Each id's count in `train`
         self.verify()
 
     def verify(self, whole: bool = False) -> None:
-        "Refuse files that are not as they were written. Large ids wait until they are read, unless `whole`."
+        """Raise `DamagedError` if a file does not match its saved digest.
+
+        Large files of ids are skipped, and checked as they are read, unless `whole` is set.
+        """
         later = [split.file for split in (self.train, self.valid) if split.unchecked and not whole]
         for name, digests in self.manifest.get("digests", {}).items():
             file = self.path / name
@@ -198,11 +212,15 @@ UNRECORDED = np.zeros(1, np.uint64)
 
 
 def is_among(hashes: np.ndarray, keys: np.ndarray, learned: np.ndarray) -> np.ndarray:
-    "Whether each text, or a copy of it, is in `learned`. An older bundle lists only hashes."
+    """A mask of the texts that are in `learned`, or are copies of one that is.
+
+    `learned` lists the hashes and keys of the texts that a model was trained on. An older bundle lists only hashes.
+    """
     return np.isin(keys, learned) | np.isin(keys, keys[np.isin(hashes, learned)])
 
 
 def lacks_record(learned: np.ndarray) -> bool:
+    "Whether `learned` is incomplete, because the model descends from a classifier that did not list its texts."
     return bool((learned == UNRECORDED).any())
 
 
@@ -216,7 +234,10 @@ def copied_from_training(corpus: Corpus) -> np.ndarray:
 
 
 def unseen_rows(corpus: Corpus, learned: np.ndarray = NO_TEXTS) -> np.ndarray:
-    "The labelled validation documents whose text has no label in training, and is not in `learned`."
+    """The indices of the labelled validation documents on which a classifier can be scored fairly.
+
+    Their text has no label in the training split, and is not in `learned`, the texts that the model was trained on.
+    """
     train, valid = corpus.train, corpus.valid
     if lacks_record(learned) and not corpus.manifest.get("set_aside"):
         return valid.labelled[:0]
@@ -225,7 +246,7 @@ def unseen_rows(corpus: Corpus, learned: np.ndarray = NO_TEXTS) -> np.ndarray:
 
 # %% ../../nbs/api/corpus/store.ipynb #e48e56c8
 def originals_of(corpus: Corpus) -> dict[int, list[str]]:
-    "By hash, the place in the source and the text of labelled documents. A large or an older corpus lacks some."
+    "The source location and original text of labelled documents, by hash. A large or older corpus lacks some."
     with suppress(DamagedError):
         return {int(key): pair for key, pair in read_json(corpus.path / STAGING_DIR / ORIGINALS).items()}
     return {}

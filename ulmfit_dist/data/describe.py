@@ -34,7 +34,7 @@ def _sample(item: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
 
 
 def _only_pads(dl: TfmdDL) -> bool:
-    "Whether the `before_batch` of a classifier's loader leaves a few items as they are, but for padding their ids."
+    "Whether the `before_batch` of a classifier's loader does nothing but pad, judging by its first few items."
     items = [_sample(dl.dataset[i]) for i in range(min(8, len(dl.dataset)))]
     if not items or not all(isinstance(item[0], Tensor) and item[0].ndim == 1 for item in items):
         return True  # What is not text gets its own message
@@ -47,7 +47,10 @@ def _only_pads(dl: TfmdDL) -> bool:
 
 
 def read_stock(dl: TfmdDL) -> tuple[list[np.ndarray], list[Any]]:
-    "The ids and the targets of a stock loader's documents."
+    """Read the token ids and targets of all documents of a stock fastai loader.
+
+    Raises `UlmfitError` if the loader does something to its batches that this package cannot reproduce.
+    """
     steps = [step for pipeline in (dl.after_item, dl.after_batch) for step in getattr(pipeline, "fs", [])]
     steps = [step for step in steps if not isinstance(step, ToTensor) and step.name != noop.__name__]
     if type(dl) not in (LMDataLoader, SortedDL, TfmdDL, WeightedDL) or steps:
@@ -85,14 +88,14 @@ def counts_of(dl: TfmdDL) -> np.ndarray:
 
 
 def seed_of_loader(dl: TfmdDL) -> int:
-    "A loader's seed. A stock one has none, so it takes that of `set_seed`, or else 0."
+    "The seed of `dl`. A stock fastai loader has none, so this gives the seed passed to `set_seed`, or else 0."
     if isinstance(dl, KeyedLoader):
         return dl.seed
     return torch.initial_seed() if is_seeded() else 0
 
 
 def is_seeded() -> bool:
-    "Whether the program has seeded torch, which by itself picks 64 random bits."
+    "Whether the program seems to have seeded torch. An unseeded torch picks 64 random bits, so a small seed was set."
     return torch.initial_seed() < 1 << 32
 
 # %% ../../nbs/api/data/describe.ipynb #947e2f89
@@ -103,6 +106,7 @@ def text_transform(dls: DataLoaders, name: str) -> Any:
 
 
 def vocabularies(dls: DataLoaders) -> tuple[list[str], list[str] | None]:
+    "The token vocabulary of `dls`, and its class names or None."
     vocab = dls.vocab
     return (vocab[0], [str(name) for name in vocab[-1]]) if isinstance(vocab, L) else (vocab, None)
 
@@ -127,7 +131,7 @@ def describe_text(dls: DataLoaders) -> tuple[TextTokenizer, bool]:
 
 
 def labels_in(dls: DataLoaders, n_out: int) -> Labels:
-    "What the `n_out` outputs of a classifier on `dls` mean."
+    "The `Labels`, that is the kind of label and the class names, of a classifier on `dls` with `n_out` outputs."
     if isinstance(dls.train_ds, TextDataset) and dls.train_ds.labels:
         return dls.train_ds.labels
     classes = vocabularies(dls)[1]

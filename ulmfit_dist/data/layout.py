@@ -19,7 +19,7 @@ from ..base.errors import UlmfitError
 # %% ../../nbs/api/data/layout.ipynb #1ae460c4
 @dataclass(frozen=True)
 class Layout:
-    "One process's place among those that share each batch."
+    "This process's rank and the number of processes, which together decide its rows of each batch."
 
     rank: int = 0
     world_size: int = 1
@@ -30,7 +30,7 @@ class Layout:
 
     @classmethod
     def current(cls) -> "Layout":
-        "This process's place in the process group, or alone where there is none."
+        "The layout of this process in the process group, or that of a single process if there is no group."
         import torch.distributed as dist  # Here, since `rng_of` serves commands that start without torch
 
         return cls(dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else cls()
@@ -42,7 +42,7 @@ class Layout:
 
     @property
     def next_rank(self) -> int:
-        "This process's neighbour in a ring."
+        "The rank after this one, wrapping round to 0 after the last."
         return (self.rank + 1) % self.world_size
 
     def total(self, per_process: int) -> int:
@@ -58,7 +58,10 @@ class Layout:
         return range(bs * self.rank // self.world_size, bs * (self.rank + 1) // self.world_size)
 
     def deal(self, lengths: Sequence[int]) -> list[int]:
-        "This process's rows of a batch of documents, longest first; each goes to whoever has the fewest tokens."
+        """This process's rows of a batch of documents with these `lengths`.
+
+        Documents are dealt out longest first, each to the process that has the fewest tokens so far.
+        """
         loads, mine = [(0, rank) for rank in range(self.world_size)], []
         for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
             load, rank = loads[0]
@@ -75,10 +78,10 @@ def micro_batches(rows: Any, micro_bs: int | None) -> list[Any]:
 
 # %% ../../nbs/api/data/layout.ipynb #6a77c1c5
 def seed_of(*key: int | str) -> int:
-    "A seed that depends on `key` alone."
+    "A 63-bit seed computed from `key` alone, such as (seed, fit, epoch), so every process gets the same one."
     return int.from_bytes(hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=8).digest(), "little") >> 1
 
 
 def rng_of(*key: int | str) -> np.random.Generator:
-    "A NumPy generator that depends on `key` alone."
+    "A NumPy random generator seeded from `key` alone, so every process and a resumed run draw the same numbers."
     return np.random.default_rng(seed_of(*key))

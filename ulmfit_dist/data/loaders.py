@@ -32,7 +32,7 @@ from .texts import IGNORE, InMemory, Item, Labels, TextDataset, Texts, as_corpus
 
 # %% ../../nbs/api/data/loaders.ipynb #17f9fa3a
 def _pinned_ahead(batches: Iterator[list[torch.Tensor]]) -> Iterator[list[torch.Tensor]]:
-    "`batches` in pinned memory. A thread makes the next while the device works on this one."
+    "Yield `batches` in pinned memory. A thread prepares the next batch while the GPU works on this one."
 
     def make() -> list[torch.Tensor]:
         return [tensor.pin_memory() for tensor in next(batches, [])]
@@ -46,9 +46,12 @@ def _pinned_ahead(batches: Iterator[list[torch.Tensor]]) -> Iterator[list[torch.
 
 # %% ../../nbs/api/data/loaders.ipynb #6deb145b
 class KeyedLoader(TfmdDL):
-    "What both loaders share: a position that can be set, and fastai's ways of showing a batch."
+    """The base class of this package's loaders, whose batch order depends only on a key: the seed, fit and epoch.
 
-    types: tuple[type, ...]  # Of the tensors in a batch
+    Every process therefore sees the same batches, and a resumed run can start at any step.
+    """
+
+    types: tuple[type, ...]  # The type of each tensor in a batch
 
     def __init__(
         self,
@@ -68,7 +71,7 @@ class KeyedLoader(TfmdDL):
         super().__init__(dataset, bs=bs, shuffle=shuffle, device=device, num_workers=0, do_setup=False)
 
     def seek(self, fit: int, epoch: int) -> None:
-        "Choose the epoch that iterating gives."
+        "Set the fit and the epoch, which decide the order of the batches in the next iteration."
         self.fit_index, self.epoch_index = fit, epoch
 
     def order_rng(self) -> np.random.Generator | None:
@@ -127,7 +130,13 @@ class KeyedLoader(TfmdDL):
 
 # %% ../../nbs/api/data/loaders.ipynb #d6fde520
 class DistributedLMDataLoader(KeyedLoader):
-    "Language-model batches in which every token but the first is a target once an epoch."
+    """A language-model loader for training that shares each batch among GPUs.
+
+    It replaces fastai's `LMDataLoader`, and `lm_dls` builds one for each split of a corpus. `bs` counts rows over all
+    GPUs: every process reads the same whole batch, and the learner computes only that process's rows, so the batches do
+    not depend on the number of GPUs. Each row continues from one batch to the next, so that an LSTM can keep its hidden
+    state, and every token but the first is a target once an epoch.
+    """
 
     types = (LMTensorText, TensorText)
     stream: Stream = Lanes
@@ -149,11 +158,11 @@ class DistributedLMDataLoader(KeyedLoader):
 
     @property
     def whole_pass(self) -> int:
-        "The number of batches in all of the text."
+        "The number of batches needed to read the whole text, ignoring `most_batches`."
         return self.stream.count(self.texts.n_tokens, self.bs, self.seq_len)
 
     def get_idxs(self) -> list[int]:
-        "`get_preds` joins batches along time, so the rows are already in order."
+        "The row indices in their own order. `get_preds` joins batches along time, so it has nothing to reorder."
         return list(range(self.bs))
 
     def arrays(self, start: int) -> Iterator[tuple[np.ndarray, ...]]:
@@ -162,9 +171,9 @@ class DistributedLMDataLoader(KeyedLoader):
 
 # %% ../../nbs/api/data/loaders.ipynb #080b7db0
 class DocumentLoader(KeyedLoader):
-    "Batches of whole documents of similar length, padded on the right."
+    "A classifier's loader, whose batches are whole documents of similar length, padded on the right."
 
-    weights: np.ndarray | None = None  # The chance of each document, where an epoch is a weighted draw
+    weights: np.ndarray | None = None  # Each document's probability, if an epoch is sampled with weights
 
     def __init__(self, dataset: TextDataset, bs: int = 64, target_type: type = torch.Tensor, **kwargs: Any) -> None:
         self.types = (TensorText, target_type)
@@ -192,12 +201,12 @@ class DocumentLoader(KeyedLoader):
 # %% ../../nbs/api/data/loaders.ipynb #492ecb1b
 @dataclass
 class Adoption:
-    "Keyed loaders that stand in for stock ones."
+    "A record of the stock fastai loaders of a learner, and of the `KeyedLoader`s that replace them in training."
 
     stock: list[TfmdDL]
     loaders: list[KeyedLoader]
-    settings: tuple[object, ...]  # What they were made for
-    n_acc: int | None  # Of the `GradientAccumulation` that they stand for
+    settings: tuple[object, ...]  # The settings that `loaders` were built for
+    n_acc: int | None  # The `n_acc` of the `GradientAccumulation` callback that they replace
     micro_bs: int | None
 
 
@@ -214,7 +223,7 @@ class CorpusLoaders(DataLoaders):
 
 # %% ../../nbs/api/data/loaders.ipynb #721a9bc6
 def with_stream(dls: DataLoaders, stream: Stream) -> DataLoaders:
-    "`dls`, or a copy whose language-model loaders lay the text out by `stream`."
+    "`dls` with its language-model loaders batching by `stream`, such as `Blocks`. It is copied if that is a change."
     if getattr(type(dls.train), "stream", None) is None or all(dl.stream == stream for dl in dls.loaders):
         return dls
     dls = type(dls)(*(dl.new() for dl in dls.loaders), path=dls.path, device=dls.device)
@@ -241,7 +250,12 @@ def lm_dls(
     path: PathLike = ".",  # Where the learner saves and exports
     device: torch.device | str | None = None,  # By default this process's GPU, if it has one
 ) -> DataLoaders:
-    "Training and validation loaders for a language model."
+    """Make the `DataLoaders` for training a language model on a prepared corpus, on one GPU or several.
+
+    It replaces fastai's `TextDataLoaders.from_df` and `from_folder` with `is_lm=True`, and reads token ids from disk,
+    so the text need not fit in memory. Both loaders are `DistributedLMDataLoader`s, and `bs` counts rows over all
+    processes.
+    """
     corpus = as_corpus(corpus)
     train, valid = (TextDataset(texts_of(corpus, s, backwards), corpus.tokenizer) for s in ("train", "valid"))
     loaders = [
@@ -262,6 +276,7 @@ def document_dls(
     path: PathLike = ".",
     device: torch.device | str | None = None,
 ) -> DataLoaders:
+    "A classifier's `DataLoaders` over `splits`, the training and the validation `Texts`."
     train, valid = (TextDataset(texts, tokenizer, labels) for texts in splits)
     loaders = [
         DocumentLoader(train, bs, labels.tensor_type, shuffle=True, seed=seed),
@@ -271,7 +286,7 @@ def document_dls(
 
 
 def blank_dls(tokenizer: TextTokenizer, labels: Labels, seed: int, backwards: bool = False) -> DataLoaders:
-    "Over two empty texts, for making a model that is not to be trained on them."
+    "Placeholder `DataLoaders` over two empty texts, for building a classifier without any training data."
     targets = np.zeros(2, int) if labels.kind == "single" else np.zeros((2, len(labels.classes)), np.float32)
     texts = Texts(InMemory(tokenizer.encode(["", ""])), tokenizer.padding_id, backwards, targets)
     return document_dls([texts, texts], tokenizer, labels, seed=seed)
@@ -286,7 +301,12 @@ def clas_dls(
     path: PathLike = ".",  # Where the learner saves and exports
     device: torch.device | str | None = None,  # By default this process's GPU, if it has one
 ) -> DataLoaders:
-    "Training and validation loaders for a classifier, over the documents that have a label."
+    """Make the `DataLoaders` for training a classifier or regressor on the labelled documents of a prepared corpus.
+
+    It replaces fastai's `TextDataLoaders.from_df` and `from_folder`, and reads token ids from disk. Documents of
+    similar length are batched together and padded on the right, and `bs` counts documents over all processes. `test_dl`
+    takes plain strings or a data frame.
+    """
     corpus = as_corpus(corpus)
     splits = [texts_of(corpus, split, backwards, labelled=True) for split in ("train", "valid")]
     labels = Labels(str(corpus.label_kind), list(corpus.classes))

@@ -15,7 +15,10 @@ from .texts import IGNORE
 
 # %% ../../nbs/api/data/pairs.ipynb #90e6bc23
 class PairLoader(DocumentLoader):
-    "Batches of texts of similar length, with their targets."
+    """A loader for sequence-to-sequence training, whose batches are `(ids, previous, targets)`.
+
+    `previous` is the decoder's input: the targets shifted right by one token, after `start_id`.
+    """
 
     seq_len: int  # The most tokens of a text
     start_id: int  # What comes before a target's first token

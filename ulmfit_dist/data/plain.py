@@ -23,6 +23,7 @@ from .texts import IGNORE, as_corpus, as_tensor, texts_of
 
 # %% ../../nbs/api/data/plain.ipynb #fd825788
 def _layout(rank: int | None, world_size: int | None, bs: int) -> Layout:
+    "The `Layout` for `rank` and `world_size`, by default the process group's. Every process must get a row of `bs`."
     check_positive(bs=bs)
     current = Layout.current()
     layout = Layout(current.rank if rank is None else rank, world_size or current.world_size)
@@ -32,7 +33,13 @@ def _layout(rank: int | None, world_size: int | None, bs: int) -> Layout:
 
 # %% ../../nbs/api/data/plain.ipynb #d7f9dd18
 class LMBatches(IterableDataset):
-    "This process's rows of the language-model batches that `lm_dls` gives, as `(inputs, targets)`."
+    """Language-model batches for a plain PyTorch training loop, on one process or several.
+
+    It replaces fastai's `LMDataLoader` where there is no `Learner`, and needs no `DistributedSampler`. Each item is
+    `(inputs, targets)` for this process's rows of the batch that `lm_dls` would give, and a target of -100 is padding.
+    Iterate over it directly, or with `DataLoader(batches, batch_size=None)`. `state_dict` saves the position, which can
+    be loaded on any number of processes.
+    """
 
     def __init__(
         self,
@@ -41,8 +48,8 @@ class LMBatches(IterableDataset):
         seq_len: int = 72,  # Tokens in a row
         split: str = "train",  # "train" is shuffled, "valid" is not
         seed: int = 0,  # Decides the order
-        rank: int | None = None,  # Of this process; by default from the environment
-        world_size: int | None = None,  # How many there are; by default from the environment
+        rank: int | None = None,  # This process's rank; by default from the process group
+        world_size: int | None = None,  # The number of processes; by default from the process group
     ) -> None:
         self.texts = texts_of(as_corpus(corpus), split)
         self.rows = _layout(rank, world_size, bs).rows(bs)
@@ -67,7 +74,7 @@ class LMBatches(IterableDataset):
         return {**self.key, "epoch": self.epoch, "step": self.step}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        "Continue from `state`, at no cost."
+        "Continue from the position in `state`, without reading the batches before it."
         changed = differences({name: state.get(name) for name in self.key}, self.key, "there", "here")
         if changed:
             raise MismatchError(f"This state is for other batches: {changed}.")
@@ -75,7 +82,12 @@ class LMBatches(IterableDataset):
 
 # %% ../../nbs/api/data/plain.ipynb #db2069f7
 class BlockDataset(Dataset):
-    "Blocks of a corpus as `input_ids`, `attention_mask` and `labels`."
+    """A PyTorch dataset of fixed-length blocks of a corpus, for training a language model with `Trainer`.
+
+    It replaces Hugging Face's `TextDataset` and, with `by_document=True`, `LineByLineTextDataset`, and reads from disk
+    instead of holding the text in memory. Each item is a dict of `input_ids`, `attention_mask` and `labels`, padded to
+    `block_size`, so the default collator is enough.
+    """
 
     def __init__(
         self,
@@ -104,16 +116,21 @@ class BlockDataset(Dataset):
 
 # %% ../../nbs/api/data/plain.ipynb #54bb22e0
 class BucketBatchSampler(Sampler):
-    "A `batch_sampler` that groups items of similar length and gives each process a similar number of tokens."
+    """A `batch_sampler` that batches texts of similar length, to save padding, and shares each batch among processes.
+
+    It replaces PyTorch's `DistributedSampler` and the sorting of fastai's `SortedDL`. Every item comes exactly once an
+    epoch, and every process takes the same number of steps, with a similar number of tokens. The processes' shares can
+    differ in size, so divide a summed loss by `batch_sizes[step]`. Call `set_epoch` before each epoch.
+    """
 
     def __init__(
         self,
-        lengths: Sequence[int] | np.ndarray,  # Of each item of the dataset
+        lengths: Sequence[int] | np.ndarray,  # The length of each item of the dataset
         bs: int = 64,  # Items in one step, over all processes
         shuffle: bool = True,  # A new order each epoch
         seed: int = 0,  # Decides that order
-        rank: int | None = None,  # Of this process; by default from the environment
-        world_size: int | None = None,  # How many there are; by default from the environment
+        rank: int | None = None,  # This process's rank; by default from the process group
+        world_size: int | None = None,  # The number of processes; by default from the process group
     ) -> None:
         self.lengths = np.asarray(lengths, np.int64)
         self.layout = _layout(rank, world_size, bs)
@@ -124,7 +141,7 @@ class BucketBatchSampler(Sampler):
         if len(lengths) < self.layout.total(1):
             raise UlmfitError(f"{len(lengths)} items cannot be shared by {self.layout.world_size} processes.")
         self.edges = [*range(0, len(lengths) - self.layout.total(1) + 1, bs), len(lengths)]
-        self.batch_sizes: list[int] = np.diff(self.edges).tolist()  # Of each step, over all processes
+        self.batch_sizes: list[int] = np.diff(self.edges).tolist()  # Items in each step, over all processes
 
     def set_epoch(self, epoch: int) -> None:
         "Choose the order; call it before each epoch, as with `DistributedSampler`."
@@ -142,9 +159,13 @@ class BucketBatchSampler(Sampler):
 def pad_collate(
     samples: Sequence[Any],  # Tuples, dicts or bare sequences
     pad_id: float = 1,  # What sequences are padded with, on the right
-    fill: Mapping[Any, float] | None = None,  # Other values, by key or position; `labels` gets -100 and masks 0
+    fill: Mapping[Any, float] | None = None,  # Padding by key or position; `labels` gets -100 and masks 0
 ) -> Any:
-    "A `collate_fn` that pads each field of `samples` to its longest."
+    """Collate samples of unequal length into a batch, as the `collate_fn` of a PyTorch `DataLoader`.
+
+    It replaces PyTorch's `default_collate`, which refuses such samples, and fastai's `pad_input`. Each field that is a
+    sequence is padded on the right to the longest in the batch, and other fields are collated as usual.
+    """
     first = samples[0]
     fills = {"labels": IGNORE, "attention_mask": 0, "token_type_ids": 0, **(fill or {})}
     if isinstance(first, Mapping):

@@ -21,7 +21,11 @@ READ_AHEAD = 1 << 16  # Tokens gathered at a time
 
 
 class Lanes:
-    "One epoch of batches whose rows continue from step to step."
+    """One epoch of language-model batches for a recurrent model, in which each row continues from step to step.
+
+    The documents are shuffled by `rng`, concatenated and cut into `bs` lanes. Row r of every batch reads on in lane r,
+    so an LSTM can carry its hidden state.
+    """
 
     def __init__(self, texts: Texts, bs: int, seq_len: int, rng: np.random.Generator | None = None) -> None:
         self.texts = texts
@@ -37,12 +41,15 @@ class Lanes:
 
     @staticmethod
     def count(n_tokens: int, bs: int, seq_len: int) -> int:
-        "Steps in an epoch."
+        "The number of batches in one epoch over `n_tokens` tokens."
         check_positive(bs=bs, seq_len=seq_len)
         return -(-max(0, n_tokens - 1) // (bs * seq_len))
 
     def _read(self, positions: np.ndarray) -> np.ndarray:
-        "The ids at `positions`, which never fall. Only the pieces that a row crosses are looked up, not each token."
+        """The ids at `positions` in the shuffled stream, which must be in ascending order.
+
+        For speed, only the shuffled pieces that a row crosses are looked up, and not each token.
+        """
         firsts, lasts = np.searchsorted(self.ends, positions[:, [0, -1]].T, "right")
         rows = np.repeat(np.arange(len(positions)), lasts - firsts + 1)
         pieces = firsts[rows] + np.arange(len(rows)) - np.searchsorted(rows, rows)
@@ -51,7 +58,7 @@ class Lanes:
         return self.texts.documents.take(shifts - positions if self.texts.backwards else shifts + positions)
 
     def batches(self, start: int = 0) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        "Inputs and targets, from step `start` on."
+        "Yield the `(inputs, targets)` of each batch, from step `start` on."
         firsts, lasts = self.bounds[:-1, None], self.bounds[1:, None]
         width = int((lasts - firsts).max())
         span = max(1, READ_AHEAD // (len(firsts) * self.seq_len)) * self.seq_len
@@ -68,7 +75,7 @@ class Lanes:
 
 # %% ../../nbs/api/data/streams.ipynb #71f6ed62
 class Blocks:
-    "One epoch of batches whose rows are independent blocks of the stream."
+    "One epoch of language-model batches for a transformer, whose rows are independent blocks of `seq_len` tokens."
 
     def __init__(self, texts: Texts, bs: int, seq_len: int, rng: np.random.Generator | None = None) -> None:
         self.texts = texts
@@ -81,14 +88,14 @@ class Blocks:
     count = staticmethod(Lanes.count)  # A last block of one token has nothing to predict
 
     def read(self, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        "The ids of `blocks`, padded, and where they are real."
+        "The padded token ids of the blocks numbered `blocks`, and a mask that is False at the padding."
         positions = blocks[:, None] * self.seq_len + np.arange(self.seq_len)
         real = positions < self.texts.n_tokens
         ids = self.texts.documents.take(np.minimum(positions, self.texts.n_tokens - 1)).astype(np.int64)
         return np.where(real, ids, self.texts.pad_id), real
 
     def batches(self, start: int = 0) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        "Inputs and targets, from step `start` on."
+        "Yield the `(inputs, targets)` of each batch, from step `start` on."
         for step in range(start, self.n_steps):
             ids, real = self.read(self.order[step * self.bs : (step + 1) * self.bs])
             yield ids[:, :-1].copy(), np.where(real, ids, IGNORE)[:, 1:].copy()
@@ -96,10 +103,10 @@ class Blocks:
 # %% ../../nbs/api/data/streams.ipynb #0d67fb99
 @dataclass(frozen=True)
 class Masking:
-    "A stream of masked blocks, for a vocabulary of `n_tokens`."
+    "The settings for masked language modelling. A loader calls it like `Lanes` or `Blocks`, to get `MaskedBlocks`."
 
     mask_id: int
-    end_id: int  # Of a document; never a target
+    end_id: int  # The token that ends a document, which is not chosen as a target
     n_tokens: int
 
     count = staticmethod(Blocks.count)
@@ -109,6 +116,8 @@ class Masking:
 
 
 class MaskedBlocks(Blocks):
+    "One epoch of masked-language-model batches, in which 15% of the tokens are targets, as in BERT."
+
     def __init__(self, masking: Masking, texts: Texts, bs: int, seq_len: int, rng: np.random.Generator | None) -> None:
         super().__init__(texts, bs, seq_len, rng)
         self.masking = masking
@@ -128,7 +137,10 @@ Stream = type[Lanes] | type[Blocks] | Masking
 
 # %% ../../nbs/api/data/streams.ipynb #37f98c48
 def bucketed(lengths: np.ndarray, bs: int, rng: np.random.Generator | None = None) -> np.ndarray:
-    "An order of documents in which each run of `bs` has similar `lengths`; without `rng`, longest first."
+    """Order documents so that each batch of `bs` has similar `lengths`, which saves padding.
+
+    With `rng` the batches are random. Without it, the documents are sorted longest first.
+    """
     if rng is None:
         return np.argsort(-lengths, kind="stable")
     whole, rest = np.split(rng.permutation(len(lengths)), [len(lengths) // bs * bs])
@@ -140,7 +152,10 @@ FEW = 8
 
 
 def training_edges(n_documents: int, bs: int) -> list[int]:
-    "Where each of an epoch's batches starts, and where the last ends."
+    """The boundaries of a classifier's training batches: where each starts, and where the last ends.
+
+    If `bs` is at least 16, a last batch of 2 to 7 documents is evened out with the one before, for BatchNorm's sake.
+    """
     edges = [*range(0, n_documents, bs), n_documents]
     if n_documents > bs >= 2 * FEW and 1 < n_documents % bs < FEW:
         edges[-2] = (edges[-3] + n_documents + 1) // 2

@@ -51,7 +51,7 @@ class InMemory:
 
 # %% ../../nbs/api/data/texts.ipynb #4b73d51e
 class SomeDocuments:
-    "Some of a split's documents, as a stream of their own. Their ids stay where they are."
+    "A view of the documents `rows` of a corpus's split, which reads like a split and copies no token ids."
 
     def __init__(self, documents: Split, rows: np.ndarray) -> None:
         self.documents = documents
@@ -72,7 +72,7 @@ class SomeDocuments:
 
 @dataclass
 class Texts:
-    "What batches are made from."
+    "The documents of one split with their targets and reading direction, from which loaders make batches."
 
     documents: Any  # A corpus's split, or an `InMemory`
     pad_id: int = 1
@@ -80,11 +80,11 @@ class Texts:
     targets: np.ndarray | None = None  # One per document
     index: np.ndarray | None = None  # The documents to classify, if not all
     counts: np.ndarray | None = None  # How often each id occurs in training
-    fingerprint: str = ""  # Names the content, so that processes and checkpoints can compare it
-    path: str | None = None  # Of the corpus
-    guesses: str | None = None  # Names the documents that self-training has added, if any
-    columns: dict[str, object] | None = None  # Of the table that the corpus was read from
-    origins: np.ndarray | None = None  # `identities`, where `documents` are no longer the corpus's
+    fingerprint: str = ""  # A digest of the content, so that processes and checkpoints can compare it
+    path: str | None = None  # The corpus's folder
+    guesses: str | None = None  # Identifies the added pseudo-labelled documents, or a fold's training rows
+    columns: dict[str, object] | None = None  # The columns of the table that the corpus was read from
+    origins: np.ndarray | None = None  # The value of `identities` when `documents` is not a corpus's split
 
     def __len__(self) -> int:
         return len(self.documents if self.index is None else self.index)
@@ -104,7 +104,7 @@ class Texts:
 
     @property
     def identities(self) -> np.ndarray | None:
-        "The hashes and the keys of the texts that came from a corpus."
+        "The hashes and keys that identify these texts, in one array; None if they did not come from a corpus."
         keys = getattr(self.documents, "keys", None)
         if keys is None:
             return self.origins
@@ -128,7 +128,7 @@ def texts_of(
     backwards: bool = False,
     labelled: bool = False,  # Keep the documents that have a label, with their targets
 ) -> Texts:
-    "One split of `corpus`."
+    "One split of `corpus` as `Texts`, the form that loaders read."
     check_choice("split", split, ["train", "valid"])
     documents = getattr(corpus, split)
     texts = Texts(
@@ -152,7 +152,7 @@ def texts_of(
 # %% ../../nbs/api/data/texts.ipynb #fc3dd768
 @dataclass
 class Labels:
-    "What a classifier's outputs mean."
+    "The kind of label and the class names of a classifier, which decide its loss and how outputs are decoded."
 
     kind: str  # "single", "multi" or "regression"
     classes: list[str]  # One name per output
@@ -209,7 +209,7 @@ def as_tensor(array: ArrayLike) -> torch.Tensor:
 # %% ../../nbs/api/data/texts.ipynb #63fc1cc2
 @dataclass(eq=False)
 class TextDataset:
-    "Documents with what it takes to encode more of them and to show them."
+    "A fastai-style dataset of tokenized documents, with the tokenizer and labels to show them and encode new ones."
 
     texts: Texts = field(repr=False)
     tokenizer: TextTokenizer = field(repr=False)
@@ -280,5 +280,5 @@ class TextDataset:
         return replace(self, texts=texts)
 
     def new_empty(self) -> "TextDataset":
-        "What `export` keeps: no document, and no path to a corpus."
+        "An empty copy for `Learner.export` to save, with no documents and no path to a corpus."
         return self.like([])

@@ -37,6 +37,7 @@ TICK = 0.5
 
 
 def _abandon(reason: str) -> None:
+    "Print `reason` and end this process at once, with status 1."
     with suppress(OSError):
         print(f"Rank {global_rank()} stops: {reason}.", file=sys.stderr, flush=True)
     os._exit(1)
@@ -44,6 +45,8 @@ def _abandon(reason: str) -> None:
 
 @cache
 def _follow(pid: int, parent: int) -> None:
+    "Start a thread that ends this process when `parent` dies. `pid` is the cache key: one thread per process."
+
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.1)
@@ -62,7 +65,7 @@ def follow_launcher() -> None:
 
 # %% ../../nbs/api/distributed/watchdog.ipynb #cd7ad7dc
 def connect(seconds: float = 60) -> dist.Store:
-    "A connection of one's own to the job's store."
+    "Open a new connection to the job's key-value store, through which ranks share heartbeats and failures."
     address = master_address()
     assert address is not None
     store = dist.TCPStore(*address, is_master=False, timeout=timedelta(seconds=seconds))
@@ -71,15 +74,20 @@ def connect(seconds: float = 60) -> dist.Store:
 
 @dataclass
 class Deadline:
-    seconds: float  # Left
+    "The time left for a block of code, and the message to exit with when it runs out."
+
+    seconds: float  # Seconds left
     reason: str
 
 # %% ../../nbs/api/distributed/watchdog.ipynb #29edfeeb
 class Watch:
-    "The two threads that watch over this process."
+    """Ends this process when another rank fails or goes silent, or when a deadline passes.
+
+    One thread exchanges heartbeats through the job's store, and a second decides when to exit.
+    """
 
     def __init__(self) -> None:
-        self.silences: list[float] = []  # What each open `watching` block tolerates
+        self.silences: list[float] = []  # The seconds of silence that each open `watching` block allows
         self.deadline: Deadline | None = None
         self.quiet = 0.0  # Seconds since the next rank's last heartbeat
         self.news: dict[str, str] = {}  # Under "failed" or "left", what another rank said as it went
@@ -99,7 +107,7 @@ class Watch:
 
     def _beat(self) -> None:
         last = 0
-        with suppress(RuntimeError):  # A store that is gone is silence too
+        with suppress(RuntimeError):  # A lost store counts as a missing heartbeat
             store = connect()
             while not self.done.wait(2 * TICK):
                 store.add(f"beat/{global_rank()}", 1)
@@ -135,13 +143,16 @@ def _watch_of(pid: int) -> Watch:
 
 
 def this_watch() -> Watch:
-    "This process's own; threads do not survive a fork."
+    "The `Watch` of this process. A forked process gets a new one, since threads do not survive a fork."
     return _watch_of(os.getpid())
 
 
 @contextmanager
 def watching(silence: float | None = None) -> Iterator[None]:
-    "Inside the block, exit if a rank leaves, or is not heard for `silence` seconds: by default, as while training."
+    """Inside the block, exit if another rank leaves or sends no heartbeat for `silence` seconds.
+
+    The default is `SILENCE`, the limit during training.
+    """
     watch = this_watch()
     if not watch.silences or silence is None:
         watch.quiet = 0.0
@@ -154,7 +165,10 @@ def watching(silence: float | None = None) -> Iterator[None]:
 
 @contextmanager
 def deadline(seconds: float, reason: str) -> Iterator[None]:
-    "Exit with `reason` if the block takes longer than `seconds`. A rank that is stuck still has a heartbeat."
+    """Exit with `reason` if the block takes longer than `seconds`.
+
+    This catches a rank that is stuck but still sends heartbeats.
+    """
     watch = this_watch()
     outer = watch.deadline
     watch.deadline = outer or Deadline(seconds, reason)
@@ -166,7 +180,7 @@ def deadline(seconds: float, reason: str) -> Iterator[None]:
 
 @contextmanager
 def no_deadline() -> Iterator[None]:
-    "Suspend the deadline around this block, in which no collective is left waiting."
+    "Suspend the current deadline inside the block. Use it only where no collective is pending."
     watch = this_watch()
     outer, watch.deadline = watch.deadline, None
     try:

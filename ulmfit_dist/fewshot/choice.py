@@ -20,10 +20,10 @@ from .saved_rows import Embed
 from .teacher import FrozenTeacher
 from ..report.ngrams import ngram_features, ngram_scores
 
-# %% ../../nbs/api/fewshot/choice.ipynb #8261cd5b
-MOST_TRIED = 1000  # Texts
+# %% ../../nbs/api/fewshot/choice.ipynb #4e36979a
+MOST_TRIED = 1000  # The most labelled texts on which encoders are compared
 MOST_TRIED_CHARACTERS = 150_000
-FEWEST_TRIED = 30  # With fewer, the default is taken unread
+FEWEST_TRIED = 30  # With fewer texts, the default encoder is taken without a comparison
 
 
 def trial_sample(known: LabelledTexts) -> LabelledTexts:
@@ -47,7 +47,10 @@ def left_out_outputs(features: np.ndarray | csr_matrix, targets: np.ndarray) -> 
 
 
 def error_rate(outputs: np.ndarray, targets: np.ndarray, kind: str) -> float:
-    "How often a text's likeliest class is none of its own; for regression, the share of the variance that is left."
+    """The share of texts whose likeliest class is not one of their labels.
+
+    For regression, it is the share of the variance that is left unexplained.
+    """
     rows = _as_rows(targets)
     if kind == "regression":
         return float(np.square(outputs - rows).sum() / (np.square(rows - rows.mean(0)).sum() + 1e-12))

@@ -33,7 +33,7 @@ from ..recipe.inputs import Inputs
 
 # %% ../../nbs/api/fewshot/following.ipynb #56cb890d
 def _labels_to_keep(corpus: Corpus, documents: Iterable[Document]) -> list[list]:
-    "Pairs of a text and its label, with those that were drawn to validate."
+    "The [text, label] pairs to save for a later run, including those that were drawn at random for validation."
     labelled = (one for one in documents if one.text and one.label is not None and not one.valid)
     own = {hash_of(str(one.text)): one for one in islice(labelled, MOST_DOCUMENTS)}
     pairs = []
@@ -52,7 +52,10 @@ def _labels_to_keep(corpus: Corpus, documents: Iterable[Document]) -> list[list]
 
 
 def keep_texts(teachers: Teachers, documents: Iterable[Document]) -> None:
-    "Write what a later run needs of this one, unless it is there. `documents` are the source's."
+    """Save the run's texts, labels and teacher's name in `teacher/texts.json`, for a later `--from` this run.
+
+    `documents` are those of the source. Nothing is saved unless the student reads the teacher's subwords.
+    """
     plan, file = teachers.plan, teachers.run.folder / "texts.json"
     if not plan.pieces:
         return
@@ -78,14 +81,18 @@ class TaughtRun:
     unlabelled: list[str]
 
     def _has_any(self, names: set[str]) -> bool:
-        "Whether any of the source's labels, or of its columns of numbers, is of this run's task."
+        "Whether any of `names`, the new source's labels or regression columns, belongs to this run's task."
         if self.classes:
             return bool(match_classes(names, self.classes))
         columns = [name for _, label in self.labelled[:1] if isinstance(label, dict) for name in label]
         return bool(names & set(columns) if columns else any(is_number(name.replace(",", ".")) for name in names))
 
     def added_to(self, inputs: Inputs, declared: Classes) -> Inputs:
-        "`inputs`, with the earlier labels that they do not overrule. For another task, those are forgotten."
+        """Return `inputs` with this run's labels added, except for texts that `inputs` labels again.
+
+        If the new labels are for another task, the earlier ones are dropped. This run's texts also serve as the
+        unlabelled text if `inputs` has none.
+        """
         overruled: set[int] = set()
         names = set(declared)
         for one in inputs.own_texts(mark_fields=False):
@@ -111,7 +118,7 @@ class TaughtRun:
         return inputs
 
     def lend_vectors(self, folder: Path) -> None:
-        "Copy the rows that this run's teachers computed into `folder`, so that no text is read again."
+        "Copy the cached outputs of this run's teachers into `folder`, so that they are not computed again."
         for file in (self.folder / "teacher" / "outputs").glob("*.safetensors"):
             if not (folder / file.name).exists():
                 with atomic(folder / file.name) as partial:
@@ -119,7 +126,10 @@ class TaughtRun:
 
 
 def taught_run(start: Bundle | None, recipe: Recipe, group: Layout) -> TaughtRun | None:
-    "The run of the classifier `start`, if it was taught, and if `recipe` does not ask to go on without a teacher."
+    """Load the earlier run in which a teacher taught the classifier `start`.
+
+    Returns None if there is no such run, or if `recipe` asks for no teacher, a language model or self-training.
+    """
     if (
         not (start and start.path)
         or recipe.teacher == "none"

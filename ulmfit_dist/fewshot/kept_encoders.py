@@ -24,13 +24,20 @@ from ..readers.sources import Source
 
 # %% ../../nbs/api/fewshot/kept_encoders.ipynb #17f43bf6
 def _stamp(name: str) -> str | None:
-    "What changes when the files of a teacher in a folder do. One from the Hub is held to its revision instead."
+    """A stamp that changes with the files of a teacher in a local folder.
+
+    A Hub model has a revision instead, and gets None.
+    """
     folder = os.path.expanduser(name.removeprefix("hf:"))
     return Source([folder]).stamp() if os.path.isdir(folder) else None
 
 
 class KeptEncoders:
-    "The sentence encoders of the folder `run`: those that are `asked` for, were used before, or suit `texts`."
+    """The sentence encoders that `suggest` and `audit` choose among, with their vectors cached in the folder `run`.
+
+    They are the models `asked` for, or else those that the run used before, or else the defaults for `texts`. `embeds`
+    has a function for each, which loads its model only if a vector is not in the cache.
+    """
 
     def __init__(self, run: Path, asked: str | None, texts: list[str]) -> None:
         self.folder = run / "teacher"
@@ -44,7 +51,7 @@ class KeptEncoders:
         self._loaded = cache(self._load)
 
     def _choose(self, run: Path, asked: str | None, texts: list[str]) -> dict[str, Any]:
-        "The models, downloaded if they are new to the run, with no record of any rows yet."
+        "Choose the models, download any that are new, and return the content of `encoder.json` with no cached rows."
         from ulmfit_dist.distributed.group import join_group, on_main
         from ulmfit_dist.fewshot.teacher_plan import as_teacher, models_for
         from ulmfit_dist.recipe.plan import FitPlan, profile_of
@@ -54,7 +61,7 @@ class KeptEncoders:
             record = read_record(run) if is_run(run) else None
             plan = FitPlan.from_json(record.plan if record else {})
             before = self.facts
-            if not before and is_json_with(self.file, "teacher", "revision"):  # This file once named a single model
+            if not before and is_json_with(self.file, "teacher", "revision"):  # The format with a single model
                 single = read_json(self.file)
                 before = {"asked": single["teacher"], "models": [[single["teacher"], single["revision"]]]}
             elif not before and plan.teacher and plan.from_words:

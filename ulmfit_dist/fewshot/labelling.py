@@ -30,11 +30,13 @@ from ..readers.formats.grid import columns_in
 
 # %% ../../nbs/api/fewshot/labelling.ipynb #15b9ba9f
 def _result(document: Document, guess: Result) -> Result:
+    "One row of results: the text and the kept columns of `document`, the fields of `guess`, and where it came from."
     own = "text", "label", "probability", "where", "given", "reason"
     return {"text": document.text, **kept_fields(document, own), **guess, "where": document.where}
 
 
 def _write_table(results: list[Result], table: Table, path: PathLike, reading: Reading) -> None:
+    "Write `results` to `path` as a table for a person to label or correct, under the source's column names."
     delim, named_labels = reading.label_delim, table.columns.get("labels") or columns_in(reading.label_col)
     named_texts = table.columns.get("text") or ["text"]
     text_columns = [
@@ -65,7 +67,11 @@ def _write_table(results: list[Result], table: Table, path: PathLike, reading: R
 
 # %% ../../nbs/api/fewshot/labelling.ipynb #c9ee9f2b
 def unsureness(outputs: np.ndarray, kind: str) -> np.ndarray:
-    "From 0 to 1 for each row: the odds of the runner-up, or of the closest decision."
+    """How uncertain each row of `outputs` is, from 0 to 1.
+
+    It is the ratio of the second highest probability to the highest. For multi-label outputs, it is that ratio for the
+    closest yes-or-no decision.
+    """
     if kind == "multi":
         return (np.minimum(outputs, 1 - outputs) / np.maximum(outputs, 1 - outputs)).max(1)
     second, first = np.sort(outputs, 1)[:, -2:].T
@@ -73,12 +79,16 @@ def unsureness(outputs: np.ndarray, kind: str) -> np.ndarray:
 
 
 def most_useful(x: np.ndarray, weights: np.ndarray, n: int, n_clusters: int, seed: int) -> np.ndarray:
-    "`n` rows of the unit vectors `x`, from the heaviest of that many clusters."
+    """Choose `n` varied rows of the unit vectors `x`, and return their indices.
+
+    The rows are clustered by weighted k-means. The row nearest each centre is taken, beginning with the clusters of
+    greatest total weight.
+    """
     from sklearn.cluster import KMeans
 
     reduced = unit(x @ np.linalg.eigh(x.T @ x)[1][:, -64:])  # Clusters are as good in a few dimensions, and quicker
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Of texts that the teacher reads alike
+        warnings.simplefilter("ignore")  # k-means warns when texts have identical vectors
         clusters = KMeans(min(n_clusters, len(x)), n_init=1, max_iter=15, random_state=seed % 2**32)
         labels = clusters.fit(reduced, sample_weight=weights).labels_
     distances = np.linalg.norm(reduced - clusters.cluster_centers_[labels], axis=1)
@@ -90,15 +100,20 @@ def most_useful(x: np.ndarray, weights: np.ndarray, n: int, n_clusters: int, see
 # %% ../../nbs/api/fewshot/labelling.ipynb #7faa0633
 @keywords("suggest")
 def suggest_texts(
-    source: object,  # Anything that `prepare_corpus` reads. Its rows without a label are the pool
+    source: object,  # Anything that `prepare_corpus` reads. Texts are chosen from its unlabelled rows
     run: PathLike,  # Where the vectors are kept; no model there is changed
     *,
-    unlabelled: object = None,  # More of the pool
+    unlabelled: object = None,  # More unlabelled text to choose from
     classes: object = None,  # A file of the classes' names and descriptions; or a list, or a dictionary
     labelling: Labelling,
     reading: Reading,
 ) -> list[Result]:
-    "The texts to label next, the most useful first, each with its likeliest `label` if there is one."
+    """Choose the unlabelled texts that are most worth labelling next (active learning).
+
+    A frozen sentence encoder picks texts that are varied, unlike the labelled ones, and hard to classify from the
+    labels so far. The result has a dictionary for each text, the most useful first, with its likeliest `label` if one
+    can be guessed. Pass `out` to write them as a table to fill in.
+    """
     table = open_table(source, run, unlabelled, classes, labelling, reading)
     if not table.pool:
         raise UlmfitError("There is no text without a label to choose from. Add such rows, or pass --unlabelled.")
@@ -107,7 +122,7 @@ def suggest_texts(
     labelled, pool = teacher.unit_vectors(known.texts), teacher.unit_vectors(teacher.pool)
     outputs = teacher.predict_proba(teacher.pool) if teacher.is_informed else None
     weights = np.ones(len(pool))
-    if len(labelled):  # Where there is no runner-up, texts that are unlike the labelled ones
+    if len(labelled):  # Favour texts that are unlike the labelled ones
         weights = 1.001 - neighbours(pool, labelled).max(1).toarray().ravel().clip(0, 1)
     if outputs is not None and len(labelled) and table.labels.kind != "regression":
         weights *= unsureness(outputs, table.labels.kind) ** 2 + 1e-6
@@ -135,14 +150,14 @@ def out_of_fold(teacher: FrozenTeacher, known: LabelledTexts) -> np.ndarray:
                 len(held.texts), -1, outputs.shape[1]
             )
             outputs[is_held] = (outputs[is_held] + theirs.mean(1)) / 2
-        if teacher.kind == "single":  # Where nothing else shows a class, nothing speaks against its labels
+        if teacher.kind == "single":  # Trust a label whose class has no other example and no usable name
             is_shown = np.isin(known.targets, [*rest.targets, *teacher.names]) & teacher.is_informed
             outputs[is_held & ~is_shown] = np.eye(outputs.shape[1])[known.targets[is_held & ~is_shown]]
     return outputs
 
 
 def conflicts(keys: Sequence[int], targets: np.ndarray) -> np.ndarray:
-    "Which texts have a copy with another label."
+    "A mask of the texts that have a copy with a different label. Copies have equal `keys`."
     found = defaultdict(set)
     for key, target in zip(keys, targets):
         found[key].add(target.tobytes())
@@ -154,12 +169,18 @@ def audit_labels(
     source: object,  # Labelled text: anything that `prepare_corpus` reads
     run: PathLike,  # Where the vectors are kept; no model there is changed
     *,
-    unlabelled: object = None,  # More text like it
+    unlabelled: object = None,  # Unlabelled text like that of `source`
     classes: object = None,  # A file of the classes' names and descriptions; or a list, or a dictionary
     labelling: Labelling,
     reading: Reading,
 ) -> list[Result]:
-    "The labels most likely to be wrong, each as `given`, with the likeliest `label` and the `reason`."
+    """Find the labels that are most likely to be wrong, so that a person can check them.
+
+    It does the job of fastai's `Interpretation.top_losses` without a trained `Learner`: a linear head on a frozen
+    sentence encoder predicts each label by cross-validation. Copies of a text with different labels come first. Each
+    result has the `given` label, the likeliest `label` and the `reason`. Pass `out` to write them as a table to
+    correct.
+    """
     table = open_table(source, run, unlabelled, classes, labelling, reading)
     if not table.labelled:
         raise UlmfitError("There are no labels to audit. Name their column with --label-col.")

@@ -34,19 +34,22 @@ from ..recipe.inputs import Inputs, first_that_reads, rereadable, text_reader
 
 # %% ../../nbs/api/fewshot/labelling_table.ipynb #fbeb531f
 class Table(NamedTuple):
-    "A source, read for labelling."
+    "The labelled documents and the unlabelled pool of a source, as `suggest` and `audit` use them."
 
     labelled: list[Document]
     targets: np.ndarray
     pool: list[Document]  # Without copies of each other, or of a labelled text
-    labels: Postprocessor  # Their kind and classes
+    labels: Postprocessor  # The kind of label, and the classes
     names: list[str]  # What the teacher reads for each class
-    columns: dict[str, list]  # Those that the `text` and the `labels` came from
+    columns: dict[str, list]  # The columns that the `text` and the `labels` came from
     last_audit: int  # The round of the latest audit in the source; 0 if it has none
 
 
 def _keeping(source: Source, reading: Reading, keep: list, may_lack: bool) -> Reader:
-    "A reader that keeps `keep`, or by default any column called id; and the parts of a text that has several."
+    """A reader that carries the columns `keep` along with each document, or by default any column called id.
+
+    If a text is joined from several columns, those are kept too. With `may_lack`, the source need not have `keep`.
+    """
     parts = columns_in(reading.text_col)
     wanted = [keep, []] if keep and may_lack else [keep]
     attempts = [replace(reading, kept=[*one, *parts * (len(parts) > 1)], keeps_id=not keep) for one in wanted]
@@ -68,7 +71,7 @@ def read_table(inputs: Inputs, classes: Classes, keep: list, seed: int) -> Table
         encoder.check_not_ids(has_pool=True)
     if reading.label_kind is None and has_a_row_for_each_label(encoder, keys, numbers):
         encoder.settle("multi", known=encoder.classes)
-    if encoder.kind == "multi" and encoder.targets.sum(1).max() <= 1:  # Such rows are parts, and do not disagree
+    if encoder.kind == "multi" and encoder.targets.sum(1).max() <= 1:  # Copies of a text each give one label
         numbers = merged_copies(encoder, keys, numbers, say)
         firsts = np.sort(np.unique(keys, return_index=True)[1])
         numbers = numbers[firsts]
@@ -112,7 +115,7 @@ def open_table(
 
 
 def teacher_for(table: Table, run: PathLike, asked: str | None) -> tuple[FrozenTeacher, LabelledTexts]:
-    "A quick teacher, on the encoder that suits the table's labels, and those labels for it to learn."
+    "An unfitted `quick` teacher on the encoder that best suits the table's labels, and the texts to fit it on."
     texts = [str(one.text) for one in table.labelled]
     pool = [str(one.text) for one in table.pool]
     say(f"There are {len(texts):,} labelled texts, and {len(pool):,} in the pool.")

@@ -44,7 +44,10 @@ SPREAD = 0.3  # The standard deviation of the student's word vectors
 
 
 def projected(words: np.ndarray, documents: np.ndarray, width: int) -> np.ndarray:
-    "The vectors `words` along the first principal axes of `documents`. There may be fewer axes than `width`."
+    """Project the vectors `words` onto the first `width` principal axes of `documents`, scaled to `SPREAD`.
+
+    There are fewer axes if the vectors have fewer dimensions.
+    """
     centred = documents - documents.mean(0, dtype=np.float64)
     axes = np.linalg.eigh(centred.T @ centred)[1][:, ::-1][:, :width]
     axes = axes * np.sign(axes[np.abs(axes).argmax(0), np.arange(axes.shape[1])])  # Libraries differ in the signs
@@ -94,7 +97,10 @@ def _pseudo_labels(teachers: Teachers, taught: Taught, fold: Fold, texts: list[s
 
 
 def _right_answers(teachers: Teachers, taught: Taught, fold: Fold) -> np.ndarray:
-    "Whether the teacher's bundle is right about each document that `fold` holds out, or else that validates."
+    """Whether the teacher's bundle labels each held-out document correctly; empty unless labels are single.
+
+    The documents are those that `fold` holds out, or else validation documents.
+    """
     corpus = teachers.corpus
     split = corpus.train if len(fold.held) else corpus.valid
     rows = fold.held if len(fold.held) else unseen_rows(corpus, teachers.learned)[:2000]
@@ -108,7 +114,7 @@ LESSON = "lesson.safetensors"
 
 
 class Lesson(NamedTuple):
-    "What one student is given."
+    "The pseudo-labels and word vectors that a teacher made for one student, which are saved in its folder."
 
     name: str  # A fingerprint of all that it was made from
     tensors: dict[str, Tensor]  # The pseudo-labels as `outputs`, the teacher's `right` answers, and any word vectors
@@ -171,7 +177,10 @@ def _describe_teacher(teachers: Teachers, taught: Taught) -> None:
 def taught_split(
     real: TrainingSplit, documents: list[np.ndarray], lesson: Lesson, learned: np.ndarray
 ) -> TrainingSplit:
-    "The labelled documents of `real`, and then `documents` with the pseudo-labels of a teacher that knew `learned`."
+    """A student's training data: the labelled documents of `real`, then `documents` with the lesson's soft labels.
+
+    `learned` identifies the texts whose labels the teacher knew beforehand, so that they are not scored.
+    """
     outputs = lesson.tensors["outputs"].numpy()
     targets = real.train.targets_of(np.arange(len(real.train)))
     if targets.ndim == 1:

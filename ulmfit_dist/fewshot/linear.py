@@ -25,7 +25,7 @@ class Head(NamedTuple):
     kind: str
 
     def __call__(self, vectors: np.ndarray) -> np.ndarray:
-        "Probabilities, or values."
+        "The class probabilities for each of `vectors`; for regression, the predicted values."
         logits = (vectors @ self.weight.T + self.bias).astype(np.float32)
         return softmax(logits, 1) if self.kind == "single" else expit(logits) if self.kind == "multi" else logits
 
@@ -44,6 +44,7 @@ def _logistic(x: np.ndarray, targets: np.ndarray, n_classes: int, c: float, bala
 
 # %% ../../nbs/api/fewshot/linear.ipynb #be0daf97
 def head_with(vectors: np.ndarray, targets: np.ndarray, kind: str, n_outputs: int, c: float, balance: bool) -> Head:
+    "Fit a linear `Head` on `vectors` by logistic or ridge regression, with the inverse penalty strength `c`."
     centre = vectors.mean(0)
     scale = np.linalg.norm(vectors - centre, axis=1).mean() + 1e-12
     x = (vectors - centre) / scale
@@ -60,12 +61,12 @@ def head_with(vectors: np.ndarray, targets: np.ndarray, kind: str, n_outputs: in
 
 # %% ../../nbs/api/fewshot/linear.ipynb #de44bd2d
 def squared_error(outputs: np.ndarray, targets: np.ndarray) -> float:
-    "In all. For classes, that is the Brier score."
+    "The squared error of `outputs`, summed over all rows. For classes, this is the summed Brier score."
     return float(np.square(outputs - (np.eye(outputs.shape[1])[targets] if targets.ndim == 1 else targets)).sum())
 
 
 def best_penalty(vectors: np.ndarray, targets: np.ndarray, kind: str, n_outputs: int) -> float:
-    "scikit-learn's C, by three-fold cross-validation."
+    "Choose the inverse penalty strength (scikit-learn's `C`) by three-fold cross-validation."
     sample = rng_of("head").permutation(len(vectors))[:2000]
     parts = [(np.setdiff1d(sample, held), held) for held in np.array_split(sample, 3) if 0 < len(held) < len(sample)]
 
@@ -77,6 +78,7 @@ def best_penalty(vectors: np.ndarray, targets: np.ndarray, kind: str, n_outputs:
 
 
 def fit_head(vectors: np.ndarray, targets: np.ndarray, kind: str, n_outputs: int, balance: bool = False) -> Head:
+    "Fit a linear `Head` on `vectors`, choosing its penalty and its class weights from the labels."
     per_class = len(targets) / n_outputs if kind == "single" else math.inf
     if per_class < 3:
         steady, confident = (head_with(vectors, targets, kind, n_outputs, c, balance=True) for c in (3, 100))
@@ -87,11 +89,11 @@ def fit_head(vectors: np.ndarray, targets: np.ndarray, kind: str, n_outputs: int
 
 # %% ../../nbs/api/fewshot/linear.ipynb #31bb498c
 class LabelledTexts(NamedTuple):
-    "What a teacher learns from."
+    "The labelled texts that a teacher learns from, with their targets."
 
     texts: list[str]
     targets: np.ndarray  # A class for each text; or a row of 0 and 1, or of numbers
-    keys: np.ndarray  # The same for copies of a text
+    keys: np.ndarray  # A hash of each text, which is the same for its copies
 
     def take(self, rows: np.ndarray) -> "LabelledTexts":
         "The texts at the positions `rows`, with their targets."

@@ -18,18 +18,23 @@ from scipy.special import log_softmax, softmax
 from .linear import Head, LabelledTexts, best_penalty, five_folds, head_with
 from ..report.ngrams import ngram_features, ngram_scores
 
-# %% ../../nbs/api/fewshot/mixture.ipynb #5c476f14
-Names = dict[int, np.ndarray]  # By class number
-FEW_A_CLASS = 20  # Labels
+# %% ../../nbs/api/fewshot/mixture.ipynb #d47cfaa0
+Names = dict[int, np.ndarray]  # The vector of each class's name, by class number
+FEW_A_CLASS = 20  # With fewer labels a class than this, class frequencies are not trusted
 PENALTY = 30.0  # scikit-learn's C, where labels are too few to choose one
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:
+    "Scale each of `vectors` to length 1."
     return (vectors / (np.linalg.norm(vectors, axis=-1, keepdims=True) + 1e-12)).astype(np.float32)
 
 
 def useful_names(names: Names, x: np.ndarray, targets: np.ndarray, n_classes: int) -> Names:
-    "Those of `names` to learn from, beside the labels `targets` of the unit vectors `x`."
+    """The class-name vectors that are worth learning from, judged on the labelled unit vectors `x`.
+
+    If the names predict `targets` no better than chance, only those of classes without a label are kept. With under 20
+    labels, all are kept.
+    """
     if not names or len(targets) < 20:
         return names
     nearest = np.array(list(names))[(x @ unit(np.stack(list(names.values()))).T).argmax(1)]
@@ -39,7 +44,11 @@ def useful_names(names: Names, x: np.ndarray, targets: np.ndarray, n_classes: in
 
 
 def named_head(x: np.ndarray, targets: np.ndarray, names: Names, n_classes: int, c: float = PENALTY) -> Head:
-    "A head for unit vectors. Under 20 labels a class, how often each occurs is mostly chance, and is ignored."
+    """Fit a linear head on the unit vectors `x`, with each class's name as one more labelled example.
+
+    With no labels, it classifies by the cosine to each name. Under 20 labels a class, the classes are weighted equally,
+    since how often each occurs is mostly chance.
+    """
     named = unit(np.array(list(names.values())).reshape(len(names), x.shape[1]))
     if not len(targets):
         weight = np.zeros((n_classes, x.shape[1]))
@@ -53,11 +62,14 @@ def named_head(x: np.ndarray, targets: np.ndarray, names: Names, n_classes: int,
 # %% ../../nbs/api/fewshot/mixture.ipynb #9b346a87
 NEIGHBOURS = 10
 STEPS = 20
-KEPT = 0.1  # Of a text's own probabilities, at each step
+KEPT = 0.1  # The weight of a text's starting probabilities at each step of spreading
 
 
 def neighbours(queries: np.ndarray, x: np.ndarray, are_same: bool = False) -> csr_matrix:
-    "For each of `queries`, the cubed cosines to the nearest rows of `x`. If they `are_same`, none is its own."
+    """A sparse matrix of the cubed cosines from each of `queries` to its nearest rows of `x`.
+
+    Pass `are_same` if `queries` is `x`, so that no row is its own neighbour.
+    """
     k = max(1, min(NEIGHBOURS, len(x) - are_same))
     columns = np.zeros((len(queries), k), int)
     cosines = np.zeros((len(queries), k), np.float32)
@@ -73,7 +85,7 @@ def neighbours(queries: np.ndarray, x: np.ndarray, are_same: bool = False) -> cs
 
 
 def graph_of(x: np.ndarray) -> csr_matrix:
-    "Symmetric, and normalised by the degrees."
+    "The nearest-neighbour graph of the unit vectors `x`, made symmetric and normalised by the nodes' degrees."
     graph = neighbours(x, x, are_same=True)
     graph = graph + graph.T
     scale = diags(np.asarray(graph.sum(1)).ravel() ** -0.5)
@@ -85,7 +97,10 @@ def _normalised(scores: np.ndarray) -> np.ndarray:
 
 
 def _evened(probabilities: np.ndarray, power: float) -> np.ndarray:
-    "Rescaled until each class's share is as its own share to that `power`. A class that has none gets none."
+    """Rescale `probabilities` so that the classes' shares are more even: each share is raised to `power`.
+
+    A class with no share stays without one.
+    """
     shares = probabilities.mean(0)
     wanted = np.where(shares > 1e-7, shares**power, shares)
     for _ in range(10 * (power < 1)):
@@ -94,7 +109,7 @@ def _evened(probabilities: np.ndarray, power: float) -> np.ndarray:
 
 
 def spread(probabilities: np.ndarray, graph: csr_matrix, rows: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    "`probabilities` after spreading, where `rows` have the labels `targets`."
+    "Label spreading: smooth `probabilities` over the neighbour `graph`, where `rows` have the labels `targets`."
     n_classes = probabilities.shape[1]
     power = min(1, 0.5 + len(targets) / n_classes / 20)
     start = _evened(_normalised(probabilities**3), power)
@@ -114,7 +129,10 @@ ENOUGH_TO_WEIGH = 900  # Held-out labels, after which no further fold is run
 
 
 def mixing_weights(scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    "For out-of-fold `scores`, as (texts, classes, methods)."
+    """The weight of each method that makes `targets` likeliest, drawn towards `PRIOR`.
+
+    `scores` are out-of-fold scores with the shape (texts, classes, methods).
+    """
 
     def cost(weights: np.ndarray) -> float:
         likelihood = log_softmax(scores @ weights, 1)[np.arange(len(targets)), targets].sum()
@@ -124,7 +142,10 @@ def mixing_weights(scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
 
 # %% ../../nbs/api/fewshot/mixture.ipynb #848a23c0
 class Mixture:
-    "Probabilities of single labels, from a sentence encoder's vectors and the texts themselves."
+    """A single-label classifier on a frozen sentence encoder, which a `FrozenTeacher` uses to label texts.
+
+    It mixes a linear head, label spreading and an n-gram model, with weights from cross-validation.
+    """
 
     def __init__(self, known: LabelledTexts, vectors: np.ndarray, names: Names, n_classes: int, balance: bool) -> None:
         "`vectors` are those of the `known` texts, followed by those of the unlabelled ones."
@@ -154,7 +175,7 @@ class Mixture:
         return head, spread(head(self.x), self.graph, rows, self.targets[rows])
 
     def _scores(self, head: np.ndarray, spread: np.ndarray, ngrams: np.ndarray) -> np.ndarray:
-        "On similar scales, and with floors, so that no method can rule a class out."
+        "Stack the three methods' scores on similar scales, with floors so that no method can rule a class out."
         return np.stack([np.log(head + 1e-4), np.log(spread + 0.01 / self.n_classes), 2.5 * ngrams], -1)
 
     def _out_of_fold(self, parts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -175,7 +196,10 @@ class Mixture:
         return scores[is_scored], self.targets[is_scored]
 
     def __call__(self, texts: Sequence[str], vectors: np.ndarray) -> np.ndarray:
-        "A text's part of the spreading is the vote of its neighbours."
+        """The class probabilities of `texts`, whose encoder vectors are `vectors`.
+
+        A text's label-spreading score is the weighted vote of its neighbours.
+        """
         x = unit(vectors - self.centre)
         ngrams = np.zeros((len(x), self.n_classes))
         if self.weights[2]:
@@ -184,7 +208,7 @@ class Mixture:
         return softmax(scores @ self.weights + self.bias, 1).astype(np.float32)
 
     def as_head(self) -> Head:
-        "A linear layer for the encoder's own vectors, with what the head and spreading have found. It has no n-grams."
+        "Approximate the mixture, without its n-grams, by one linear layer on the encoder's raw vectors."
         scores = self._scores(self.head(self.x), self.spread, np.zeros_like(self.spread))
         targets = (scores @ (self.weights + 1e-3)).argmax(1)
         targets[: len(self.targets)] = self.targets

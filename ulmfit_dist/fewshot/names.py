@@ -20,14 +20,20 @@ _PREFIX = "(label|class|category|cat|topic|cluster|group|type)"
 
 
 def name_text(name: str, description: str = "") -> str:
-    "What the teacher reads for a class; nothing, if it is only a code."
+    """The text that the teacher reads for a class: its name as words, and any description.
+
+    A name that is only a code, such as `LABEL_3`, is left out.
+    """
     words = " ".join(re.sub(r"(?<=[a-z])(?=[A-Z])|[_/:.-]", " ", name.removeprefix("__label__")).split())
     is_code = re.fullmatch(rf"(?i)({_PREFIX}( |(?=[a-z]?\d)))?[a-z]?[\d\W]*", words)
     return ": ".join(filter(None, ["" if is_code else words, description]))
 
 
 def name_vectors(texts: Sequence[str], embed: Callable[[list[str]], np.ndarray]) -> dict[int, np.ndarray]:
-    "By class number, the vector of each of `texts` that is not empty, less what all names have in common."
+    """Embed the non-empty class names `texts`, and return their vectors by class number.
+
+    Their mean is subtracted if there are several.
+    """
     numbers = [number for number, text in enumerate(texts) if text]
     vectors = embed([texts[number] for number in numbers]) if numbers else np.zeros((0, 1))
     return dict(zip(numbers, vectors - vectors.mean(0) if len(numbers) > 1 else vectors))
@@ -39,7 +45,10 @@ def classes_without_labels(
     classes: Classes,
     is_closed: bool = True,  # Whether other labels are refused
 ) -> list[str]:
-    "Those of `classes` that only their names can teach."
+    """Check the labels in `encoder` against the declared `classes`, and return the classes that have no label.
+
+    A teacher must learn those from their names, so one whose name says nothing is refused.
+    """
     if kind == "regression":
         raise UlmfitError("--classes names classes, and --label-kind regression has none. Leave one of them out.")
     encoder.settle(kind, known=list(classes), declared=True)

@@ -49,10 +49,13 @@ def _blocks(documents: dict[int, np.ndarray]) -> Iterator[list[int]]:
 
 # %% ../../nbs/api/fewshot/outputs.ipynb #1699132a
 class ModelOutputs:
-    "Gives a row for each text: a sentence encoder's vector, or any other classifier's outputs."
+    """Runs a teacher's model over texts, and caches the results on disk so that no text is computed twice.
+
+    Each text gets one row: a sentence encoder's vector, or any other classifier's outputs.
+    """
 
     def __init__(self, bundle: Bundle, mark: str, folder: Path, group: Layout, precision: str = "auto") -> None:
-        "`mark` names the weights of `bundle`, whose rows are kept in `folder`."
+        "`mark` is a fingerprint of the weights of `bundle`. The cache is the folder `outputs` in `folder`."
         self.bundle = bundle
         self.group = group
         self.classifier = Classifier(bundle)
@@ -105,7 +108,7 @@ def encoder_outputs(
     group: Layout,
     precision: str = "auto",
 ) -> ModelOutputs:
-    "The vectors of a pretrained sentence encoder. Its bundle has an untrained head."
+    "The `ModelOutputs` that give a pretrained sentence encoder's vectors. Their bundle has an untrained head."
     learn = clas_learner(dls, start, config={"num_hidden_layers": n_layers} if n_layers else None)
     mark = fingerprint([learn.started_from, settings_of_start(start)])
     return ModelOutputs(bundle_from(learn), mark, folder, group, precision)

@@ -23,14 +23,14 @@ _MARKS = {"⇧": r"\s(?=\p{Lu}\p{Lu})", "↑": r"(?<=\S) (?=\p{Lu}\p{Ll})"}  # I
 
 
 def unreadable(teacher: TextTokenizer, words: Sequence[str]) -> np.ndarray:
-    "Which of `words` the teacher drops, or has only its unknown token for."
+    "A mask of the `words` that the teacher's tokenizer drops, or turns into nothing but its unknown token."
     ignored = [n for n in (teacher.unk_id, teacher.eos_id, teacher.opening_id) if n is not None]
     ignored += [n for n, token in enumerate(teacher.vocab) if token == "▁"]  # SentencePiece's start of a word
     return np.array([set(ids.tolist()) <= set(ignored) for ids in teacher.encode(words)], bool)
 
 
 def _lost_tokens(teacher: TextTokenizer, documents: Sequence[str]) -> list[AddedToken]:
-    "What several of `documents` have and the teacher cannot tell from something else."
+    "Extra tokens for the words and symbols in several `documents` that the teacher drops or normalises away."
     distinct = {key_of(text): text for text in scrubbed([*map(repair, documents)])}.values()
     counts = Counter(part for text in distinct for part in {*re.findall(r"[^\sA-Za-z0-9]", text)})
     counts.update(part for text in distinct for part in {*re.findall(r"[A-Za-z0-9]+", text)})
@@ -46,11 +46,15 @@ def _lost_tokens(teacher: TextTokenizer, documents: Sequence[str]) -> list[Added
 def student_tokenizer(
     teacher: TextTokenizer,
     real: Sequence[str],  # The user's own texts
-    made_up: Sequence[str],  # Other texts, and words, whose pieces to have
+    made_up: Sequence[str],  # Altered copies and extra words, whose subwords are also kept
     max_vocab: int,
     min_freq: int = 1,
 ) -> TextTokenizer:
-    "The pieces of `teacher` that those texts use most, with what it takes to spell other words in their letters."
+    """Build a student's tokenizer by cutting the `teacher`'s subword vocabulary to at most `max_vocab` tokens.
+
+    It keeps the subwords that the texts use most, and single letters to spell other words. It adds tokens for what the
+    teacher cannot read, and marks for capitals if the teacher ignores case.
+    """
     texts = [*real, *made_up]
     counts = np.bincount(np.concatenate(teacher.encode([*texts, ""])), minlength=len(teacher.vocab))
     letters = {*"".join(texts).lower(), *"".join(texts), *map(chr, range(33, 127)), "▁"}

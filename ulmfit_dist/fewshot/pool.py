@@ -23,13 +23,16 @@ MOST_CHARACTERS = 10_000_000
 
 
 def within(texts: list[str], share: float) -> list[str]:
-    "As many of the first `texts` as fit in that share of the limits."
+    "The first `texts`, as many as fit in the fraction `share` of `MOST_DOCUMENTS` and `MOST_CHARACTERS`."
     sizes = np.cumsum([len(text) for text in texts])
     return texts[: min(int(share * MOST_DOCUMENTS), int(np.searchsorted(sizes, share * MOST_CHARACTERS, "right")))]
 
 
 def sample_of(documents: Iterable[Document], seed: int) -> dict[str, Document]:
-    "A seeded sample of `documents` that is within the limits, keyed by text. No more than that is ever held."
+    """A seeded sample of `documents`, keyed by text, within `MOST_DOCUMENTS` and `MOST_CHARACTERS`.
+
+    The documents are streamed, so at most `MOST_DOCUMENTS` are in memory.
+    """
 
     def place(document: Document) -> tuple[str, str]:
         return fingerprint([seed, hash_of(str(document.text))]), str(document.text)

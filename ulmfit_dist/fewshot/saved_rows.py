@@ -29,10 +29,10 @@ def _digest(keys: np.ndarray, rows: np.ndarray) -> str:
 
 
 class SavedRows(NamedTuple):
-    "The files in which one model's rows are kept: its vector, or its outputs, for each document."
+    "The disk cache of one model's results, with a row for each document: its vector, or its outputs."
 
     folder: Path
-    mark: str  # Names the model
+    mark: str  # A fingerprint of the model, which begins each file's name
     width: int
 
     def files(self) -> list[Path]:
@@ -62,7 +62,7 @@ Embed = Callable[[Sequence[str]], np.ndarray]  # Gives a row of numbers for each
 
 
 def remembering(embed: Embed) -> Embed:
-    "A function like `embed` that passes on only the texts that it has not seen before."
+    "Wrap `embed` with a cache in memory, so that each distinct text is embedded only once."
     rows: dict[str, np.ndarray] = {}
 
     def remembered(texts: Sequence[str]) -> np.ndarray:

@@ -20,7 +20,10 @@ from .saved_rows import Embed
 # %% ../../nbs/api/fewshot/teacher.ipynb #491bea4e
 @dataclass
 class FrozenTeacher:
-    "A sentence encoder that is not trained, and what learns the labels from its vectors."
+    """A teacher that learns the labels from a sentence encoder's vectors, without training the encoder.
+
+    It fits a `Mixture` for single labels, and a linear head for other kinds or if it is `quick`.
+    """
 
     embed: Embed  # Gives the encoder's vector for each text
     kind: str  # Of the labels: 'single', 'multi' or 'regression'

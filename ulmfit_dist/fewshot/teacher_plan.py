@@ -31,7 +31,7 @@ MEGABYTES = {SHORT: 90, LONG: 130, MULTILINGUAL: 480}
 
 @contextmanager
 def as_teacher(can_go_without: bool = True) -> Iterator[None]:
-    "Inside the block, an error about a model that cannot be loaded names --teacher and its remedies."
+    "Reword any `UlmfitError` raised inside the block as a failure to load --teacher, with its remedies."
     try:
         yield
     except UlmfitError as error:

@@ -34,7 +34,7 @@ _HUB_TROUBLES = {
 
 
 def hub_trouble(error: BaseException) -> str:
-    "What went wrong with the Hugging Face Hub, by the type of `error` or of its causes; or else its first line."
+    "Explain an error from the Hugging Face Hub and its remedy. For an unknown error, return its first line."
     marks: set[object] = set()
     cause: BaseException | None = error
     while cause:
@@ -45,7 +45,7 @@ def hub_trouble(error: BaseException) -> str:
 
 
 def model_file(name: str, file: str, flag: str = "--from") -> Path | None:
-    "The `file` of a model in a folder or on the Hub; None only if the model is known to lack it."
+    "The local path of `file` of the model `name`, downloaded if need be; None if the model is known to lack it."
     folder = Path(name).expanduser()
     if folder.is_dir():
         return folder / file if (folder / file).is_file() else None

@@ -48,10 +48,12 @@ def download_model(repo_id: str) -> Path:
 
 # %% ../../nbs/api/hf/hub.ipynb #bca04bae
 def _as_text(value: object) -> str:
+    "Escape `value` so that Markdown shows it as plain text."
     return re.sub(r"[^\w ,.'-]|(?<![^\W_])_|(?<=www)\.", lambda found: f"&#{ord(found[0])};", str(value))
 
 
 def _signed(card: str) -> str:
+    "Append a digest of `card` as an HTML comment, by which a later push detects edits."
     return f"{card}<!-- {fingerprint(card)} -->\n"
 
 
@@ -92,6 +94,7 @@ _UNSIGNED = re.compile(  # A card that was pushed without a signature
 
 
 def is_unedited(card: str) -> bool:
+    "Whether the model card `card` is still as this package wrote it, so that a push may replace it."
     return card == _signed(card.rpartition("<!--")[0]) or bool(_UNSIGNED.fullmatch(card))
 
 # %% ../../nbs/api/hf/hub.ipynb #114e8f8c
@@ -126,7 +129,12 @@ def push_bundle(
     repo_id: str,  # Such as "user/model"; created if need be
     private: bool = True,  # Whether a new repository is private
 ) -> str:
-    "Upload a bundle with a model card, and give the address of the commit."
+    """Share a trained model by uploading its bundle and a model card to the Hugging Face Hub.
+
+    It takes the place of `huggingface_hub.push_to_hub_fastai`, and uploads no pickle. The push is one commit, whose URL
+    is returned. It replaces an earlier bundle in the repository, but keeps other files and a model card that you have
+    edited. The hashes of the training texts are not uploaded.
+    """
     bundle = load_bundle(bundle)
     with tempfile.TemporaryDirectory() as temporary:
         folder = bundle.save(temporary)

@@ -31,7 +31,7 @@ def _load(name: str) -> None:
 
 
 def fetch(name: str, megabytes: int | None = None) -> str | None:
-    "Get all the files of the model `name`, and give their revision; a folder has none."
+    "Download the model `name` unless it is cached, and return its revision. For a local folder, return None."
     if not Path(name).is_dir():
         size = f" ({megabytes} MB)" if megabytes else ""
         say(f"A teacher is {name}{size}, which is downloaded from the Hugging Face Hub unless it is in the cache.")
@@ -40,7 +40,10 @@ def fetch(name: str, megabytes: int | None = None) -> str | None:
 
 
 def at_revision(name: str, revision: str | None) -> str:
-    "'hf:' and the folder that holds that revision of the model `name`."
+    """The name 'hf:FOLDER' of a cached `revision` of the model `name`, or 'hf:NAME' if `revision` is None.
+
+    A model that the cache lacks is downloaded, and it is an error if that gives another revision.
+    """
     if revision is None:
         return f"hf:{name}"
     with suppress(UlmfitError):  # The cache may lack it, or hold only a part

@@ -50,11 +50,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Framing:
-    "How a corpus's documents become a transformer's input."
+    "Turns a corpus's documents into a transformer's input: it adds special tokens and splits long documents."
 
     opening: list[int]  # Special tokens, and any prompt
     closing: list[int]
-    room: int  # For a document's own tokens
+    room: int  # The most tokens of a document that fit between them
     end_id: int  # What the corpus ends each document with
     pad_id: int
 
@@ -64,7 +64,10 @@ class Framing:
         return (is_text * torch.arange(1, ids.shape[1] + 1, device=ids.device)).amax(1)
 
     def windows(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        "The documents `ids` in windows that fit, and the matrix that averages the windows of each."
+        """Split the documents `ids` into windows of at most `room` tokens.
+
+        It returns the windows, and the matrix that averages their outputs for each document.
+        """
         ids = ids.as_subclass(Tensor)
         texts = [row[:length] for row, length in zip(ids, self.lengths(ids).tolist())]
         parts = [text.tensor_split(max(1, math.ceil(len(text) / self.room))) for text in texts]
@@ -85,7 +88,7 @@ class Framing:
 
 # %% ../../nbs/api/hf/sequence.ipynb #0df8372b
 def pool(states: Tensor, mask: Tensor, way: str) -> Tensor:
-    "A vector for each row of `states`, in one of sentence-transformers' ways."
+    "Pool each row's token `states` into one vector, by the sentence-transformers pooling mode `way`."
     if way == "cls":
         return states[:, 0]
     places = torch.arange(mask.shape[1], device=mask.device)
@@ -99,7 +102,11 @@ def pool(states: Tensor, mask: Tensor, way: str) -> Tensor:
 
 # %% ../../nbs/api/hf/sequence.ipynb #46a7c6dc
 class SequenceClassifier(nn.Module):
-    "Wraps `hf`: a model for sequence classification, or with `sentence` settings a bare one, which gets a head."
+    """A classifier from token ids to logits, around the `transformers` model `hf`.
+
+    `hf` is a model for sequence classification. With `sentence` settings it is a sentence encoder without a head
+    instead, and a linear head is added.
+    """
 
     windows = False  # For models that were pickled when only a document's opening was read
 
@@ -128,7 +135,10 @@ class SequenceClassifier(nn.Module):
 
     @property
     def poolings(self) -> list[str]:
-        "The ways whose vectors are joined. A model without windows was trained when any but three meant the mean."
+        """The pooling modes whose vectors are concatenated.
+
+        A model without `windows` has only one: 'cls', 'max' or 'lasttoken', and the mean for any other setting.
+        """
         way = self.sentence.get("pooling", "mean")
         if self.windows and isinstance(way, str):
             return way.split("+")
@@ -138,7 +148,7 @@ class SequenceClassifier(nn.Module):
         return self.windows and ids.shape[1] > self.framing.room
 
     def _over_windows(self, read: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
-        "The mean of `read` over each row's windows, which it gets as many at a time as there are rows."
+        "Apply `read` to each document's windows, `len(ids)` at a time, and average the results by document."
         if not self.needs_windows(ids):
             return read(ids)
         windows, means = self.framing.windows(ids)
@@ -171,7 +181,10 @@ def _mixed(matrix: Tensor, rows: Tensor) -> Tensor:
 
 
 class _WindowedDocuments:
-    "A batch of documents, whose windows are the rows of the body that `make` gives."
+    """A `DocumentBody` that splits long documents into windows and averages their features.
+
+    The windows are run as the rows of an inner body, which `make` creates.
+    """
 
     def __init__(
         self, model: SequenceClassifier, context: StepContext, make: Callable[[StepContext], DocumentBody]
@@ -218,7 +231,7 @@ def _auto(sentence: dict[str, Any]) -> str:
 def _with_new_head(
     request: ModelRequest, tokenizer: TextTokenizer, labels: Labels, sentence: dict[str, Any]
 ) -> "PreTrainedModel":
-    "The transformer that `request` starts from, whatever head it had, set up for `labels`."
+    "The transformer that `request` starts from, without its old head and configured for `labels`."
     start: Any = request.start
     body: Any
     if isinstance(start, Description | str):
@@ -246,8 +259,10 @@ LSTM_ONLY = ("lin_ftrs", "ps", "seq_len", "alpha", "beta")
 
 
 class TransformerClassifier(SavedByTransformers, ModuleClassifier):
+    "The model family of classifiers that start from a transformer: an encoder, sentence encoder or causal model."
+
     name = "sequence"
-    format_version = 3  # A reader of 2 would cut a long document where this one reads it in windows
+    format_version = 3  # Code that knows only version 2 would truncate long documents, not read windows
 
     def owns(self, model: nn.Module) -> bool:
         return isinstance(model, SequenceClassifier)

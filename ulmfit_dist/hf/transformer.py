@@ -6,7 +6,8 @@
 __all__ = ['MASKED', 'CausalLM', 'causal_groups', 'fit_to_corpus', 'transformer_learner', 'starting_transformer',
            'CausalTransformer', 'special_ids', 'MaskedLM', 'MaskedTransformer']
 
-# %% ../../nbs/api/hf/transformer.ipynb #195d86b8
+# %% ../../nbs/api/hf/transformer.ipynb #e9d49e0a
+import copy
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
@@ -52,13 +53,16 @@ from ..models.keyed import checkpoint_contexts, keyed, try_out
 from ..models.lstm_defaults import Stage, epochs_for
 from ..models.transfer import check_same_text
 
-# %% ../../nbs/api/hf/transformer.ipynb #32a7ae6d
+# %% ../../nbs/api/hf/transformer.ipynb #9412547a
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 
 class CausalLM(nn.Module):
-    "Wraps the `transformers` model `hf`."
+    """A causal language model from token ids to logits, around the `transformers` model `hf`.
+
+    It exposes `features` and `decoder` separately, so that the loss can be computed a chunk of tokens at a time.
+    """
 
     def __init__(self, hf: "PreTrainedModel") -> None:
         super().__init__()
@@ -112,6 +116,8 @@ class _TransformerTokens(TokenBody):
 
 
 class _CachedReader:
+    "Gives the next token's logits during generation, and keeps the model's key-value cache between calls."
+
     def __init__(self, model: CausalLM) -> None:
         self.hf = model.hf
         self.limit = getattr(model.hf.config, "max_position_embeddings", 1 << 20)
@@ -147,11 +153,15 @@ def transformer_learner(dls: DataLoaders, model: Any, request: ModelRequest, arg
 def starting_transformer(
     request: ModelRequest, tokenizer: TextTokenizer, auto: str = CAUSAL
 ) -> tuple["PreTrainedModel", str | None]:
-    "The model that `request` asks for, and the name of what it starts from."
+    """Load or create the transformer that `request` asks for, and return it with its name or path.
+
+    The name is None if `request.start` is a model or a configuration object.
+    """
     start: Any = request.start
     if isinstance(start, Description):
         check_same_text(start, tokenizer, False)
-        return start.transformer or load_transformer(start.name, config=request.config, auto=auto), start.name
+        in_memory = copy.deepcopy(start.transformer)  # Training must leave the bundle as it is
+        return in_memory or load_transformer(start.name, config=request.config, auto=auto), start.name
     if not isinstance(start, str):
         return cast("PreTrainedModel", start) if isinstance(start, nn.Module) else new_transformer(start, auto), None
     name = start.removeprefix("hf:")
@@ -165,6 +175,8 @@ def starting_transformer(
 
 # %% ../../nbs/api/hf/transformer.ipynb #1545dc14
 class CausalTransformer(SavedByTransformers, TokenFamily[CausalLM]):
+    "The model family of Hugging Face's causal language models, such as GPT-2."
+
     name = "causal"
     format_version = 1
 
@@ -220,7 +232,7 @@ class CausalTransformer(SavedByTransformers, TokenFamily[CausalLM]):
             else Stage(epochs_for(5000, steps_per_epoch, 1, 10), 1e-3)
         ]
 
-# %% ../../nbs/api/hf/transformer.ipynb #9412547a
+# %% ../../nbs/api/hf/transformer.ipynb #8c3b8f43
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
@@ -228,7 +240,7 @@ MASKED = "AutoModelForMaskedLM"
 
 
 def special_ids(tokenizer: TextTokenizer) -> tuple[list[int], list[int]]:
-    "What the tokenizer would put before a text, and after it."
+    "The ids of the special tokens that `tokenizer` puts before a text and after it, such as [CLS] and [SEP]."
     if not isinstance(tokenizer, HubTokenizer):
         raise UlmfitError("This transformer needs a Hugging Face tokenizer. Prepare the corpus with --tok hf:NAME.")
     encoding = tokenizer.engine().encode("a")
@@ -237,7 +249,7 @@ def special_ids(tokenizer: TextTokenizer) -> tuple[list[int], list[int]]:
 
 # %% ../../nbs/api/hf/transformer.ipynb #043ff130
 class MaskedLM(nn.Module):
-    "Wraps the `transformers` model `hf`, which has a head for masked tokens."
+    "A masked language model from token ids to logits, around the `transformers` model `hf`."
 
     def __init__(self, hf: "PreTrainedModel", tokenizer: TextTokenizer, sentence: dict[str, Any]) -> None:
         super().__init__()
@@ -259,7 +271,7 @@ class MaskedLM(nn.Module):
         return self.hf.get_output_embeddings()
 
     def features(self, ids: Tensor) -> Tensor:
-        "What the decoder would be given."
+        "The decoder's input for each token, computed by running the model with its decoder bypassed."
         setattr(self.decoder, "forward", lambda features: features)  # noqa: B010
         try:
             return self(ids)
@@ -280,6 +292,8 @@ class _MaskedTokens(TokenBody):
 
 
 class MaskedTransformer(SavedByTransformers, TokenFamily[MaskedLM]):
+    "The model family of Hugging Face's masked language models, such as BERT."
+
     name = "masked"
     writes = False
 

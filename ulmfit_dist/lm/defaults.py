@@ -40,7 +40,10 @@ class Batch(NamedTuple):
 
 
 def batch_for(n_tokens: int, n_read: float, bs: int | None = None, seq_len: int | None = None) -> Batch:
-    "The batch for reading `n_read` tokens of a corpus of `n_tokens`. A `bs` or `seq_len` that is given is kept."
+    """The default batch shape for training on `n_read` tokens in all, from a corpus of `n_tokens`.
+
+    A `bs` or `seq_len` that is given is kept.
+    """
     distinct = max(1, min(n_tokens, n_read))
     # Counted in doublings of 32 rows of 36 tokens
     doublings = 0.85 * math.log2(distinct / 2.5e6) if distinct > 2.5e6 else min(0, 0.5 * math.log2(distinct / 5e5))
@@ -60,7 +63,7 @@ class LMRecipe:
     seq_len: int  # Tokens in a row
     lr: float  # The optimizer's learning rate on the plateau
     wd: float
-    warm_up: int  # Steps
+    warm_up: int  # Steps over which the learning rate rises to `lr`
     drop_mult: float | None = None  # Scales the model's dropout; None leaves it as it is
     word_rate_factor: float | None = None  # See `WordUpdates`; None leaves the words to the optimizer
     word_decay_factor: float = 1.0
@@ -70,7 +73,7 @@ class LMRecipe:
         return Batch(self.bs, self.seq_len)
 
     def rate_at(self, progress: float) -> float:
-        "The learning rate once that share of the steps has been taken."
+        "The learning rate at `progress`, which goes from 0 at the start of the fit to 1 at its end."
         return self.lr * min(1.0, (progress * self.steps + 1) / self.warm_up, (1 - progress) / DECAY)
 
 
@@ -88,10 +91,13 @@ class LSTMShape(NamedTuple):
 
 @dataclass(frozen=True)
 class LMDefaults:
-    "Makes the recipe for any budget, for one model and one corpus. The settings that are not None are the user's."
+    """Chooses the `LMRecipe` for a number of epochs or steps, for one model and one corpus.
+
+    Where `bs`, `seq_len`, `lr` or `wd` is not None, it is the user's choice and replaces the default.
+    """
 
     n_tokens: int  # In the training text
-    model: LSTMShape | Stage  # Any other model than an AWD-LSTM gives its usual epochs and rate
+    model: LSTMShape | Stage  # An AWD-LSTM's shape, or any other model's usual epochs and learning rate
     pretrained: bool
     bs: int | None = None
     seq_len: int | None = None
@@ -101,7 +107,7 @@ class LMDefaults:
 
     @property
     def epochs(self) -> int:
-        "The passes to make where the user gives no budget: enough for the model's size, and one of a large corpus."
+        "The default number of epochs: enough text for the model's size, which for a large corpus is one epoch."
         if isinstance(self.model, Stage):
             return self.model.epochs
         enough = min(17 * self.model.n_weights, 1.5e8)
@@ -124,7 +130,7 @@ class LMDefaults:
     def for_steps(self, steps: int, batch: Batch, earlier_steps: int = 0) -> LMRecipe:
         "The recipe for `steps`, which may follow `earlier_steps` on the same text."
         all_steps = earlier_steps + steps
-        # A few added steps could not make up for what the plateau's full rate would undo
+        # A short continuation gets a lower rate: it has too few steps to recover from the full one
         gentler = min(1.0, steps / max(1, earlier_steps)) ** 0.5
         if isinstance(self.model, Stage):
             wd = 0.01 if self.wd is None else self.wd

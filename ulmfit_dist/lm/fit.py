@@ -44,7 +44,10 @@ from ..train.runner import Runner, runner_of
 # %% ../../nbs/api/lm/fit.ipynb #710f9390
 @contextmanager
 def language_model_runner(learn: Learner) -> Iterator[Runner]:
-    "The runner of a language model's learner. Inside the block, its loaders can start and stop at any step."
+    """Yield the `Runner` of a language model's learner, or raise an error for any other learner.
+
+    Inside the block, the learner's loaders can start and stop at any step.
+    """
     runner = runner_of(learn, wanted=True)
     family = family_of(learn) if runner else None
     if runner is None or not isinstance(family, TokenFamily):
@@ -69,7 +72,7 @@ def _has_default_dropout(learn: Learner) -> bool:
 
 
 def defaults_for(learn: Learner, pretrained: bool) -> LMDefaults:
-    "The maker of recipes for this learner's model and text. Dropout that is not fastai's default is kept."
+    "The `LMDefaults` that make recipes for this learner's model and text. Dropout that the user changed is kept."
     family, train = family_of(learn), learn.dls.train
     if not family.is_fastai:
         usual = Stage(1, learn.lr) if family.is_opaque else family.stages(learn.model, train.whole_pass, pretrained)[-1]
@@ -81,7 +84,7 @@ def defaults_for(learn: Learner, pretrained: bool) -> LMDefaults:
 
 # %% ../../nbs/api/lm/fit.ipynb #82c91412
 def describe_recipe(learn: Learner, recipe: LMRecipe, speed: Speed | None) -> str:
-    "The recipe in a few sentences, after the time that it should take if the `speed` has been measured."
+    "Describe `recipe` to the user in a few sentences, with the expected time if `speed` has been measured."
     valid = learn.dls.valid
     passes = recipe.steps / math.ceil(learn.dls.train.texts.n_tokens / recipe.batch.n_tokens)
     dropout = "" if recipe.drop_mult is None else f", drop_mult {recipe.drop_mult:g}"
@@ -99,7 +102,7 @@ def describe_recipe(learn: Learner, recipe: LMRecipe, speed: Speed | None) -> st
 
 # %% ../../nbs/api/lm/fit.ipynb #2e2ca994
 def _recorded_plan(runner: Runner, seconds: float) -> tuple[int, Batch] | None:
-    "The steps and the batch that an earlier start of this script chose for the coming fit, if it saved anything."
+    "The steps and batch that an earlier run of this script chose for this fit, or None if no checkpoint has them."
     resumable = last_of(runner.learn, Resumable)
     if resumable is None:
         return None
@@ -131,7 +134,13 @@ def fit_lm(
     fast: bool | None = None,  # Whether to train on the sampled softmax; by default an AWD-LSTM does
     cbs: Callback | Sequence[Callback] | None = None,  # Callbacks for this fit alone
 ) -> None:
-    "Train a language model far sooner than `fit_one_cycle` does. It chooses the settings left at fastai's defaults."
+    """Train a language model with settings chosen for its size and its text, in place of fastai's `fit_one_cycle`.
+
+    Give at most one of `epochs`, `steps` and `time`. All layers are trained, with a learning rate that warms up, stays
+    on a plateau and then falls to zero. For an AWD-LSTM it also chooses the batch, dropout and weight decay where you
+    left fastai's defaults, and by default uses a sampled softmax, so that it reaches a given loss much sooner. A second
+    call on the same text continues from the first.
+    """
     began = monotonic()
     seconds = None if time is None else parse_duration(time)
     Training(epochs=epochs, steps=steps, time=seconds, lr=lr, fast=fast)

@@ -37,7 +37,7 @@ from ..train.runner import FitState, Runner
 
 # %% ../../nbs/api/lm/training.ipynb #b03f76a2
 def words_of(learn: Learner) -> list[str]:
-    "The spelling of each row of the learner's embedding. It is 'xxfake' where the loaders do not say."
+    "The token for each row of the learner's embedding, or 'xxfake' for a row that the loaders' vocabulary lacks."
     vocab = list(vocabularies(learn.dls)[0]) if hasattr(learn.dls, "vocab") else []
     n_words = learn.model[0].encoder.num_embeddings
     return (vocab + ["xxfake"] * n_words)[:n_words]
@@ -45,7 +45,11 @@ def words_of(learn: Learner) -> list[str]:
 
 @torch.no_grad()
 def starting_weights(learn: Learner) -> dict[str, Tensor]:
-    "By name, better values for an AWD-LSTM's embedding and decoder: for all of a new model's words, or for new words."
+    """Initial values for an AWD-LSTM's embedding and decoder, computed from its text, by parameter name.
+
+    An untrained model gets values for all its words. In a pretrained model only the new words change, and the result is
+    empty if there are none.
+    """
     embedding = learn.model[0].encoder.weight
     texts = learn.dls.train.texts
     counts = counts_of(learn.dls.train)
@@ -96,7 +100,7 @@ def validation_batches(learn: Learner, recipe: LMRecipe) -> tuple[int, int]:
 
 
 class PlateauSchedule(ParamScheduler):
-    "Follow a recipe's warm-up, plateau and decay, end the fit after its steps, and bound its validations."
+    "Set the learning rate by a recipe, stop after the recipe's steps, and limit the batches of each validation."
 
     def __init__(self, runner: Runner, recipe: LMRecipe, seconds: float | None) -> None:
         super().__init__({"lr": recipe.rate_at})
@@ -166,14 +170,14 @@ def _recipe_settings(learn: Learner, recipe: LMRecipe) -> Iterator[None]:
 
 # %% ../../nbs/api/lm/training.ipynb #fd0b2952
 def train_by(
-    runner: Runner,  # Of a language model's learner, whose loaders are keyed
+    runner: Runner,  # The learner's runner, as `language_model_runner` yields it
     recipe: LMRecipe,
     sampled: bool,  # Whether to use the sampled softmax, where the model and the loss allow it
     cbs: Sequence[Callback] = (),
-    seconds: float | None = None,  # The time for which the recipe was made, if it was
+    seconds: float | None = None,  # The time budget that the recipe was made for, if any
     starts_words: bool = True,  # Whether this is the model's first fit on this text
 ) -> None:
-    "Run one fit of all the model's layers by `recipe`."
+    "Unfreeze a language model and train it for one fit, with the settings in `recipe`."
     learn = runner.learn
     use_batch(runner, recipe.batch)
     learn.unfreeze()

@@ -24,7 +24,7 @@ PASSAGE = 2000  # The sample is made of passages of this many tokens
 
 
 def sample_of(texts: Texts) -> np.ndarray:
-    "The ids of all of `texts`, or of evenly spaced passages of it if it has more than `SAMPLE_TOKENS`."
+    "A sample of token ids to count neighbours in: all of `texts`, or evenly spaced passages of a long text."
     if texts.n_tokens <= SAMPLE_TOKENS:
         return texts.documents.take(np.arange(texts.n_tokens))
     starts = np.linspace(0, texts.n_tokens - PASSAGE, SAMPLE_TOKENS // PASSAGE).astype(np.int64)
@@ -54,7 +54,11 @@ def _neighbour_table(ids: np.ndarray, n_words: int) -> sparse.csr_matrix:
 
 
 def vectors_from_counts(ids: np.ndarray, n_words: int, width: int) -> np.ndarray:
-    "A vector of length 1 for each word of the text `ids`, and zeros for the others. A tiny text gives narrower ones."
+    """Word vectors from an SVD of how often words occur near each other in the text `ids`.
+
+    A word that occurs gets a vector of length about 1, and any other word gets zeros. A tiny text may give fewer than
+    `width` columns.
+    """
     table = _neighbour_table(ids, n_words)
     left, sizes, _ = randomized_svd(table, min(width + 1, *table.shape), n_iter=2, random_state=0)
     vectors = (left * np.sqrt(sizes))[:, 1:]  # The first direction only says how frequent a word is
@@ -67,7 +71,7 @@ def is_untrained(embedding: Tensor) -> bool:
 
 
 def starting_embedding(embedding: Tensor, texts: Texts) -> Tensor:
-    "What the untrained `embedding` should start from, for a model that will learn `texts`."
+    "Initial values for the untrained `embedding`: word vectors counted from `texts`, plus a little noise."
     n_words, width = embedding.shape
     vectors = torch.from_numpy(vectors_from_counts(sample_of(texts), n_words, width))
     vectors -= vectors.mean(0)
@@ -77,7 +81,11 @@ def starting_embedding(embedding: Tensor, texts: Texts) -> Tensor:
 
 # %% ../../nbs/api/lm/word_vectors.ipynb #6aa7fc98
 def new_words(embedding: Tensor, counts: np.ndarray) -> np.ndarray:
-    "The ids of the words that occur in a text with these `counts`, and that all have one and the same vector."
+    """The ids of the words in a text that a pretrained model did not know.
+
+    They are recognised by sharing one vector, since each was given the mean row. `counts` says how often each word
+    occurs in the text.
+    """
     rows = embedding.detach()[:, :8].cpu().numpy()
     _, kinds, sizes = np.unique(rows, axis=0, return_inverse=True, return_counts=True)
     return np.flatnonzero((kinds.ravel() == sizes.argmax()) & (sizes.max() > 1) & (counts > 0))

@@ -23,6 +23,8 @@ from .keyed import through
 
 # %% ../../nbs/api/models/lstm_layers.ipynb #03af66fd
 class _LookUp(torch.autograd.Function):
+    "An embedding lookup whose backward pass adds the gradients of only the rows that were used, in place."
+
     @staticmethod
     def forward(
         saved: SimpleNamespace, weight: Tensor, embedding: nn.Embedding, reducer: Reducer, ids: Tensor
@@ -40,7 +42,11 @@ class _LookUp(torch.autograd.Function):
 
 # %% ../../nbs/api/models/lstm_layers.ipynb #4dbe8fb7
 def lstm_dtype(context: StepContext, weight: Tensor) -> torch.dtype:
-    "What an LSTM multiplies in. In bf16 it would leave cuDNN, on an older card or version, for a loop over time."
+    """The dtype in which to run an LSTM.
+
+    Where cuDNN has no bf16 LSTM, on an older card or version, it is the weights' own dtype, since bf16 would fall back
+    to a slow loop over time.
+    """
     dtype = context.kernel_dtype(weight)
     if dtype == torch.bfloat16 and context.device.type == "cuda":
         return dtype if has_bf16_lstm(torch.cuda.get_device_capability(context.device)) else weight.dtype
@@ -49,7 +55,7 @@ def lstm_dtype(context: StepContext, weight: Tensor) -> torch.dtype:
 # %% ../../nbs/api/models/lstm_layers.ipynb #e7f1a7b5
 @dataclass
 class _Weight:
-    "One parameter of a layer."
+    "One parameter of an LSTM layer, with the weight-dropout mask that its gradient needs too."
 
     parameter: Tensor
     reducer: Reducer
@@ -71,7 +77,7 @@ class _Weight:
 
 # %% ../../nbs/api/models/lstm_layers.ipynb #22615b07
 class _Layer:
-    "One `WeightDropout`-wrapped LSTM."
+    "Runs one `WeightDropout`-wrapped LSTM layer on working copies of its weights, which are filled once a step."
 
     def __init__(self, wrapper: WeightDropout, context: StepContext, index: int) -> None:
         self.wrapper = wrapper
@@ -101,13 +107,13 @@ class _Layer:
 
     @torch.no_grad()
     def begin(self) -> None:
-        "Fill the layer's tensors for this step."
+        "Fill the working copies from the parameters, and apply this step's weight dropout."
         p = self.wrapper.weight_p
         for value, (name, weight) in zip(self.values, self.weights.items()):
-            # After running out of memory, a parameter whose gradient has been sent sits the new attempt out
+            # After running out of memory, the retry skips a parameter whose gradient has been sent already
             value.requires_grad_(self.context.training and weight.parameter.requires_grad).grad = None
             if weight.has_dropout and p:
-                # As bytes, since a CPU multiplies by them far sooner than it fills by a mask
+                # The mask is kept as bytes: on a CPU, multiplying by it is much faster than `masked_fill`
                 weight.kept = (self.context.uniform(value.shape, name, self.index) >= p).view(torch.uint8)
                 weight.keep = 1 - p
                 torch.div(weight.parameter, weight.keep, out=value).mul_(weight.kept)
@@ -128,21 +134,25 @@ class _Layer:
 
 # %% ../../nbs/api/models/lstm_layers.ipynb #275a2b03
 def zero_state(encoder: AWD_LSTM, rows: int) -> RecurrentState:
-    "The state of `rows` rows that have read nothing: h and c of each layer in turn."
+    "The initial hidden state for `rows` rows: zeros for h and c of each layer in turn."
     shapes = [torch.Size([encoder.n_dir, rows, rnn.module.hidden_size]) for rnn in encoder.rnns for _ in "hc"]
     sizes = [shape.numel() for shape in shapes]
     return [part.view(shape) for part, shape in zip(encoder.encoder.weight.new_zeros(sum(sizes)).split(sizes), shapes)]
 
 
 class Encoder:
-    "An `AWD_LSTM` for a step. In training, its parameters' gradients must exist and start at zero."
+    """Runs an `AWD_LSTM` with explicit hidden state, and with dropout masks that do not depend on the micro-batch.
+
+    Call `begin` before a step's first micro-batch and `finish` after its last. In training, the parameters' gradients
+    must exist and start at zero.
+    """
 
     def __init__(self, encoder: AWD_LSTM, context: StepContext) -> None:
         self.encoder, self.context = encoder, context
         self.layers = [_Layer(wrapper, context, i) for i, wrapper in enumerate(encoder.rnns)]
 
     def begin(self) -> None:
-        "Take the weights as they are now, with this step's dropout."
+        "Start a step: read the current weights and apply this step's weight dropout."
         for layer in self.layers:
             layer.begin()
 
@@ -150,7 +160,7 @@ class Encoder:
         self,
         ids: Tensor,
         rows: slice | Tensor,  # Which rows of the batch `ids` are
-        state: RecurrentState,  # Of those rows
+        state: RecurrentState,  # The hidden state of those rows
         chunk: int = 0,  # Which piece of a long document
     ) -> tuple[Tensor, RecurrentState]:
         "The last layer's output, and the state after it. Hooks on the encoder and its layers fire."
@@ -181,6 +191,6 @@ class Encoder:
         return x
 
     def finish(self) -> None:
-        "Turn the gradients of the dropped-out weights into those of the real ones; call it once, after every backward."
+        "Apply the weight-dropout masks to the gradients. Call it once, after the step's last backward pass."
         for layer in self.layers:
             layer.finish()

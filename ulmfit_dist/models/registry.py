@@ -29,7 +29,12 @@ GENERAL: dict[Task, AnyFamily] = {Task.NEXT_TOKEN: ModuleLanguageModel(), Task.D
 def register_family(
     family: AnyFamily,  # An instance of a subclass of `ModuleClassifier` or `ModuleLanguageModel`
 ) -> None:
-    "Let bundles, `predict` and the step know the models that `family` owns. It replaces an earlier one of its name."
+    """Add your own kind of model to the package, so that it can be saved as a bundle, loaded and used to predict.
+
+    Training also uses `family` for every model that its `owns` method accepts. A family that was registered earlier
+    under the same name is replaced. An installed package can instead name the class under the entry point
+    `ulmfit_dist.families`, and then the commands know it too.
+    """
     if not isinstance(family, AnyFamily) or family.name in (*_BUILT_IN, ModuleClassifier.name):
         raise UlmfitError(
             "A family is an instance of a subclass of ModuleClassifier or ModuleLanguageModel, with a new name."
@@ -44,25 +49,29 @@ def _load_installed() -> None:
 
 # %% ../../nbs/api/models/registry.ipynb #f88761a4
 def _families() -> Iterator[AnyFamily]:
-    "Every family, in the order in which they are asked. The transformers' are imported only if no other will do."
+    "Yield every family in lookup order. The transformer families come last, and are imported only if reached."
     _load_installed()
     yield from _FAMILIES
     yield from adapter("transformer families")
 
 
 def known_family(model: nn.Module) -> AnyFamily | None:
-    "The family that owns `model`, other than the general ones."
+    "The built-in or registered family that owns `model`, or None. The fallbacks in `GENERAL` do not count."
     return next((family for family in _families() if family.owns(model)), None)
 
 
 def family_of(learn: Learner) -> AnyFamily:
-    "The family of a learner's model. A model that none owns gets the general one for its loaders' task."
+    """The family of a learner's model.
+
+    If no family owns it, this is `ModuleLanguageModel` or `ModuleClassifier`, according to the learner's loaders.
+    """
     return (
         known_family(learn.model) or GENERAL[Task.NEXT_TOKEN if hasattr(learn.dls.train, "seq_len") else Task.DOCUMENT]
     )
 
 
 def family_named(name: str) -> AnyFamily:
+    "The family called `name`, as a bundle records it. Raises an error if no such family is registered."
     family = next((family for family in _families() if family.name == name), None)
     if family is None:
         raise UlmfitError(

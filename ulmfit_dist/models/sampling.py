@@ -15,7 +15,7 @@ from ..corpus.tokenizers.kinds import TextTokenizer
 
 # %% ../../nbs/api/models/sampling.ipynb #d4b940ca
 def prompt_ids(prompt: str, tokenizer: TextTokenizer, backwards: bool) -> list[int]:
-    "The ids of `prompt` in reading order, without the mark that would say that the document is over."
+    "The token ids of `prompt` in the order that the model reads them, without an end-of-document token."
     ids = tokenizer.encode([prompt])[0]
     body = tokenizer.without_marks(ids).tolist()
     if backwards:
@@ -25,7 +25,7 @@ def prompt_ids(prompt: str, tokenizer: TextTokenizer, backwards: bool) -> list[i
 
 @torch.no_grad()
 def continued_ids(
-    read: Callable[[list[int]], Tensor],  # From the family's `reader`
+    read: Callable[[list[int]], Tensor],  # Takes new ids and gives the next logits; see `TokenFamily.reader`
     tokenizer: TextTokenizer,
     backwards: bool,
     prompt: str,
@@ -34,10 +34,13 @@ def continued_ids(
     min_p: float | None = None,  # Leave out tokens less likely than this
     no_unk: bool = True,
     generator: torch.Generator | None = None,
-    adjust: Callable[[Tensor, Tensor], Tensor] | None = None,  # From the ids so far and the logits, to other logits
+    adjust: Callable[[Tensor, Tensor], Tensor] | None = None,  # Changes the logits, given the ids so far
     stop_id: int | None = None,  # The token that ends the text, and is left out
 ) -> list[int]:
-    "The ids of `prompt` with `n_tokens` sampled ones after them, or before them if the model reads `backwards`."
+    """Sample up to `n_tokens` tokens that continue `prompt`, and return the ids of the whole text.
+
+    If the model reads `backwards`, the new tokens come before the prompt.
+    """
     ids = unread = prompt_ids(prompt, tokenizer, backwards)
     never = ("xxpad", "xxfake", "xxunk") if no_unk else ("xxpad", "xxfake")
     banned = torch.tensor([i for i, token in enumerate(tokenizer.vocab) if token in never], dtype=torch.long)

@@ -45,7 +45,9 @@ from .rows import check_out, results_file, source_of
 
 # %% ../../nbs/api/predict/encoder.ipynb #11990075
 class EncoderModule(nn.Module):
-    width: int  # Of a token's state
+    "The base class of encoders that turn right-padded ids (rows, tokens) into states (rows, tokens, `width`)."
+
+    width: int  # The size of a token's state
     pad_id: int
 
     def mask(self, ids: Tensor) -> Tensor:
@@ -59,7 +61,7 @@ class EncoderModule(nn.Module):
 
 # %% ../../nbs/api/predict/encoder.ipynb #e1be5c2e
 class LSTMEncoder(EncoderModule):
-    "The states of each direction, side by side."
+    "An `EncoderModule` of AWD-LSTMs, one for each direction, whose states are concatenated for each token."
 
     def __init__(self, lstms: Sequence[AWD_LSTM], backwards: Sequence[bool], pad_id: int) -> None:
         super().__init__()
@@ -94,7 +96,10 @@ class LSTMEncoder(EncoderModule):
 
 # %% ../../nbs/api/predict/encoder.ipynb #01467396
 class TransformerEncoder(EncoderModule):
-    "The last layer's states. A text that is longer than the model's window is read a window at a time."
+    """An `EncoderModule` that gives a transformer's last hidden states.
+
+    A text that is longer than the model's window is read a window at a time.
+    """
 
     def __init__(self, classifier: SequenceClassifier) -> None:
         super().__init__()
@@ -121,7 +126,7 @@ class TransformerEncoder(EncoderModule):
 
 # %% ../../nbs/api/predict/encoder.ipynb #222ec69b
 def spans_in(text: str, tokenizer: TextTokenizer) -> list[tuple[int, int]]:
-    "The first character of each token of `text`, and the one after its last."
+    "The (start, end) character offsets in `text` of each of its tokens."
     text = repair(text)
     if isinstance(tokenizer, HubTokenizer):
         spans = [*tokenizer.engine().encode(text, add_special_tokens=False).offsets, (len(text), len(text))]
@@ -153,6 +158,8 @@ def spans_in(text: str, tokenizer: TextTokenizer) -> list[tuple[int, int]]:
 
 # %% ../../nbs/api/predict/encoder.ipynb #ce541c64
 class TokenStates(NamedTuple):
+    "The encoder's state for every token of some texts, padded to the length of the longest."
+
     states: np.ndarray  # (texts, tokens, width), with zeros where `mask` is false
     mask: np.ndarray  # (texts, tokens): whether a position holds a token
     spans: np.ndarray  # (texts, tokens, 2): a token is `text[start:end]`
@@ -176,7 +183,13 @@ def _as_classifier(start: Bundle | str) -> Bundle:
 
 # %% ../../nbs/api/predict/encoder.ipynb #49b0bf1f
 class TextEncoder:
-    "The encoder of a language model, a classifier or a transformer. A text always gives the same result."
+    """Turn texts into vectors with a trained encoder, for search, clustering or a model of your own.
+
+    It replaces taking `learn.model[0]` out of a fastai `Learner` and tokenizing, padding and resetting it yourself, and
+    it loads a language model, a classifier or a transformer. `embed` gives a vector for each text, `token_states` gives
+    a state for each token, and `module` is a trainable copy of the encoder. No state is kept between calls, so a text
+    always gives the same result.
+    """
 
     def __init__(
         self,
@@ -201,7 +214,10 @@ class TextEncoder:
 
     @cached_property
     def module(self) -> EncoderModule:
-        "For a model of your own, with `width`, `mask(ids)` and `groups()`. It is a copy: training it changes no other."
+        """A trainable copy of the encoder, as an `nn.Module` to build a model of your own on.
+
+        It has `width`, `mask(ids)` and `groups()`. Training it does not change `embed` or `token_states`.
+        """
         with self._turn, torch.no_grad():
             encoder = self._encoder()
             for layer in encoder.modules():  # Weight dropout keeps a tensor with a graph, which cannot be copied
@@ -244,7 +260,7 @@ class TextEncoder:
 def embed_source(
     bundle: PathLike, source: PathLike, file: PathLike, *, predicting: Predicting, reading: Reading
 ) -> None:
-    "The command `embed`."
+    "Run the command `embed`: write a vector for each text of `source` to the NumPy file `file`."
     rows = source_of(source)
     check_out(file, [".npy"], rows, "FILE")
     blocks = TextEncoder(bundle)._predictor._vectors(rows, predicting, reading)

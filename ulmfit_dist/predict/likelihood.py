@@ -37,7 +37,7 @@ LOGITS_AT_ONCE = 1 << 23  # Few enough to stay in a processor's cache, and to fi
 
 
 class TextLikelihood(NamedTuple):
-    "What a language model made of one text."
+    "A language model's loss on one text, with the counts that turn it into perplexity or bits per byte."
 
     nats: float  # The negative log-probability of the text's own tokens
     n_tokens: int
@@ -114,7 +114,7 @@ class LanguageModelScorer:
         return [np.concatenate([*islice(in_order, len(own))]) for own in starts]
 
     def score(self, texts: Sequence[str], bs: int = 64) -> list[TextLikelihood]:
-        "What the model makes of each of `texts`."
+        "The `TextLikelihood` of each of `texts`. Each text is scored by itself, so `bs` affects only speed and memory."
         tokenizer, backwards = self.bundle.tokenizer, self.bundle.backwards
         first, last = tokenizer.boundaries(backwards)
         documents = tokenizer.encode(texts)

@@ -19,22 +19,22 @@ MISSING: Result = {"label": None, "probability": None}
 
 
 def rounded(value: float) -> float:
-    "To six decimals, or to six significant digits where that keeps more."
+    "Round `value` to six decimals, or to six significant digits where that keeps more."
     return round(value, 6) if abs(value) >= 0.1 else float(f"{value:.6g}")
 
 
 @dataclass(frozen=True)
 class Postprocessor:
-    "How a classifier's logits are read."
+    "Turns a classifier's logits into probabilities and labels, with its temperature and thresholds."
 
     kind: str  # "single", "multi" or "regression"
     classes: list[str]  # One name for each output
     temperature: float = 1.0  # What logits are divided by
-    thresholds: float | list[float] = 0.5  # Above which one of several labels applies: for all, or for each
+    thresholds: float | list[float] = 0.5  # Multi-label cut-offs: one for all classes, or one for each
 
     @classmethod
     def of(cls, head: Mapping) -> "Postprocessor":
-        "From the `head` of a bundle's manifest."
+        "Build the postprocessor that the `head` of a bundle's manifest describes."
         thresholds = head.get("thresholds", head.get("threshold", 0.5))
         return cls(head["label_kind"], head["classes"], head.get("temperature", 1.0), thresholds)
 
@@ -87,17 +87,20 @@ class KnownWords:
         self.takes_number = np.array([token in ("xxfld", "xxrep", "xxwrep") for token in tokens])
 
     def flag(self, ids: np.ndarray) -> Result:
-        "What the document's result gets besides its label."
+        "Return `no_known_word` as a field for the result if `ids` has no known word, and otherwise an empty dict."
         words = self.is_word[ids]
         words[1:] &= ~self.takes_number[ids[:-1]]
         return {} if words.any() else {"no_known_word": True}
 
-# %% ../../nbs/api/predict/postprocess.ipynb #28c0abaa
-TOKENS = 1 << 18  # In a batch, with its padding
+# %% ../../nbs/api/predict/postprocess.ipynb #c34c63ca
+TOKENS = 1 << 18  # The most tokens in a batch, counting its padding
 
 
 def batches_by_length(lengths: list[int], bs: int, n_tokens: int) -> list[list[int]]:
-    "Rows from the shortest to the longest, `bs` at a time or fewer, so that a padded batch has at most `n_tokens`."
+    """Group the indices of `lengths` into batches of similar length, from the shortest to the longest.
+
+    A batch has at most `bs` rows, and at most `n_tokens` tokens with its padding unless it is a single row.
+    """
     batches: list[list[int]] = []
     for row in sorted(range(len(lengths)), key=lengths.__getitem__):
         if not batches or len(batches[-1]) >= min(bs, n_tokens // max(1, lengths[row])):

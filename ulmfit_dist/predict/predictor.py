@@ -53,7 +53,12 @@ def check_no_context(asked: Predicting) -> None:
 
 
 class Predictor:
-    "A saved classifier, on a GPU if there is one."
+    """Label texts with a saved classifier that is loaded once, for use in a program or a server.
+
+    It replaces fastai's `load_learner` with `Learner.predict` or `get_preds`, and needs no `Learner` or `DataLoaders`.
+    `predict`, `probabilities` and `embed` take a text, an iterable of texts, a table or the `Path` of a file, and give
+    one result for each row, in order. It runs on a GPU if there is one, and threads may share it.
+    """
 
     def __init__(
         self,
@@ -86,11 +91,11 @@ class Predictor:
 
     @keywords("embed")
     def embed(self, texts: object, *, predicting: Predicting, reading: Reading) -> np.ndarray:
-        "A vector for each of `texts`: what the model's head sees of it. Zeros for a missing text."
+        "A vector for each of `texts`, which is the input of the model's head. A missing text gets zeros."
         return np.concatenate(list(self._vectors(texts, predicting, reading)))
 
     def explain(self, text: str) -> list[Result]:
-        "The words of `text` that mattered, each as `word` and `weight`, the heaviest first."
+        "The words of `text` that most support its prediction, each as `word` and `weight`, the heaviest first."
         if not isinstance(text, str):
             raise UlmfitError("explain takes one text. For several, use predict(texts, explain=True).")
         return explanation(text, self._postprocessor, lambda texts: self._logits(self._bundle.tokenizer.encode(texts)))
@@ -132,7 +137,7 @@ class Predictor:
                 yield result | self._known.flag(ids[row]) if row in ids else result
 
     def _vectors(self, texts: object, asked: Predicting, reading: Reading) -> Iterator[np.ndarray]:
-        "Blocks of rows. The first is empty, and shows their width."
+        "Yield the vectors of `texts` in blocks of rows. The first block is empty, and only shows their width."
         for group in chain([[]], self._groups(texts, reading)):
             ids = self._encode(group)
             with self._turn:  # Without any text, an empty one shows how wide a vector is
@@ -175,5 +180,10 @@ def predict_texts(
     *,
     seq_len: int | None = None,  # A language model's context; by default what it was trained with
 ) -> Iterator[Result]:
-    "For each of `texts`, in order and as they come: a classifier's label, or a language model's score."
+    """Label `texts` with a saved classifier, or score them with a language model, and yield the results in order.
+
+    It replaces fastai's `load_learner`, `test_dl` and `get_preds`, and streams its input a few thousand texts at a
+    time. A classifier gives a `label` and a `probability` for each text, and a language model gives `log_probability`,
+    `tokens` and `bits_per_byte`. Each call loads the model, so use a `Predictor` to label texts repeatedly.
+    """
     yield from _predictions(bundle, texts, Predicting(bs=bs, seq_len=seq_len), Reading(text_col=text_col))[0]

@@ -44,14 +44,14 @@ if TYPE_CHECKING:  # It imports torch, which `suggest` goes without
 
 # %% ../../nbs/api/predict/rows.ipynb #641060e4
 def reader_for(bundle: "Bundle", reading: Reading, keep: Column | None = None) -> Reader:
-    "Reads what `bundle` is to label."
+    "A `Reader` that reads new texts as the training text of `bundle` was read, and keeps the columns `keep`."
     reading = for_tokenizer(as_trained(reading, (bundle.head or {}).get("columns")), bundle.tokenizer)
     reading = replace(reading, kept=columns_in(keep), every_row=reading.label_col is False)
     return Reader.of(reading, bundle.tokenizer.uses_rules, once())
 
 
 def source_of(given: object) -> Source:
-    "A `Source`, where '-' is the standard input."
+    "Make a `Source` of `given`, where '-' means the standard input."
     if isinstance(given, str) and given == "-":
         stdin = File("", "The standard input", lambda: io.BufferedReader(cast(io.RawIOBase, sys.stdin.buffer)))
         return Source([stdin], stdin.where)
@@ -62,6 +62,7 @@ FILE_OPTIONS = {"format", "header", "encoding", "delimiter", "quote", "sheet", "
 
 
 def _loose_documents(texts: Iterable[object]) -> Iterator[Document]:
+    "Yield a document for each string in `texts`. Anything but a string or a missing value is refused."
     for number, text in enumerate(texts, 1):
         where = f"Text {number}"
         if not isinstance(text, str) and (isinstance(text, Sized) or text_of(text, where) is not None):
@@ -85,13 +86,17 @@ def documents_in(given: object, reader: Reader) -> Iterator[Document]:
 
 # %% ../../nbs/api/predict/rows.ipynb #03996475
 def kept_fields(document: Document, own: Collection[str]) -> Result:
-    "The cells that `document` has kept. One that has the name of a result's `own` field gets `input_` before it."
+    """The input columns that `document` carries into its result.
+
+    One whose name is among the result's `own` fields gets the prefix `input_`.
+    """
     return {f"input_{name}" if name in own else name: cell for name, cell in (document.kept or {}).items()}
 
 
 def groups_of_documents(
     documents: Iterable[Document], n_documents: int = 4096, n_characters: int = 1 << 22
 ) -> Iterator[list[Document]]:
+    "Yield `documents` in lists, each of which ends when it reaches `n_documents` or `n_characters`."
     group: list[Document] = []
     size = 0
     for document in documents:
@@ -105,7 +110,7 @@ def groups_of_documents(
 
 # %% ../../nbs/api/predict/rows.ipynb #3a7e68b5
 def _plain(value: object) -> object:
-    "`value` as JSON can hold it. What stands for a missing cell is None."
+    "Convert a NumPy `value` to a plain Python one for JSON. NaN and pandas' missing values become None."
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
     is_missing = isinstance(value, float) and math.isnan(value) or type(value).__name__ in ("NAType", "NaTType")
@@ -117,6 +122,7 @@ def json_line(row: Result) -> str:
 
 
 def csv_cell(value: object) -> str:
+    "Format `value` as a CSV cell, with an apostrophe before text that a spreadsheet would run as a formula."
     value = _plain(value)
     if isinstance(value, list | dict):
         return json.dumps(value, default=str, ensure_ascii=False)
@@ -171,6 +177,7 @@ WRITERS = {".csv": _write_csv, ".jsonl": _write_jsonl, ".ndjson": _write_jsonl, 
 
 
 def _receipt(path: Path) -> Path:
+    "The hidden file beside `path` that records the digest of the results written there."
     return path.with_name(f".{path.name}.ulmfit_dist")
 
 
@@ -189,7 +196,10 @@ def _earlier_results(path: Path) -> list[str]:
 
 @contextmanager
 def results_file(path: PathLike) -> Iterator[Path]:
-    "`atomic`, for a file that may replace nothing but earlier results."
+    """Write a results file atomically: yield a temporary path, which is renamed to `path` when the block ends.
+
+    A non-empty file at `path` is replaced only if it holds earlier results that have not been changed.
+    """
     path = Path(path)
     with atomic(path) as partial:
         yield partial
@@ -220,7 +230,10 @@ def check_out(path: PathLike, endings: Collection[str], source: object = None, f
 
 
 def write_results(rows: Iterable[Result], fields: list[str], path: PathLike) -> None:
-    "Write `rows`, which have the fields of the first and perhaps more of `fields`."
+    """Write `rows` to `path` as CSV, JSON Lines or Parquet, according to its ending.
+
+    The columns are the fields of the first row, followed by any others of `fields`.
+    """
     rows = iter(rows)
     first = list(islice(rows, 1))
     fields = list(dict.fromkeys([*(first[0] if first else []), *fields]))

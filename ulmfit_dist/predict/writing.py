@@ -121,7 +121,12 @@ def generate(
     no_stop: bool = False,  # Go on after the model has ended its text
     no_prompt: bool = False,  # Give only the new text
 ) -> str:
-    "Continue `prompt` with a saved language model, until the model ends its text or has added `n_tokens`."
+    """Continue `prompt` with a saved language model, and return the prompt with the new text.
+
+    It replaces fastai's `LMLearner.predict`, needs no `Learner`, and takes the same sampling options for an AWD-LSTM
+    and a causal transformer. It stops when the model ends its text or has added `n_tokens` tokens. A backward model
+    writes the text that comes before the prompt.
+    """
     sampling = Sampling(frozenset(), n_tokens, temperature, seed, top_k, top_p, repetition_penalty, no_stop, no_prompt)
     bundle = load_model(bundle)
     if not isinstance(bundle.family, TokenFamily):

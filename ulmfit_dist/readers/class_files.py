@@ -56,7 +56,7 @@ def _under_header(header: list[str], rows: Rows, where: str) -> Rows:
 
 # %% ../../nbs/api/readers/class_files.ipynb #552282b1
 def _names_and_descriptions(rows: Rows, is_table: bool, where: str) -> Rows:
-    "The `rows` of a file below any header, which may have a title above it."
+    "Each class's name and any description in `rows`, without the header and any title above it."
     for number, row in enumerate(rows[:5]):
         titles = [plain_name(cell) for cell in row if cell]
         known = [title for title in titles if title in _NAME_HEADERS | _DESCRIPTION_HEADERS | _ID_HEADERS]
@@ -104,7 +104,10 @@ def _from_file(path: str) -> Rows:
 
 # %% ../../nbs/api/readers/class_files.ipynb #fb4d0901
 def read_classes(given: object) -> Classes:
-    "The classes of `--classes`; none for None."
+    """Read `--classes` (a file, a DataFrame, a list or a dict) into a dict from each name to its description.
+
+    None gives an empty dict. Fewer than two classes, or a repeated one, raise an error.
+    """
     if given is None:
         return {}
     where = str(given) if is_path(given) else "--classes"

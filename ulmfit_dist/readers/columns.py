@@ -35,12 +35,12 @@ FORMULA = re.compile(r"'*(\s*[-=+@＝＋－＠]|[\t\r])")  # A cell that starts 
 
 
 def is_audit(cells: Mapping[Key, object]) -> bool:
-    "Whether these are the cells of a row that `audit` wrote. Its first tables had only their reasons to show that."
+    "Whether `cells` are a row of a table that `audit` wrote, judged by its `audited_label` column or its reason."
     return AUDITED in cells or SUGGESTED in cells and str(cells.get("reason")) in REASONS
 
 
 def _unescaped(cell: object) -> object:
-    "A cell of ours without the apostrophe that kept a spreadsheet from taking it for a formula."
+    "`cell` without the apostrophe that `suggest` and `audit` add so that a spreadsheet does not run it as a formula."
     return cell[1:] if isinstance(cell, str) and cell.startswith("'") and FORMULA.match(cell, 1) else cell
 
 
@@ -57,14 +57,17 @@ def label_of(cell: object, delim: str | None, where: str) -> str | list[str] | N
 
 
 def _class_name(label: str, names: Sequence[str]) -> str | None:
-    "The name of a dataset's class number. The Hub marks a document that has none with -1."
+    "The class name for the number `label` in a Hugging Face dataset, or None for -1, which means unlabelled."
     if re.fullmatch("[0-9]{1,9}", label) and int(label) < len(names):
         return tidy_label(names[int(label)])
     return None if label == "-1" else label
 
 # %% ../../nbs/api/readers/columns.ipynb #e412a8d5
 def _find(wanted: Key, names: Sequence[Key], where: str, flag: str, guess: object) -> list[Key]:
-    "The keys among `names` that `wanted` stands for."
+    """The columns among `names` that `wanted` selects: a name, a position, or several separated by commas.
+
+    If there is none, the error lists the columns and suggests passing `flag` with `guess`.
+    """
     found = [name for name in names if wanted in (name, str(name).strip())]
     found = found or [name for name in names if plain_name(name) == plain_name(wanted)]
     if len(found) > 1 and not (flag == "--label-col" and _are_repeats(found)):
@@ -79,11 +82,12 @@ def _find(wanted: Key, names: Sequence[Key], where: str, flag: str, guess: objec
 
 # %% ../../nbs/api/readers/columns.ipynb #12550e01
 def kept_cells(cells: Mapping[Key, object], keys: Sequence[Key]) -> dict[str, object] | None:
+    "The cells in the columns `keys`, to be copied to the output; None if there are no `keys`."
     return {str(key).strip(): cells.get(key) for key in keys} if keys else None
 
 
 def kept_keys(reading: Reading, names: Sequence[Key], where: str) -> list[Key]:
-    "Those of a table's column `names` that are to be kept."
+    "The columns among `names` to copy to the output: those of `--keep`, and an `id` column if `reading` keeps it."
     ids = [name for name in names if reading.keeps_id and plain_name(name) == "id"]
     return ids[:1] + [key for wanted in reading.kept for key in _find(wanted, names, where, "--keep", "with one")]
 
@@ -93,7 +97,7 @@ def _unnumbered(name: Key) -> str:
 
 
 def _are_repeats(names: Sequence[Key]) -> bool:
-    "Whether they are one column several times, as Jira writes several labels, or as pandas renames those."
+    "Whether `names` are one column name repeated, as in Jira's exports, or as pandas renames them: `tag`, `tag.1`."
     return len(names) > 1 and set(map(_unnumbered, names)) == {str(names[0]).strip()}
 
 
@@ -110,14 +114,14 @@ def _first_usual(usual: Sequence[str], names: Sequence[Key], where: str, flag: s
 
 
 def _all_among(wanted: Sequence[Key], names: Sequence[Key]) -> list[Key]:
-    "The columns `wanted` as a table spells them; none, unless it has them all."
+    "The columns `wanted`, spelled as in the table's `names`; an empty list if any is missing."
     spelled = {plain_name(name): name for name in names}
     found = [name if name in names else spelled[plain_name(name)] for name in wanted if plain_name(name) in spelled]
     return found if len(found) == len(wanted) else []
 
 # %% ../../nbs/api/readers/columns.ipynb #c9fd14c1
 def as_trained(reading: Reading, columns: Mapping[str, Any] | None) -> Reading:
-    "`reading`, where it is silent, for a table like the one that a model or a corpus recorded as `columns`."
+    "`reading`, with the `columns` that a model or a corpus recorded as its defaults, for reading a similar table."
     columns = columns or {}
     return replace(
         reading,
@@ -129,7 +133,7 @@ def as_trained(reading: Reading, columns: Mapping[str, Any] | None) -> Reading:
 
 
 def _for_our_table(reading: Reading, names: list[Key]) -> Reading:
-    "`reading` for a table that `suggest` or `audit` wrote, which has its texts first and then its labels."
+    "`reading`, with column positions adapted to a table from `suggest` or `audit`, which has texts, then labels."
     texts, labels = columns_in(reading.text_col), columns_in(reading.label_col)
     own = names[: names.index(SUGGESTED)]
     if any(str(name).lstrip("-").isdecimal() for name in texts):  # Those positions are the source's
@@ -141,17 +145,17 @@ def _for_our_table(reading: Reading, names: list[Key]) -> Reading:
 
 @dataclass(frozen=True)
 class Columns:
-    "Which columns to read, and how."
+    "Turns the records of a table into documents, by choosing its text and label columns and reading their cells."
 
     reading: Reading
     mark_fields: bool = True  # Start each of several text columns with fastai's `xxfld`
     note: Note = lambda message: None
-    may_lack_labels: bool = False  # As a test file may
+    may_lack_labels: bool = False  # Whether the label column may be absent, as in a test file
     chosen: dict[str, list[Key]] = field(default_factory=dict)  # Gets the `text` and `labels` of the first table
     only_labels: list[str | None] = field(default_factory=list)  # See `plain_records`
 
     def _label_keys(self, names: list[Key], first: Record) -> list[Key]:
-        "With all the columns of the same name."
+        "The label columns. A single one is joined by any other columns that repeat its name."
         keys = self._named_label_keys(names, first)
         if len(keys) != 1:
             return keys
@@ -254,7 +258,10 @@ class Columns:
             yield Document(text, label, False, where, kept_cells(record.cells, keep), audit)
 
     def _audit(self, record: Record, label: Label, label_keys: list[Key]) -> Audit:
-        "What the `record` of an audit says of its earlier label. A table without that column is all corrections."
+        """The round and the earlier label of an audit's `record`, and whether a person has changed that label.
+
+        In a table without the column `audited_label`, every row counts as a correction.
+        """
         if AUDITED not in record.cells:
             return Audit(0, None, True)
         cell = _unescaped(record.cells[AUDITED])
@@ -289,7 +296,7 @@ class Columns:
 
 # %% ../../nbs/api/readers/columns.ipynb #3ee2d295
 def with_labels(texts: Iterator[Record], labels: Iterator[Record], files: str) -> Iterator[Record]:
-    "Each of `texts`, with the cells of the same row of `labels`."
+    "Join the records of a file of texts and a file of labels, row by row. `files` names the two in messages."
     for text, label in zip_longest(texts, labels):
         if text is None or label is None:
             if any(text_of(cell, files) for cell in (text or label).cells.values()):

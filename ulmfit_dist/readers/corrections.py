@@ -18,7 +18,10 @@ from .label_cells import meaning_of
 
 # %% ../../nbs/api/readers/corrections.ipynb #18abebe4
 def _last_labels(copies: Sequence[Document], rows: Sequence[Document], note: Note) -> list[Label] | None:
-    "What the audits' `rows` make of the label of one text, which has `copies` in the source. None if they leave it."
+    """The corrected labels of one text, or None if no correction applies.
+
+    `copies` are the text's documents in the source, and `rows` are its rows in the audit tables.
+    """
     had = {meaning_of(copy.label) for copy in copies}
     had.add(frozenset().union(*had))  # A table may have a row for each of a text's labels
     last = None
@@ -46,11 +49,11 @@ def _last_labels(copies: Sequence[Document], rows: Sequence[Document], note: Not
 
 def corrected(
     documents: Iterable[Document],
-    rows: Iterable[Document],  # Of the audits' tables
-    adds_texts: bool,  # Whether rows whose text is not among `documents` are to be given too
+    rows: Iterable[Document],  # The rows of the tables that `audit` wrote
+    adds_texts: bool,  # Whether rows whose text is not among `documents` are yielded too
     note: Note,
 ) -> Iterator[Document]:
-    "`documents` with the corrections in `rows`. The texts that an audit lists come last."
+    "Yield `documents` with the label corrections in `rows` applied. The texts that an audit lists come last."
     audited: dict[int, list[Document]] = defaultdict(list)
     for row in rows:
         if row.text:

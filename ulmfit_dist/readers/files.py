@@ -41,7 +41,7 @@ else:
 BLOCK = 1 << 20  # Bytes read at a time
 MAX_NESTING = 1000  # Levels of JSON or XML
 MAX_EXPANSION = 500  # Times that compressed data may grow; text grows three to ten times
-FREE_EXPANSION = 64_000_000  # Bytes that it may reach in any case
+FREE_EXPANSION = 64_000_000  # Bytes that compressed data may expand to, whatever the ratio
 
 
 class File(NamedTuple):
@@ -59,7 +59,7 @@ def suffix_of(name: str) -> str:
 
 # %% ../../nbs/api/readers/files.ipynb #f6659e4a
 def check_expansion(size: int, packed: int, where: str) -> None:
-    "Refuse `packed` bytes that become `size`, if no text compresses that well."
+    "Guard against a decompression bomb: raise an error if `packed` bytes expand to an implausible `size`."
     if size > max(FREE_EXPANSION, MAX_EXPANSION * packed):
         raise UlmfitError(
             f"{where} expands to more than {MAX_EXPANSION} times its size, which is the limit. "
@@ -68,7 +68,7 @@ def check_expansion(size: int, packed: int, where: str) -> None:
 
 
 class _Counted(io.RawIOBase):
-    "A stream that shows `check` how many bytes it has given."
+    "A stream that counts the bytes read from it, and calls `check` with the total after each read."
 
     def __init__(
         self, source: io.BufferedIOBase, check: Callable[[int], None] = lambda size: None, start: bytes = b""
@@ -114,7 +114,11 @@ def local_file(path: str, name: str | None = None) -> File:
 
 # %% ../../nbs/api/readers/files.ipynb #c3154e7b
 def rewound(stream: IO[bytes], start: bytes, stack: ExitStack) -> IO[bytes]:
-    "All of `stream`, of which `start` has been read, as a file that can seek for as long as `stack` is open."
+    """A seekable file with all the bytes of `stream`, positioned at its beginning.
+
+    If `stream` cannot seek, the bytes already read (`start`) and the rest are copied to a temporary file, which lasts
+    until `stack` is closed.
+    """
     if not stream.seekable():
         copy = stack.enter_context(tempfile.TemporaryFile())
         copy.write(start)
@@ -131,17 +135,17 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_MISFIT = "\udfff"  # Stands where bytes did not fit, until its line is known. No decoder gives it.
+_MISFIT = "\udfff"  # Marks invalid bytes until their line is known. No decoder produces this character.
 codecs.register_error("ulmfit_misfit", lambda error: (_MISFIT, error.end))  # type: ignore[attr-defined]
 
 
 def encoding_of(start: bytes, stated: str | None) -> str:
-    "The encoding of a file that begins with `start`."
+    "The encoding that a byte-order mark in `start` names, or else the `stated` one, or else UTF-8."
     return next((name for mark, name in _MARKS.items() if start.startswith(mark)), stated or "utf-8")
 
 
 def decode(start: bytes, rest: IO[bytes], encoding: str) -> Iterator[str]:
-    "The text of a file whose first bytes are `start`, a block at a time, for `checked_text`."
+    "Decode the bytes `start` and then `rest`, a block at a time. Invalid bytes are marked for `checked_text`."
     whole = _Counted(cast(io.BufferedIOBase, rest), start=start)
     text = io.TextIOWrapper(io.BufferedReader(whole), encoding, "ulmfit_misfit")
     try:
@@ -151,7 +155,7 @@ def decode(start: bytes, rest: IO[bytes], encoding: str) -> Iterator[str]:
 
 # %% ../../nbs/api/readers/files.ipynb #d5ac2b4a
 def checked_text(blocks: Iterable[str], encoding: str, where: str) -> Iterator[str]:
-    "`blocks`, refused at the first that is not text."
+    "Yield the `blocks` from `decode`, raising an error for binary data or bytes that are not valid in `encoding`."
     line = 1
     for block in blocks:
         if line == 1 and "\0" in block and len(re.findall("[\0-\x08]", block[:1000])) > len(block[:1000]) / 5:
@@ -212,7 +216,7 @@ def line_parts(blocks: Iterator[str]) -> Iterator[tuple[int, str]]:
 
 # %% ../../nbs/api/readers/files.ipynb #7dce91e1
 def join_parts(parts: Iterable[str], where: str, separator: str = "\n") -> str:
-    "One document from its `parts`."
+    "Join `parts` into one document, raising an error as soon as it passes the size limit."
     kept = []
     size = 0
     for part in parts:
@@ -223,7 +227,7 @@ def join_parts(parts: Iterable[str], where: str, separator: str = "\n") -> str:
 
 # %% ../../nbs/api/readers/files.ipynb #a5cc8162
 def _is_output(folder: str) -> bool:
-    "Whether `folder` is a run, a bundle, or a corpus without its shards."
+    "Whether this library wrote `folder` (a run, a bundle or a corpus), so that it must not be read as data."
     manifests = (os.path.join(folder, name) for name in ("bundle.json", "corpus.json"))
     first_stage = os.path.join(folder, "corpora", "text", STAGING_DIR)
     return (
@@ -278,7 +282,7 @@ def is_archive(name: str) -> bool:
 
 
 def members_of(archive: File, stack: ExitStack) -> list[File]:
-    "The files in `archive`, named without the one folder that holds them all."
+    "The files in a tar or zip `archive`. If one top folder holds them all, it is left out of their names."
     stream = rewound(stack.enter_context(open_bytes(archive)), b"", stack)
     members: dict[str, Callable[[], IO[bytes] | None]]  # How to extract each, for as long as `stack` is open
     if suffix_of(archive.name) == ".zip":

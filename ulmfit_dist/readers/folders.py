@@ -27,26 +27,26 @@ from .formats.registry import known_formats
 
 # %% ../../nbs/api/readers/folders.ipynb #78e6e067
 class Role(Enum):
-    "What a table's own columns say that it is for."
+    "What a table is for, judged by its columns: it holds texts, or the command `suggest` or `audit` wrote it."
 
     TEXTS = "has a column of text"
     SUGGESTIONS = "was written by suggest"
     AUDIT = "was written by audit"
 
 
-RoleOf = Callable[[object], Role | None]  # Looks into a file, or a table in memory
+RoleOf = Callable[[object], Role | None]  # Finds the role of a file, or of a table in memory
 
 
 class Entry(NamedTuple):
-    "A file of data, or a table in memory, and what its place says about it."
+    "One data file or in-memory table of a source, with the split and the label that its path implies."
 
     name: str
     data: object  # A `File`, or what holds the rows
-    part: str = ""  # Of an official split: one of `SPLITS`, or "unsup"
-    label: str | None = None  # Of its documents, if it is plain text
-    whole: bool = False  # Whether it may be one document
+    part: str = ""  # Its part of the data set's own split: one of `SPLITS`, "unsup", or "" for none
+    label: str | None = None  # The name of its folder, which labels its documents if it is plain text
+    whole: bool = False  # Whether the whole file may be one document
     labels: File | None = None  # The file that holds its labels, line for line
-    role: Role | None = None  # Of a table that `suggest` or `audit` wrote
+    role: Role | None = None  # Set if it is a table that `suggest` or `audit` wrote
 
 
 def _base(name: str) -> str:
@@ -62,7 +62,7 @@ def _words(name: str) -> list[str]:
 
 
 def table_suffixes() -> set[str]:
-    "The extensions of the formats that have any; plain text has none of its own."
+    "The file extensions that the known formats claim, such as `.csv`. Plain-text formats claim none."
     return {suffix for format in known_formats() for suffix in format.suffixes}
 
 # %% ../../nbs/api/readers/folders.ipynb #f7ab0a9d
@@ -73,13 +73,13 @@ _PARTS |= {"training": "train", "testing": "test", "eval": "val", "evaluation": 
 
 
 def part_named(name: str) -> str:
-    "The part of a split that a word in `name` stands for, or ''."
+    "The part of a split that a word in `name` stands for, such as 'train' for `training_set.csv`; '' if none."
     parts = [_PARTS[word] for word in _words(name) if word in _PARTS]
     return "unsup" if set(parts) == {"train", "unsup"} else parts[0] if parts else ""
 
 
 def _stem(name: str) -> tuple[str, ...]:
-    "What the files of one split have in common."
+    "The words of a file name without split names and numbers. The files of one data set share them."
     return tuple(word for word in _words(name.removesuffix(".txt")) if word not in _PARTS and not word.isdigit())
 
 
@@ -89,7 +89,7 @@ def _is_split(parts: Iterable[str]) -> bool:
 
 # %% ../../nbs/api/readers/folders.ipynb #aad61b1b
 def _top_parts(names: list[str], tables: set[str]) -> list[str]:
-    "The part of each of `names`, going by the file or folder at its top."
+    "The split part of each path in `names`, judged by the first component of the path; '' where it has none."
     tops = [name[: name.find("/") + 1] or name for name in names]
     named = {top: part_named(top) for top in set(tops)}
     folders = [top for top in named if top.endswith("/")]
@@ -105,7 +105,7 @@ def _top_parts(names: list[str], tables: set[str]) -> list[str]:
 
 
 def _parts(names: list[str], tables: set[str]) -> list[tuple[str, str]]:
-    "For each of `names`, its part and its name inside the folder that is split."
+    "For each path in `names`, its split part and its path relative to the folder that holds the split."
     parts = _top_parts(names, tables)
     found = dict(zip(names, zip(parts, names)))
     tops = {name[: name.find("/") + 1] for name in names}
@@ -135,7 +135,10 @@ _CLASS_LIST = re.compile(r"(classes|labels|vocab)\.txt")
 
 
 def _data_files(files: list[File], any_suffix: bool, role_of: RoleOf) -> list[File]:
-    "Those of `files` that hold documents. A table with a column of text does, whatever its name."
+    """The `files` that hold documents, as opposed to read-me files, class lists and other metadata.
+
+    A table with a text column is kept even if its name, such as `labels.csv`, suggests metadata.
+    """
     tables = table_suffixes()
     kinds = {}
     for file in files:
@@ -183,7 +186,7 @@ _TEXT_WORDS |= {*TEXT_NAMES, *(f"{name}s" for name in TEXT_NAMES)}
 
 
 def _partners(files: list[File], role_of: RoleOf) -> dict[File, File]:
-    "The file of labels for each of `files` that has one."
+    "Map each file of texts to the file that holds its labels line for line, where there is one."
     partners = {}
     by_folder = defaultdict(list)
     for file in files:
@@ -202,7 +205,7 @@ def _partners(files: list[File], role_of: RoleOf) -> dict[File, File]:
 
 
 def may_list_classes(labels: File) -> bool:
-    "Whether the name of the file `labels` leaves open that it is a list of the classes."
+    "Whether the file `labels` has a name, such as `labels.txt`, that a mere list of class names could have."
     return bool(_BESIDE.fullmatch(_base(labels.name)))
 
 # %% ../../nbs/api/readers/folders.ipynb #ec2de758
@@ -222,7 +225,7 @@ def _without_stale_shards(files: list[File]) -> list[File]:
 def _list(
     path: str, any_suffix: bool, role_of: RoleOf, stack: ExitStack, note: Note
 ) -> tuple[list[File], dict[File, File], list[File]]:
-    "The files of data in a folder or an archive, the files of labels that go with some, and the tables that we wrote."
+    "List a folder or an archive: its data files, their files of labels, and the tables from `suggest` or `audit`."
     found = [local_file(full, name) for name, full in walk(path)] if os.path.isdir(path) else [local_file(path)]
     ours = [file for file in found if role_of(file) in (Role.SUGGESTIONS, Role.AUDIT)]
     files = _data_files(_without_stale_shards([file for file in found if file not in ours]), any_suffix, role_of)
@@ -245,19 +248,20 @@ def _list(
 
 # %% ../../nbs/api/readers/folders.ipynb #c4cc63e4
 def folder_names(folders: str | Sequence[str] | None) -> list[str]:
+    "The value of `--folders` as a list of normalised paths with forward slashes."
     names = folders.split(",") if isinstance(folders, str) else folders or []
     return [os.path.normpath(name).replace(os.sep, "/").strip("/ ") for name in names]
 
 # %% ../../nbs/api/readers/folders.ipynb #d91877df
 def folder_entries(
     path: str,  # A folder or an archive
-    folders: list[str],  # To read, if not all
+    folders: list[str],  # The subfolders to read; empty for all
     any_suffix: bool,  # Whether files of unknown kinds are data too
     role_of: RoleOf,
     stack: ExitStack,  # An archive can be read while this is open
     note: Note,
 ) -> list[Entry]:
-    "The data in `path`."
+    "An `Entry` for each data file in the folder or archive `path`, in the order of their names."
     files, partners, ours = _list(path, any_suffix, role_of, stack, note)
     for folder in folders:
         if not any(f"{file.name}/".startswith(f"{folder}/") for file in files + ours):
@@ -283,7 +287,7 @@ def folder_entries(
             f"{path} holds several data sets, each with its own split: {some_of(sorted(sets), 20)}. "
             "Pass one of them, or name those to join with --folders."
         )
-    # Our own tables have no say in the layout, and fit into any. An audit's corrections apply to whatever is read
+    # Tables from `suggest` and `audit` do not affect the layout. An audit's corrections apply whatever `folders` is
     for file in ours:
         is_chosen = not folders or f"{file.name}/".startswith(prefixes)
         if is_chosen or role_of(file) is Role.AUDIT:

@@ -25,13 +25,13 @@ def _unquoted(item: str) -> str:
     if item[0] not in "'\"":
         return str(int(float(item))) if re.fullmatch(r"\d{1,15}\.0*", item) else item
     with suppress(ValueError, SyntaxError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Of escapes that Python does not know
+        warnings.simplefilter("ignore")  # Python warns of escape sequences that it does not know
         return tidy_label(ast.literal_eval(item))
     return item[1:-1]
 
 
 def as_list(cell: str) -> list[str] | None:
-    "The labels in `cell`, if it is a printed list, tuple or set."
+    "The labels in `cell` if it is a printed list, tuple or set, such as `['a', 'b']`; otherwise None."
     if cell == "set()":
         return []
     if cell[:1] + cell[-1:] not in ("[]", "()", "{}") or (cell[0] == "(" and cell != "()" and "," not in cell):
@@ -53,8 +53,8 @@ WORDS = {"NA", "N/A", "n/a", "na", "null", "NULL", "None", "?", "-", "."}
 
 
 def missing_among(cells: set[str]) -> set[str]:
-    "Those of the distinct `cells` of a column that stand for no value."
-    marks = MARKS - {"nan"} if "eng" in cells else MARKS  # Among codes of languages, it is Min Nan
+    "The values among a column's distinct `cells` that mean that a label is missing, such as `NaN` or `#N/A`."
+    marks = MARKS - {"nan"} if "eng" in cells else MARKS  # Among language codes, "nan" is Min Nan
     marks = marks | {cell for cell in cells if not cell.isascii() and not visible(cell)}
     others = cells - marks - WORDS
     if len(others) > 1 and all(
@@ -72,7 +72,11 @@ _CONVENTIONS = {
 
 
 def number_readings(cells: set[str]) -> list[dict[str, str]]:
-    "For each convention that fits all of `cells` and gives other values, how Python would spell each."
+    """The ways to read `cells` as numbers: with a decimal point, with a decimal comma, or both.
+
+    Each reading maps a cell to its number without separators of thousands, and with a decimal point. A convention
+    counts only if it fits every cell, and two that give the same result count once.
+    """
     readings = []
     for mark, pattern in _CONVENTIONS.items():
         if all(map(pattern.fullmatch, cells)):
@@ -82,10 +86,10 @@ def number_readings(cells: set[str]) -> list[dict[str, str]]:
 
 # %% ../../nbs/api/readers/label_cells.ipynb #abcd47fe
 def class_spellings(
-    counts: Mapping[str, int],  # Of the documents that have each name
-    stored: Collection[str] = (),  # Names that are classes already, and stay so
+    counts: Mapping[str, int],  # How many documents have each spelling
+    stored: Collection[str] = (),  # The classes of a stored model or corpus, which keep their spellings
 ) -> dict[str, str]:
-    "The class that each name belongs to."
+    "Map each spelling of a label to the one spelling that names its class, so that `POS` and `pos` are one class."
     stored = set(stored)
     classes: dict[str, str] = {}
     for name in sorted(counts, key=lambda name: (name not in stored, len(name), -counts[name], name)):
@@ -94,7 +98,7 @@ def class_spellings(
 
 
 def lookalikes(classes: list[str]) -> tuple[str, str] | None:
-    "Two of `classes` that differ only as a slip of typing would."
+    "The first two `classes` that differ only in case, Unicode form, leading zeros or final full stops, or None."
     seen: dict[str, str] = {}
     for name in classes:
         key = re.sub(r"^0+(?=\d)", "", unicodedata.normalize("NFKC", name).casefold().rstrip("."))
@@ -104,7 +108,10 @@ def lookalikes(classes: list[str]) -> tuple[str, str] | None:
 
 
 def meaning_of(label: Label) -> frozenset[str]:
-    "What all spellings of `label` have in common, however a spreadsheet has saved it. It is empty for no label."
+    """A normal form of `label`, for comparing labels that a spreadsheet may have spelled differently.
+
+    It ignores case, the order of a list and how a number is written. A missing label gives the empty set.
+    """
     if isinstance(label, dict):
         return frozenset(f"{class_key(column)}: {one}" for column, cell in label.items() for one in meaning_of(cell))
     printed = as_list(label) if isinstance(label, str) else label

@@ -32,6 +32,7 @@ from .sources import Reader, Source, once
 def _pairs(
     source: object, tokenizer: TextTokenizer, reading: Reading, target_col: str | int | None
 ) -> Iterator[tuple[str, str]]:
+    "Yield each text of `source` with its target: the cell in `target_col`, or else the text's first line."
     reading = replace(reading, label_col=False, kept=[] if target_col is None else [target_col])
     for document in Reader.of(reading, tokenizer.uses_rules, once(lambda note: None)).read(Source.of(source)):
         text = document.text or ""
@@ -45,18 +46,23 @@ def _pairs(
 # %% ../../nbs/api/readers/pairs.ipynb #eeb047c1
 def pair_dls(
     source: object,  # Anything that `prepare_corpus` reads
-    tokenizer: TextTokenizer,  # A `TextEncoder`'s
-    target_col: str | int | None = None,  # By default, a document's first line: the title of a Wikipedia article
+    tokenizer: TextTokenizer,  # The tokenizer of the model's `TextEncoder`
+    target_col: str | int | None = None,  # The column of targets; by default each text's first line is its target
     text_col: str | int | None = None,  # A table's column of text; by default one with a usual name
     bs: int = 32,  # Pairs in one optimizer step, over all processes
-    seq_len: int = 72,  # The tokens that are read of a text, and held in memory
-    target_len: int = 32,  # The most tokens of a target
+    seq_len: int = 72,  # The most tokens of a text; the rest is cut off
+    target_len: int = 32,  # The most tokens of a target, counting its end token
     valid_pct: float = 0.1,  # The share to validate on
     seed: int = 0,  # Decides the split, the order and the dropout masks
     path: PathLike = ".",  # Where the learner saves
     device: torch.device | str | None = None,  # By default this process's GPU, if it has one
 ) -> DataLoaders:
-    "Training and validation loaders for a model that writes a target for each text."
+    """Build the `DataLoaders` for training a sequence-to-sequence model, such as one that writes titles or summaries.
+
+    It takes the place of a fastai `DataBlock` with two `TextBlock`s. A batch has three tensors: the tokens of the
+    texts, the decoder's input (the targets shifted right by one token), and the targets. All the pairs are tokenized
+    and held in memory, and those with an empty text or target are left out.
+    """
     check_positive(seq_len=seq_len, target_len=target_len)
     start_id, end_id = tokenizer.ids_of(["xxbos", "xxeos"]) if tokenizer.uses_rules else [tokenizer.eos_id] * 2
     if tokenizer.uses_rules and "▁xxbos" in tokenizer.fastai_vocab:
@@ -64,7 +70,7 @@ def pair_dls(
     documents, targets = [], []
     keys: list[int] = []
     for group in chunked(_pairs(source, tokenizer, Reading(text_col=text_col, valid_pct=valid_pct), target_col), 1000):
-        openings = [text[: 50 * seq_len] for text, _ in group]  # More characters than so many tokens have
+        openings = [text[: 50 * seq_len] for text, _ in group]  # Ample characters for `seq_len` tokens
         documents += [ids[:seq_len].copy() for ids in tokenizer.encode(openings)]
         keys += map(key_of, openings)
         for ids in tokenizer.encode(target for _, target in group):

@@ -30,7 +30,7 @@ Cells = Mapping[Key, object]
 
 
 def parsed(cell: object) -> object:
-    "`cell`, with arrays as lists, and with objects read from JSON or from how Python prints them."
+    "`cell` as Python data: an array becomes a list, and a string that holds JSON objects or printed dicts is parsed."
     if isinstance(cell, str) and re.match(r"""\s*(\[\s*)*\{\s*("[^"]*"|'[^']*')\s*:""", cell):
         for read in json.loads, ast.literal_eval:
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -53,7 +53,7 @@ def text_of(cell: object, where: str) -> str | None:
 
 
 def at_path(cell: object, path: str) -> object:
-    "What lies at `path` in `cell`, or None. A key may have dots of its own."
+    "The value at a dotted `path`, such as `data.text`, inside `cell`, or None. A key may itself contain dots."
     cell = parsed(cell)
     if not path:
         return cell
@@ -87,12 +87,12 @@ def listed(label: object) -> list:
 
 
 def is_prefixed(cell: object) -> bool:
-    "Whether `cell` holds labels in the way of fastText."
+    "Whether `cell` starts with fastText's prefix `__label__`."
     return isinstance(cell, str) and cell.lstrip().startswith("__label__")
 
 
 def unwrapped(cell: object, where: str) -> object:
-    "A label, or a list of them, from whatever holds it."
+    "Extract the label, or list of labels, from a cell such as `{'choices': ['rain']}` or `__label__rain`."
     cell = parsed(cell)
     if is_prefixed(cell):
         names = [name.strip(" ,;|#") for name in str(cell).split("__label__")[1:]]
@@ -120,23 +120,27 @@ def unwrapped(cell: object, where: str) -> object:
 
 # %% ../../nbs/api/readers/shapes.ipynb #b72adef8
 def refuse_tags(texts: Sequence[str], labels: Sequence[object], where: str) -> None:
-    "Refuse `labels` that are a tag for each word of `texts`."
+    "Raise an error if `labels` look like one tag for each word of `texts`, which a classifier cannot learn."
     lists = [as_list(label) or label.split() if isinstance(label, str) else label for label in labels]
     pairs = [(len(text.split()), tags) for text, tags in zip(texts, lists) if isinstance(tags, list) and tags]
     repeats = any(len(set(map(str, tags))) < len(tags) for _, tags in pairs)
     are_bio = all(re.fullmatch(r"O|[BIESLU]-\S+", str(tag)) for _, tags in pairs for tag in tags)
     # Rows of 0 and 1 all have one length, which by chance may be that of the texts
     fit = sum(n_words == len(tags) for n_words, tags in pairs) > 0.8 * len(pairs)
-    may_be_rows = len({len(tags) for _, tags in pairs}) == 1 and all(str(tag) in "01" for tag in pairs[0][1])
+    may_be_rows = len({len(tags) for _, tags in pairs}) == 1 and all(str(tag) in ("0", "1") for tag in pairs[0][1])
     if repeats and (are_bio or fit and not may_be_rows):
         raise _marks_spans(where)
 
 # %% ../../nbs/api/readers/shapes.ipynb #98ff7378
 class Answers(list):
-    "What each person said of one text."
+    "The answers that several annotators gave for one text."
 
 
 def majority(answers: Sequence[object]) -> object:
+    """The label that most `answers` give, or None for a tie.
+
+    If any answer has several labels, the result is the list of classes that at least half of the answers give.
+    """
     lists = [[*map(str, listed(answer))] for answer in answers]
     votes = Counter(name for names in lists for name in dict.fromkeys(names)).most_common()
     if any(len(names) > 1 for names in lists):
@@ -146,6 +150,7 @@ def majority(answers: Sequence[object]) -> object:
 
 
 def disagreement(n_texts: int, n_ties: int, where: str) -> str:
+    "The note that tells the user how many texts have conflicting labels, and how that was resolved."
     return (
         f"Labels: {n_texts:,} text(s) have answers that disagree, the first at {where}; the majority's is taken, "
         f"and {n_ties:,} tie(s) are left without a label."
@@ -156,7 +161,10 @@ Questions = dict[str, object]
 
 
 def _submitted(answers: Iterable[object], statuses: Iterable[object], is_pending: bool) -> Answers:
-    "Those of Argilla's `answers` that count. One without a status of its own is a draft if its record is pending."
+    """The Argilla `answers` that are neither drafts nor discarded.
+
+    An answer without a status of its own counts as a draft if its record `is_pending`.
+    """
     kept = Answers()
     for one, apart in zip(answers, chain(statuses, repeat(None))):
         answer, status = (one.get("value"), one.get("status")) if isinstance(one, Mapping) else (one, apart)
@@ -171,21 +179,23 @@ def _items(cell: object) -> list:
 
 # %% ../../nbs/api/readers/shapes.ipynb #04b8902e
 def _annotations(cells: Cells) -> list[Mapping]:
-    "Those of a Label Studio task that were not cancelled."
+    "The annotations of a Label Studio task that were not cancelled."
     found = _items(cells.get("annotations")) or _items(cells.get("completions"))
     return [one for one in found if isinstance(one, Mapping) and not one.get("was_cancelled")]
 
 
 def _label_studio(cells: Cells) -> Questions:
+    "The answers in a Label Studio task, by question."
     found: dict[str, Answers] = {}
     for annotation in _annotations(cells):
         for result in _items(annotation.get("result")):
-            if isinstance(result, Mapping) and result.get("type") != "textarea":  # Which is a remark
+            if isinstance(result, Mapping) and result.get("type") != "textarea":  # Free text is not a label
                 found.setdefault(str(result.get("from_name")), Answers()).append(result.get("value"))
     return dict(found)
 
 # %% ../../nbs/api/readers/shapes.ipynb #b36ed1f3
 def _argilla(cells: Cells) -> Questions:
+    "The submitted answers in an Argilla record, by question."
     nested = parsed(cells.get("responses"))
     submitted = partial(_submitted, is_pending=_verdict(cells.get("status")) in ("pending", "discarded"))
     found = {name: submitted(_items(one), ()) for name, one in nested.items()} if isinstance(nested, Mapping) else {}
@@ -193,7 +203,7 @@ def _argilla(cells: Cells) -> Questions:
         if str(key).endswith(".responses"):
             found[str(key).removesuffix(".responses")] = submitted(_items(cell), _items(cells.get(f"{key}.status")))
         elif any(isinstance(item, Mapping) and "user_id" in item and "value" in item for item in _items(cell)):
-            found[str(key)] = submitted(_items(cell), ())  # Its first version's
+            found[str(key)] = submitted(_items(cell), ())  # The layout of Argilla 1
     return dict(found)
 
 # %% ../../nbs/api/readers/shapes.ipynb #98dd69af
@@ -205,7 +215,7 @@ def _verdict(cell: object) -> str:
 
 
 def _prodigy(cells: Cells) -> Questions:
-    "A task that has options. One with only a `label` is a plain row."
+    "The chosen options of a Prodigy multiple-choice task. A task with only a `label` gives nothing here."
     if "accept" not in cells or _verdict(cells.get("answer")) not in VERDICTS:
         return {}
     return {"accept": cells["accept"]} if _items(cells["accept"]) or not isinstance(cells.get("label"), str) else {}
@@ -240,6 +250,8 @@ def _is_untouched(cells: Cells) -> bool:
 
 # %% ../../nbs/api/readers/shapes.ipynb #3ee8bb93
 def _is_plain(head: list[Record], wanted: list[str]) -> bool:
+    "Whether a table that starts with `head` needs no unpacking: it has no nested cells, answers or `wanted` paths."
+
     def is_special(key: Key, cell: object) -> bool:
         nests = isinstance(cell, Mapping) or isinstance(cell, str) and cell[:1] in "[{" and parsed(cell) is not cell
         holds_objects = any(isinstance(item, Mapping) for item in _items(cell)[:1] if not isinstance(cell, str))
@@ -249,7 +261,7 @@ def _is_plain(head: list[Record], wanted: list[str]) -> bool:
 
 
 def _nested_text(head: list[Record]) -> list[str]:
-    "The path of the text, where no column has a usual name for one."
+    "The dotted paths at which the text may be nested, such as `data.text`; none if a column has a usual text name."
     if any(plain_name(key) in TEXT_NAMES for record in head for key in record.cells):
         return []
     objects = [(key, parsed(cell)) for record in head[:1] for key, cell in record.cells.items()]
@@ -260,7 +272,7 @@ def _nested_text(head: list[Record]) -> list[str]:
 
 # %% ../../nbs/api/readers/shapes.ipynb #199ebc5e
 class _Unpacker:
-    "Makes the records of one table plain, and counts what it had to decide."
+    "Flattens the records of a labelling tool's export, and counts the rejected, pending and disputed ones."
 
     def __init__(self, head: list[Record], reading: Reading, paths: list[str], note: Note) -> None:
         self.note = note
@@ -277,13 +289,13 @@ class _Unpacker:
         self.has_verdicts = 2 * sum(are_known) > len(are_known) and "answer" not in self.asked
         self.counts: Counter[str] = Counter()
         self.first_disputed = ""
-        self.only_label: str | None = None  # Of a yes-or-no task, whose rejected rows are the other class
+        self.only_label: str | None = None  # The label of a yes-or-no task, whose rejected rows are the other class
 
     def _label_keys(self, cells: Cells) -> list[Key]:
         return [key for key in cells if plain_name(key) in (*LABEL_NAMES, *self.asked)]
 
     def look_for_only_label(self, records: list[Record]) -> None:
-        "Note whether all the `records` that have a verdict ask about one and the same label, and some reject it."
+        "Detect a yes-or-no task, in which all the judged `records` have one label and some reject it."
         verdicts = [(_verdict(record.cells.get(self.verdict_key)), record.cells) for record in records]
         asked = [cells[key] for verdict, cells in verdicts if verdict for key in self._label_keys(cells)]
         is_one = (
@@ -357,7 +369,7 @@ class _Unpacker:
 
 # %% ../../nbs/api/readers/shapes.ipynb #fb2ad6eb
 def _heads_survey(record: Record) -> bool:
-    "Whether `record` is one of the further headers that Qualtrics and SurveyMonkey write."
+    "Whether `record` is one of the extra header rows that Qualtrics and SurveyMonkey write."
     cells = {name: cell for name, cell in record.cells.items() if isinstance(name, str) and isinstance(cell, str)}
     respelled = {
         plain_name(cell) for name, cell in cells.items() if cell != name and plain_name(cell) == plain_name(name)
@@ -370,9 +382,9 @@ def plain_records(
     records: Iterator[Record],
     reading: Reading,
     note: Note,
-    only_labels: list[str | None] | None = None,  # For each of the source's tables of verdicts so far, its only label
+    only_labels: list[str | None] | None = None,  # Collects the `only_label` of each accept/reject table in the source
 ) -> Iterator[Record]:
-    "The `records` of one table, with the answers of a labelling tool as plain cells."
+    "Flatten the `records` of one table, so that nested texts and a labelling tool's answers are ordinary cells."
     head = list(islice(records, 100))
     n_headers = max((n for n, record in enumerate(head[:3], 1) if _heads_survey(record)), default=0)
     if n_headers:

@@ -34,11 +34,14 @@ from .sources import Reader, Source, once
 # %% ../../nbs/api/readers/source_text.ipynb #736a7703
 _INDENTED = re.compile(r"\n(?: {2,}|\t)\S")
 SHORTEST_CUT = 2000  # Characters that a lone text needs for its end to validate
-READERS = 3  # Raise it when a file is read otherwise than before, so that `prepare` reads it again
+READERS = 3  # The readers' version. Raise it when their output changes, so that `prepare` reads sources again
 
 # %% ../../nbs/api/readers/source_text.ipynb #ab75e5d2
 class SourceText:
-    "The documents of `source` and `valid` that have text, for making one corpus."
+    """The input of `prepare_corpus`: an iterable over the documents of `source` and of the validation source `valid`.
+
+    It skips and counts rows without text, collects notes for the user, and decides what the labels mean.
+    """
 
     def __init__(
         self,
@@ -65,7 +68,7 @@ class SourceText:
         self.first_skipped = ""
         self.spool: Path | None = None
         self.is_one_document = False
-        self.keeps_indentation = True  # Whether the tokenizer does
+        self.keeps_indentation = True  # Whether the tokenizer keeps indentation
 
     def __iter__(self) -> Iterator[Document]:
         if self.spool:
@@ -99,7 +102,7 @@ class SourceText:
             )
 
     def _long_text_in_parts(self, documents: Iterator[Document]) -> Iterator[Document]:
-        "`documents`; but if they are one long text without a label, its parts, so that its end can validate."
+        "Yield `documents`. A single long unlabelled text is cut into parts, so that its end can be validated on."
         head = list(islice(documents, 2))
         text = head[0].text if len(head) == 1 and head[0].label is None else None
         if text and len(text) >= SHORTEST_CUT:
@@ -111,7 +114,7 @@ class SourceText:
             yield document
 
     def first_reading(self, scratch: Path) -> Iterator[Document]:
-        "The documents, copied to `scratch` if they are slow to read again or, as from a generator, cannot be."
+        "Start the first pass over the documents, caching them in `scratch` if rereading is slow or impossible."
         documents = iter(self)
         batch = list(islice(documents, 100))
         if all(source.rereadable for source in self.sources) and not self.reader.slow:
@@ -156,7 +159,7 @@ class SourceText:
             return merged_copies(encoder, texts, numbers, note)
 
         settle(reading.label_kind)
-        # A file's folder is nobody's answer, and a folder for each document is a way to keep text, not a mistake
+        # Labels from folder names are not votes to merge, and one folder for each document is a valid layout
         if encoder.kind and not self.reader.by_folder:
             index.relabel(merged)
             encoder.check_not_ids(precedent.has_pool)
@@ -177,7 +180,7 @@ class SourceText:
 
 # %% ../../nbs/api/readers/source_text.ipynb #9abc75d9
 def for_tokenizer(reading: Reading, tokenizer: TextTokenizer) -> Reading:
-    "`reading` with what `tokenizer` needs of it: the blank lines that it counts, or its model's chat template."
+    "`reading`, adapted to `tokenizer`: a whitespace tokenizer keeps blank lines, and a chat model uses its template."
     write_chat = adapter("chat writer")(tokenizer) if tokenizer.files else None
     return replace(reading, keeps_blank_lines=isinstance(tokenizer, WhitespaceTokenizer), write_chat=write_chat)
 

@@ -18,10 +18,10 @@ from .sources import Reader, Source
 # %% ../../nbs/api/readers/tables.ipynb #9a4c2bcd
 def read_test_table(
     table: object,  # A DataFrame
-    dataset: TextDataset,  # Whose columns and tokenizer say how to read it
-    labels: Labels | None,  # The model's, if the table's labels are wanted too
+    dataset: TextDataset,  # The training data, whose columns and tokenizer say how to read the table
+    labels: Labels | None,  # The model's labels; None to read only the texts
 ) -> tuple[list[str | None], np.ndarray | None]:
-    "The text of each row of `table` and, with `labels`, the rows' targets."
+    "Read a DataFrame for `test_dl`: each row's text, and the rows' targets if `labels` is given (else None)."
     reading = as_trained(Reading(label_col=None if labels else False), dataset.texts.columns)
     documents = list(Reader.of(reading, dataset.tokenizer.uses_rules, lambda note: None).read(Source([table])))
     texts = [document.text for document in documents]

@@ -51,7 +51,7 @@ from ulmfit_dist.recipe.stages import (
 
 # %% ../../nbs/api/recipe/classifier.ipynb #cf5ed645
 def classifier_defaults(n_documents: int, n_outputs: int, kind: str | None) -> dict[str, Any]:
-    "The `bs`, the label smoothing and the learner's arguments, for that much data and that many classes."
+    "The default batch size, label smoothing and learner arguments for this many documents and outputs."
     many = n_outputs >= MANY and kind == "single"
     return dict(
         bs=max(16, min(64, n_documents // 28)),
@@ -63,7 +63,10 @@ def classifier_defaults(n_documents: int, n_outputs: int, kind: str | None) -> d
 
 
 def class_weights(targets: np.ndarray, kind: str | None, n_classes: int) -> np.ndarray:
-    "What makes each class count the same: its weight, or for several labels the weight of its positive cases."
+    """Loss weights that make every class count equally.
+
+    For multi-label targets, they are the `pos_weight` of each class.
+    """
     if kind == "regression":
         raise UlmfitError("--balance weights classes, and these labels are numbers. Leave it out.")
     if kind == "multi":
@@ -72,8 +75,11 @@ def class_weights(targets: np.ndarray, kind: str | None, n_classes: int) -> np.n
 
 # %% ../../nbs/api/recipe/classifier.ipynb #dc6168eb
 def _loss(corpus: Corpus, dls: DataLoaders, smoothing: float, balance: bool, soft: bool) -> object:
-    "The loss, where it is not the usual one for the kind of label. A teacher has done the balancing already."
-    if soft:  # This one takes probabilities in training, and classes in validation
+    """The loss function for soft targets, class balancing or label smoothing; None to keep the learner's default.
+
+    `soft` targets come from a teacher, which has already done any balancing.
+    """
+    if soft:  # `nn.CrossEntropyLoss` takes probabilities in training, and classes in validation
         return nn.CrossEntropyLoss() if corpus.label_kind == "single" else None
     if not balance:
         return CrossEntropyLossFlat(label_smoothing=smoothing) if smoothing else None
@@ -88,7 +94,11 @@ def _loss(corpus: Corpus, dls: DataLoaders, smoothing: float, balance: bool, sof
 def _loaders(
     corpus: Corpus, run: Run, bs: int, spec: ClassifierSpec, split: TrainingSplit | None, valid_rows: np.ndarray
 ) -> DataLoaders:
-    "Over the documents of `split`, or else those of `corpus`, of which `valid_rows` validate."
+    """The classifier's `DataLoaders`.
+
+    They train on `split` if there is one, and otherwise on `corpus`. They validate on the rows `valid_rows` of the
+    corpus's validation set, unless `split` has validation documents of its own.
+    """
     valid = replace(texts_of(corpus, "valid", spec.backwards, labelled=True), index=valid_rows)
     train = split.train if split else clas_dls(corpus, backwards=spec.backwards).train.texts
     labels = Labels(str(corpus.label_kind), list(corpus.classes))
@@ -97,7 +107,7 @@ def _loaders(
 
 
 def say_unscored(corpus: Corpus, learned: np.ndarray) -> None:
-    "Say why held-out labels give no score, if any do not."
+    "Tell the user if validation documents are left out of the score because the model may know their labels."
     n_valid = len(corpus.valid.labelled)
     n_unseen = len(unseen_rows(corpus, learned))
     if lacks_record(learned) and not corpus.manifest.get("set_aside"):
@@ -112,7 +122,10 @@ def say_unscored(corpus: Corpus, learned: np.ndarray) -> None:
 
 # %% ../../nbs/api/recipe/classifier.ipynb #c6b6018a
 def _halves(corpus: Corpus, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    "Of the validation documents `rows`, those that choose the epoch and those that score it. Copies stay together."
+    """Split the validation `rows` into a half that chooses the best epoch and a half that scores it.
+
+    Copies of a text go into the same half.
+    """
     chooses = np.unique(corpus.valid.keys[rows], return_inverse=True)[1] % 2 == 0
     return rows[chooses], rows[~chooses]
 
@@ -130,7 +143,7 @@ def _metric_on(run: Run, corpus: Corpus, rows: np.ndarray) -> dict[str, float | 
 
 # %% ../../nbs/api/recipe/classifier.ipynb #ebdbe8da
 def check_readable(corpus: Corpus) -> None:
-    "Refuse a corpus whose tokenizer, which is a starting model's, knows hardly any of its words."
+    "Raise an error if the starting model's tokenizer finds over 95% of the corpus's words unknown."
     tokenizer = corpus.tokenizer
     if tokenizer.unk_id is None:
         return
@@ -145,7 +158,10 @@ def check_readable(corpus: Corpus) -> None:
 
 # %% ../../nbs/api/recipe/classifier.ipynb #a8d1974c
 def _standardise(learn: Learner, corpus: Corpus) -> None:
-    "Train `learn` on targets of mean 0 and spread 1. Its metric stays in the real units."
+    """Rescale the regression targets of `learn` to mean 0 and standard deviation 1.
+
+    Its metric stays in the original units. The targets are not centred if the last layer has no bias.
+    """
     last = cast(nn.Linear, family_of(learn).head_layers(learn.model)[-1])
     scale = scale_of(np.asarray(corpus.train.targets)[corpus.train.labelled], centred=last.bias is not None)
     centre, spread = np.array(scale)
@@ -161,7 +177,7 @@ def _standardise(learn: Learner, corpus: Corpus) -> None:
 
 
 def head_to_keep(run: Run, start: object, corpus: Corpus) -> Bundle | None:
-    "`start`, if it is a classifier whose head is to be kept."
+    "Return `start` if it is a classifier whose head can be trained further on the labels of `corpus`; else None."
     if not (run.decided.keeps_head and isinstance(start, Bundle) and start.labels):
         return None
     if fits_labels(start, Labels(str(corpus.label_kind), corpus.classes)):
@@ -176,7 +192,7 @@ def train_classifier(
     start_from: object,  # A language model, or None to start from scratch
     spec: ClassifierSpec,
     split: TrainingSplit | None = None,
-    head_from: Bundle | None = None,  # A classifier whose head to go on from
+    head_from: Bundle | None = None,  # A classifier whose head is kept and trained further
 ) -> Result:
     "Train one classifier in the stage `run`, or continue it, and return its bundle's path with its last metrics."
     pseudo_labelled = split is not None and split.pseudo_labelled
@@ -184,7 +200,7 @@ def train_classifier(
     n_documents = len(split.train if split else corpus.train.labelled)
     defaults = classifier_defaults(n_documents, len(corpus.classes), corpus.label_kind)
     defaults |= head_shape(head_from) if head_from else {}
-    if soft:  # A teacher's outputs are regular enough
+    if soft:  # A teacher's soft targets already regularise, so less dropout is needed
         defaults["drop_mult"] = 0.3
     defaults["size"] = "base" if start_from is None else None
     start_from = resolve_start(start_from, corpus.tokenizer.spec.get("lang", "en"), spec.backwards)
@@ -193,7 +209,7 @@ def train_classifier(
     )
     arguments = recorded_arguments(run, corpus, defaults, spec)
 
-    # No text validates whose label the start or a teacher has learned
+    # Leave out of validation any text whose label the starting model or a teacher has learned
     inherited = np.union1d(labels_learned(start_from), labels_learned(head_from))
     taught = NO_TEXTS if split is None or split.train.origins is None else split.train.origins
     valid_rows = unseen_rows(corpus, np.append(inherited, taught))

@@ -14,11 +14,12 @@ from ..base.storage import PathLike, folder_size, has_curves, is_json_with, is_r
 from .plan import FitPlan
 from .record import StageRecord, read_record
 from ..report.page import columns_text, shown
-from ..report.scores import is_scores
+from ..report.verdicts import is_scores
 from ..resume.history import PLACE, read_metrics
 
 # %% ../../nbs/api/recipe/compare.ipynb #87a3415d
 def _final_scores(run: Path, settings: dict[str, object]) -> dict[str, object]:
+    "The scores of `run`: those that `fit` gave, or else those of its last epoch (with --patience, its best)."
     epochs = read_metrics(run)
     scored = [row for row in epochs if settings.get("patience") and row.get("valid_loss") is not None]
     row = min(scored, key=lambda row: row["valid_loss"]) if scored else epochs[-1] if epochs else {}
@@ -32,7 +33,10 @@ def _final_scores(run: Path, settings: dict[str, object]) -> dict[str, object]:
 
 
 def _settings(run: Path) -> dict[str, object]:
-    "What the run was given, or else decided. Not every stored run has a record."
+    """The settings of `run`: those that the user gave, and the defaults that it chose.
+
+    A run without a record has only the fingerprint of its data.
+    """
     record = read_record(run)
     settings: dict[str, object] = {"command": None}
     if record:
@@ -65,6 +69,7 @@ def compare_runs(runs: Sequence[PathLike]) -> dict[str, list[dict]]:
 
 
 def format_comparison(comparison: dict[str, list[dict]]) -> str:
+    "Format the result of `compare_runs` as a text table with a column for each run."
     runs = comparison["runs"]
 
     def rows_of(part: str) -> list[list[str]]:

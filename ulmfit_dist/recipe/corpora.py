@@ -26,14 +26,14 @@ from .record import Run
 
 # %% ../../nbs/api/recipe/corpora.ipynb #96455c40
 class Corpora(NamedTuple):
-    "The text of one fit, all with the same vocabulary."
+    "The prepared corpora of one fit, which share a vocabulary."
 
     general: Corpus | None  # To pretrain on
-    text: Corpus  # The language model's
-    labelled: Corpus  # The classifier's
+    text: Corpus  # To fine-tune the language model on
+    labelled: Corpus  # To train the classifier on
 
     def unlabelled_rows(self) -> np.ndarray:
-        "The training documents of `text` that have no label and do not validate in `labelled`."
+        "The rows of `text.train` that are neither labelled training documents nor validation documents."
         train, valid = self.labelled.train, self.labelled.valid
         known = np.concatenate([train.hashes[train.labelled], valid.hashes])
         return np.flatnonzero(~np.isin(self.text.train.hashes, known))
@@ -57,16 +57,16 @@ class Preparer:
     tokenizing: Tokenizing
     tokenizer: TextTokenizer  # The classifier's, perhaps without its vocabulary yet
     seed: int
-    precedent: Precedent  # The classes that keep their numbers, and the words that stay
+    precedent: Precedent  # The classes and the words to keep from an earlier model
 
     def corpora(
         self,
         run: Run,
-        taught: list[str] | None = None,  # All that a student will read, where there is no language model
-        public: Sequence[str] = (),  # The teacher's words
-        n_real: int | None = None,  # How many of `taught` come before the variations
+        taught: list[str] | None = None,  # The texts that a student trains on, if there is no language model
+        public: Sequence[str] = (),  # The teacher's words, which are public and so need not be screened out
+        n_real: int | None = None,  # How many of `taught` are real texts; altered copies follow them
     ) -> Corpora:
-        "The corpora in the folder of `run`: those that it has stored, or else new ones."
+        "Open the corpora that `run` has stored for these inputs, or else tokenize the inputs into new ones."
         inputs, tokenizer = self.inputs, self.tokenizer
         names = ["general"] * bool(inputs.pretrain) + ["text", "labelled"]
         # Asked first and by every rank, since a machine with a disk of its own may lack what the others have stored
@@ -140,10 +140,10 @@ class Preparer:
 
     @property
     def student_tokenizing(self) -> Tokenizing:
-        "How a student's vocabulary is counted. 20,000 words keep a `tiny` bundle near 6 MB."
+        "The tokenizing options for a student's vocabulary. 20,000 words keep a `tiny` bundle near 6 MB."
         return self._unless_given(min_freq=1, max_vocab=20_000)
 
     @property
     def _workers(self) -> Tokenizing:
-        "The options for tokenizing with a vocabulary that is given, which say only where the work is done."
+        "The tokenizing options for a vocabulary that is already fixed: only the workers and the executor."
         return Tokenizing(workers=self.tokenizing.workers, executor=self.tokenizing.executor)

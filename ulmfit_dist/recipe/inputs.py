@@ -17,12 +17,15 @@ from ..readers.sources import Reader, Source
 
 # %% ../../nbs/api/recipe/inputs.ipynb #49546a52
 def text_reader(reading: Reading, mark_fields: bool) -> Reader:
-    "A reader that says nothing of its choices, and accepts a table without the label column."
+    "A `Reader` that prints no notes, and accepts a table without the label column."
     return replace(Reader.of(reading, mark_fields, lambda note: None), may_lack_labels=True)
 
 
 def first_that_reads(source: Source, attempts: Sequence[Reading]) -> Reading:
-    "The first of `attempts` for which `source` has the columns. If none, the error is the first one's."
+    """The first of the reading options `attempts` that can read `source`.
+
+    If none can, raises the first one's error. A source that can be read only once is not tried, and gets the first.
+    """
     if not source.rereadable:
         return attempts[0]
     errors = []
@@ -36,7 +39,7 @@ def first_that_reads(source: Source, attempts: Sequence[Reading]) -> Reading:
 
 
 def rereadable(source: Source) -> Source:
-    "`source`, with its generators read into lists."
+    "A copy of `source` that can be read more than once, because its generators have been read into lists."
     return Source([list(part) if isinstance(part, Iterator) else part for part in source.members], source.name)
 
 # %% ../../nbs/api/recipe/inputs.ipynb #c47acab0
@@ -70,7 +73,10 @@ class Inputs:
             yield from (document._replace(valid=True) for document in held)
 
     def unlabelled_parts(self) -> Iterator[tuple[Source, Reading]]:
-        "Each part of `unlabelled`, which may lack the labelled file's column and have an obvious one of its own."
+        """Yield each member of `unlabelled` with the options that read it.
+
+        If a member lacks the labelled source's text column and `unlabelled_col` is not set, its own is detected.
+        """
         reading = replace(
             self.reading, folders=None, format=None, text_col=self.unlabelled_col or self.reading.text_col
         )
@@ -86,7 +92,7 @@ class Inputs:
             yield source, settled
 
     def target_texts(self, mark_fields: bool) -> Iterator[str | None]:
-        "The text to fine-tune on."
+        "Yield the texts to fine-tune on: those of the source that do not validate, and then the unlabelled ones."
         documents = text_reader(self.reading, mark_fields).read(self.source, "both")
         yield from (document.text for document in documents if not document.valid)
         for source, settled in self.unlabelled_parts():

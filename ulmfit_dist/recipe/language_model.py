@@ -61,7 +61,10 @@ from ..train.runner import Runner
 
 # %% ../../nbs/api/recipe/language_model.ipynb #d3acdb86
 def usual_batch_size(n_tokens: int, seq_len: int) -> int:
-    "The rows in a step of a transformer, or of fastai's schedules. A small corpus needs steps more than rows."
+    """The default batch size for a transformer, or for fastai's schedules.
+
+    A small corpus gets smaller batches, so that an epoch has enough steps.
+    """
     return max(8, min(64, n_tokens // (100 * seq_len)))
 
 
@@ -106,7 +109,7 @@ class LMStage:
         return family_of(learn).is_fastai if self.spec.fast is None else self.spec.fast
 
     def defaults(self, learn: Learner) -> LMDefaults:
-        "The maker of this stage's recipes, which keeps what the user has set."
+        "The `LMDefaults` that make this stage's training recipes, with the user's settings in place."
         spec = self.spec
         defaults = defaults_for(learn, self.pretrained)
         return replace(
@@ -120,6 +123,7 @@ class LMStage:
 
 # %% ../../nbs/api/recipe/language_model.ipynb #cdace441
 def _size_for_time(stage: LMStage, deadline: float) -> str:
+    "The largest AWD-LSTM size that can read enough tokens before `deadline`, found by timing each size."
     best, n_read = "tiny", math.inf
     for size, needed in TOKENS_NEEDED.items():
         if n_read < needed:  # Even the size below could not read so much
@@ -154,6 +158,7 @@ def _choose_size(stage: LMStage, deadline: float | None) -> str | None:
 
 # %% ../../nbs/api/recipe/language_model.ipynb #20cd59ab
 def _first_recipe(stage: LMStage, runner: Runner, deadline: float | None) -> tuple[LMRecipe, Speed | None]:
+    "The recipe for a new stage's budget of time, steps or epochs, and the training speed if it was measured."
     spec, defaults = stage.spec, stage.defaults(runner.learn)
     if deadline:
         return recipe_for_time(runner, defaults, stage.is_sampled(runner.learn), deadline)
@@ -165,7 +170,10 @@ def _first_recipe(stage: LMStage, runner: Runner, deadline: float | None) -> tup
 def _added_recipe(
     stage: LMStage, runner: Runner, recipes: list[LMRecipe], deadline: float | None
 ) -> tuple[LMRecipe | None, Speed | None]:
-    "The fit that makes up the difference, if the command asks for more than the run's `recipes` so far."
+    """The recipe for the extra training that the command asks for beyond `recipes`, and any measured speed.
+
+    The recipe is None if nothing more is asked for. Asking for less raises `MismatchError`.
+    """
     run, spec, batch = stage.run, stage.spec, recipes[0].batch
     defaults = replace(stage.defaults(runner.learn), bs=batch.bs, seq_len=batch.seq_len)
     steps_so_far = sum(recipe.steps for recipe in recipes)
@@ -192,7 +200,7 @@ def _added_recipe(
 
 
 def _flags_to_repeat(stage: LMStage, learn: Learner, size: str | None, recipe: LMRecipe) -> str:
-    "What takes the place of --time, for the same run on other hardware."
+    "The flags to pass in place of --time to repeat this run on other hardware."
     flags = f"--size {size} " * bool(size) + f"--steps {recipe.steps}"
     if recipe.batch != stage.defaults(learn).batch():
         flags += f" --bs {recipe.bs} --seq-len {recipe.seq_len}"
@@ -235,6 +243,7 @@ def _settle_recipes(stage: LMStage, runner: Runner, size: str | None, deadline: 
 
 
 def _train_by_recipe(stage: LMStage, deadline: float | None) -> Result:
+    "Train the stage's language model by its recorded or new `LMRecipe`s, which is the default way."
     run, spec = stage.run, stage.spec
     arguments = run.decided.arguments.get(stage.corpus.fingerprint) or {"size": _choose_size(stage, deadline)}
     learn = stage.learner_for_recipe(spec.size or arguments["size"])
@@ -256,6 +265,7 @@ def one_cycle_defaults(n_tokens: int, seq_len: int) -> dict[str, float]:
 
 
 def _train_by_schedule(stage: LMStage) -> Result:
+    "Train the stage's language model for whole epochs, with the one-cycle or slanted schedule of --schedule."
     corpus, run, spec = stage.corpus, stage.run, stage.spec
     if spec.steps or spec.time:
         raise UlmfitError(
@@ -279,7 +289,7 @@ def train_lm(
     run: Run,
     start_from: object,
     spec: LanguageModelSpec,
-    deadline: float | None = None,  # When the time of --time ends, on the clock of `time.monotonic`
+    deadline: float | None = None,  # When the --time budget ends, on the clock of `time.monotonic`
 ) -> Result:
     "Train or fine-tune a language model in one stage of a run."
     stage = LMStage(corpus, run, start_from, spec)
@@ -287,7 +297,10 @@ def train_lm(
 
 
 def _language_of(corpus: Corpus) -> str | None:
-    "The code of the corpus's language, if its tokenizer names one. `en` is the default, so the text must bear it out."
+    """The language code of the corpus's tokenizer, or None if the language is not known.
+
+    `en` is the tokenizer's default, so it counts only if 'the' is among the 30 commonest tokens.
+    """
     language = corpus.tokenizer.spec.get("lang")
     commonest = {corpus.vocab[n].removeprefix("▁") for n in np.argsort(-corpus.counts)[:30]}
     return None if language == "xx" or language == "en" and "the" not in commonest else language
@@ -296,7 +309,7 @@ def _language_of(corpus: Corpus) -> str | None:
 def _with_text_scores(result: Result, corpus: Corpus, run: Run) -> Result:
     "`result` with bits per byte and perplexity per word in front. The bundle records them too, for its model card."
     scores = {}
-    is_masked = read_json(run.folder / "bundle" / "bundle.json")["kind"] == "masked"  # Its loss is not a text's
+    is_masked = read_json(run.folder / "bundle" / "bundle.json")["kind"] == "masked"  # Its loss is no likelihood
     if result.get("valid_loss") is not None and "per_token" in corpus.manifest and not is_masked:
         scores = text_scores(result["valid_loss"], *corpus.manifest["per_token"])
     facts = {"language": _language_of(corpus), "scores": scores | {"perplexity": result.get("perplexity")}}
@@ -313,7 +326,7 @@ def run_lm(
     run: PathLike,
     start_from: object = None,
     *,
-    began: float | None = None,  # When the time of --time began, on the clock of `time.monotonic`; by default now
+    began: float | None = None,  # When the --time budget began, on the clock of `time.monotonic`; by default now
     training: Training,
 ) -> Result:
     "Train a language model in the folder `run`, or continue it."

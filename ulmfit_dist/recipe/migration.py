@@ -55,7 +55,7 @@ def _nested_plan(flat: Json) -> Json:
 
 
 def converted_record(old: Json, version: int) -> Json:
-    "The content of a `run.json` of the earlier format `version`, as today's format has it."
+    "Convert the content of a `run.json` from the earlier format `version` to the current format."
     old = _from_format_1(old) if version == 1 else old
     features = old.get("features", {})
     head = {"keeps_head": features.get("keeps_head", True), "standardises": features.get("standardises_targets", True)}

@@ -41,7 +41,7 @@ from .stages import Result, check_patience
 class Direction:
     "The stages of the model that reads forwards, or of the one that reads backwards."
 
-    run: Run  # Whose folder holds them
+    run: Run  # The run whose folder holds these stages
     start: Start
     pretrain: LanguageModelSpec
     finetune: LanguageModelSpec
@@ -72,7 +72,7 @@ def _completed_plan(fit: FitSpec, corpora: Corpora, keeps_head: bool) -> FitPlan
     if fit.lm_epochs is not None:
         finetunes_lm = fit.lm_epochs > 0
     elif plan.from_words or start.classifier:
-        finetunes_lm = False  # A teacher's words need none, and a trained head is of no use on another encoder
+        finetunes_lm = False  # A teacher's word vectors replace it, and a trained head needs its own encoder
     else:
         finetunes_lm = not settings_of_start(start.model)  # A sentence encoder would forget its pooling
         if not finetunes_lm:
@@ -90,7 +90,10 @@ def _completed_plan(fit: FitSpec, corpora: Corpora, keeps_head: bool) -> FitPlan
 
 
 def completed(fit: FitSpec, corpora: Corpora) -> FitSpec:
-    "`fit` with the rest of its plan, which goes into the run's record, and with the model's size in every stage."
+    """Complete the plan of `fit` from its prepared `corpora`, put it in the run's record, and return the new spec.
+
+    Every stage gets the model's size, and each direction learns whether it keeps its starting model's head.
+    """
     heads = [head_to_keep(fit.run, one.start.model, corpora.labelled) for one in fit.directions]
     plan = (
         fit.plan if fit.plan.corpus == corpora.labelled.fingerprint else _completed_plan(fit, corpora, bool(heads[0]))
@@ -166,7 +169,7 @@ def announce(fit: FitSpec, corpora: Corpora, n_folds: int, seconds: float | None
 
 # %% ../../nbs/api/recipe/pipeline.ipynb #184577ef
 class ClassifierData(NamedTuple):
-    "What one classifier is made from."
+    "The inputs for training one classifier: its corpus, its starting model and the documents that it trains on."
 
     corpus: Corpus
     start: object  # A language model, an untrained classifier with a teacher's words, or None
@@ -215,7 +218,10 @@ def cross_validate(fit: FitSpec, folds: list[Fold], data_for: Callable[[Run, Fol
 
 
 def _join_directions(run: Run, results: list[Result], corpus: Corpus, unseen: np.ndarray) -> Result:
-    "Make the run's bundle hold just the directions that were trained, and score two on the validation rows `unseen`."
+    """Merge the forward and backward classifiers into one bundle, and score it on the validation rows `unseen`.
+
+    If only one direction was trained, any backward model from an earlier run is retired instead.
+    """
     if len(results) == 1:
         retire_backward_model(run.folder / "bundle")
         return results[0]

@@ -43,13 +43,13 @@ class TeacherModel(NamedTuple):
 
 @dataclass(frozen=True)
 class TeacherPlan:
-    "What a taught fit decides before it reads its texts."
+    "The decisions about the teacher and its student that a fit makes before it tokenizes any text."
 
     models: list[TeacherModel]  # The labels choose among these, and the first is the default. Empty for a bundle.
     tunes: bool = True  # Whether fine-tuning the teacher may be tried, and kept if it beats the frozen one
     from_words: bool = False  # Whether the student starts from the teacher's word vectors, with no language model
-    borrows_words: bool = False  # Whether it also learns the teacher's commonest words
-    pieces: bool = False  # Whether it reads the teacher's subwords
+    borrows_words: bool = False  # Whether the student also learns the teacher's commonest words
+    pieces: bool = False  # Whether the student's tokens are the teacher's subwords
     follows: bool = False  # Whether --from is a taught run, whose teacher, vectors and texts are used again
     is_optional: bool = False  # Whether labels are so many that the teacher must first show that it helps
 
@@ -72,7 +72,7 @@ class FitPlan:
     corpus: str | None = None  # The fingerprint of the labelled corpus that they were decided for
     finetunes_lm: bool = False  # Whether a language model trains on the target text before the classifier
     size: str | None = None  # None for that of the starting model
-    rounds: int = 0  # Of self-training
+    rounds: int = 0  # The number of self-training rounds
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "FitPlan":
@@ -94,16 +94,17 @@ _UNSPACED = re.compile("[\u0e00-\ud7ff]")  # Thai, Khmer, Chinese, Japanese and 
 
 @dataclass(frozen=True)
 class DatasetProfile:
-    "What the first labelled documents are like."
+    "A summary of the first labelled documents, from which `fit` chooses its teacher, tokenizer and validation."
 
-    n_labels: int  # For training; counting stops one past `FEW_LABELS`
-    has_split: bool  # Whether the source sets some aside itself
+    n_labels: int  # Training labels; counting stops one past `FEW_LABELS`
+    has_split: bool  # Whether the source has a validation split of its own
     is_long: bool  # Whether half of them have over 400 characters
     is_english: bool
     needs_subwords: bool  # Whether spaces fail to cut them into words that recur
 
 
 def profile_of(documents: Iterable[Document], label_kind: str | None = None) -> DatasetProfile:
+    "Summarise `documents` as a `DatasetProfile`. Reading stops once more than `FEW_LABELS` labels are found."
     encoder = LabelEncoder()
     sample: list[tuple[int, str]] = []  # The length and the beginning of each labelled text
     others: list[tuple[int, str]] = []  # The same of the first texts, which stand in where few have a label
@@ -136,7 +137,7 @@ class Start(NamedTuple):
 
     model: object  # A bundle or 'hf:NAME'; or None, for an LSTM with random weights
     tokenizer: TextTokenizer | None
-    family: Family  # Of the classifier
+    family: Family  # The model family of the classifier
     head: Bundle | None = None  # The model, once it is known that its head fits the labels and is kept
 
     @property
@@ -146,7 +147,7 @@ class Start(NamedTuple):
 
 
 def start_of(start_from: object, backwards: bool, tokenizing: Tokenizing) -> Start:
-    "The pretrained model for one direction, checked before any work is done."
+    "Resolve `start_from` to the `Start` of one direction, and refuse a model that `fit` cannot start from."
     model = resolve_start(start_from, tokenizing.lang, backwards)
     family = starter(Task.DOCUMENT, model)
     if family is None or (is_transformer(model) and not isinstance(model, str)):
@@ -178,7 +179,7 @@ def make_plan(
     "Decide what must be known before the text is tokenized."
     # Each fold trains a classifier again, which is far quicker where it starts from a teacher's words
     most_for_folds = 2000 if teacher and teacher.from_words else 300
-    least_for_folds = 0 if has_bare_names else 2 * MOST_FOLDS  # Beside bare names, no label is spared to validate
+    least_for_folds = 0 if has_bare_names else 2 * MOST_FOLDS  # With unlabelled classes, all labels must train
     has_validation = holds_out or profile.has_split
     return FitPlan(
         teacher,
@@ -188,5 +189,5 @@ def make_plan(
 
 # %% ../../nbs/api/recipe/plan.ipynb #bf301025
 def size_for(n_tokens: int) -> str:
-    "The LSTM that so much text can train from random weights."
+    "The size of AWD-LSTM to train from random weights on `n_tokens` tokens."
     return "tiny" if n_tokens < 25_000_000 else "small" if n_tokens < 100_000_000 else "base"

@@ -50,7 +50,7 @@ class StageRecord:
     recipes: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # Or a language model's `LMRecipe` for each
     seconds: float | None = None  # The --time that those recipes fill, if one was given
     minutes_between_saves: float = 10
-    precision: str | None = None  # What `auto` meant
+    precision: str | None = None  # The precision that `auto` chose
     keeps_head: bool = True  # Whether a classifier that is trained further starts from its own head
     standardises: bool = True  # Whether a regression's weights are for standardised targets
     teacher_way: dict[str, str] = field(default_factory=dict)  # Frozen, fine-tuned or as given
@@ -73,7 +73,7 @@ class Record:
     plan: dict[str, Any] = field(default_factory=dict)  # The fields of `FitPlan`
     stages: dict[str, StageRecord] = field(default_factory=dict)  # By folder
     added: list[int] = field(default_factory=list)  # The epochs that were added later, each time
-    diverged: bool = False  # After which the rates and the precision may change
+    diverged: bool = False  # Whether training diverged, after which the rates and the precision may change
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Record":
@@ -125,10 +125,13 @@ def _shown(value: object) -> str:
 
 # %% ../../nbs/api/recipe/record.ipynb #6ef1572c
 def _check_settings(folder: Path, old: Record, new: Record) -> None:
-    "Refuse the command `new` unless it continues the run `old`, which takes over what it may change."
+    """Raise `MismatchError` unless the settings of the command `new` can continue the run `old`.
+
+    If the run has diverged, `old` is updated with the new learning rates and precision.
+    """
     if old.command != new.command:
         raise MismatchError(f"{folder} holds a run of `{old.command}`, not of `{new.command}`. Choose another folder.")
-    # A default may be spelled out later, but not in `fit`, whose stages each have their own
+    # A later command may pass a default's value explicitly, except in `fit`, whose stages each have their own
     defaults = [stage.choices() for stage in old.stages.values() if old.command != "fit"]
     has_recipes = old.command == "lm" and old.settings["schedule"] is None
     changes = []
@@ -152,19 +155,19 @@ def _check_settings(folder: Path, old: Record, new: Record) -> None:
 # %% ../../nbs/api/recipe/record.ipynb #678b75b7
 @dataclass(frozen=True)
 class Run:
-    "An open run, or one of its stages. They share one record."
+    "An open run folder, or the folder of one of its stages. A run and all its stages share one `Record`."
 
-    top: Path
-    folder: Path
+    top: Path  # The folder of the whole run
+    folder: Path  # The folder of this stage
     group: Layout
     record: Record
-    is_recorded: bool  # Whether `run.json` vouches for the settings, or only the checkpoints can
-    epochs: int | None = None  # How many the command asks for now
+    is_recorded: bool  # Whether `run.json` holds the settings; if not, only the checkpoints can check them
+    epochs: int | None = None  # The epochs that the current command asks for
     has_begun: bool = False  # Whether an earlier command saved some training, so that the settings are fixed
 
     @property
     def name(self) -> str:
-        "Such as 'backward/finetune', or '.' for the run itself."
+        "The stage's folder relative to the run's, such as 'backward/finetune'; '.' for the run itself."
         return self.folder.relative_to(self.top).as_posix()
 
     @property
@@ -204,6 +207,7 @@ class Run:
 
 # %% ../../nbs/api/recipe/record.ipynb #d872231a
 def _check_paths(folder: Path, stages: Sequence[Path]) -> None:
+    "Refuse a run `folder` whose record is damaged, or in which training would overwrite the user's files."
     file = folder / "run.json"
     if file.exists() and not _is_record(file) and not _is_record(folder / SPARE):
         if not any(map(has_curves, stages)):
@@ -219,7 +223,10 @@ def _check_paths(folder: Path, stages: Sequence[Path]) -> None:
 
 
 def _begin(folder: Path, stages: Sequence[Path], new: Record) -> tuple[dict[str, Any], bool, bool]:
-    "As JSON, the record that the command `new` goes on with; whether the run has one stored; and whether it has begun."
+    """Start a new record in `folder`, or check the command `new` against the stored one.
+
+    Returns the record to use as JSON, whether it is stored in `run.json`, and whether training has begun.
+    """
     old = read_record(folder)
     if old:  # It may have begun with a stage that this command lacks
         stages = [*stages, folder / "pretrain", folder / "finetune"]
@@ -240,7 +247,11 @@ def open_run(
     inputs: Mapping[str, object],  # Sources and starting models, of which only the presence is recorded
     stages: Sequence[str] = (".",),  # The folders that training will write to
 ) -> Iterator[Run]:
-    "Check every path and every setting, and hold the run for the block."
+    """Open `folder` as a new or resumed `Run`, and lock it against other writers inside the block.
+
+    It first checks that nothing of the user's would be overwritten, and that the settings agree with those that the run
+    began with. The record is saved when the block succeeds.
+    """
     folder = Path(folder)
     group = join_group()
     settings = {

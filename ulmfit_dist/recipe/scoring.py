@@ -25,15 +25,8 @@ from ..distributed.group import on_main
 from ..predict.postprocess import Postprocessor
 from .record import Run
 from ..report.ngrams import tfidf_guesses
-from ulmfit_dist.report.scores import (
-    MOST_HELD_OUT,
-    advice,
-    fit_thresholds,
-    interval,
-    is_scores,
-    predict_held_out,
-    score_lines,
-)
+from ..report.scores import MOST_HELD_OUT, fit_thresholds, interval, predict_held_out
+from ..report.verdicts import advice, is_scores, score_lines
 
 # %% ../../nbs/api/recipe/scoring.ipynb #8d5a3bd5
 Folds = Sequence[tuple[np.ndarray, np.ndarray]]  # The rows that each fold trains on, and those it holds out
@@ -44,12 +37,16 @@ MOST_TOKENS = 10_000_000  # About 50 million characters
 
 # %% ../../nbs/api/recipe/scoring.ipynb #f89c3d3a
 def _sample(split: Split, rows: np.ndarray, most: int) -> np.ndarray:
+    "A seeded sample of at most `most` of `rows`, cut off at about `MOST_TOKENS` tokens."
     rows = rng_of("baselines").permutation(rows)[:most]
     return rows[: 1 + np.searchsorted(np.cumsum(split.lengths[rows]), MOST_TOKENS)]
 
 
 def baselines(corpus: Corpus, folds: Folds, unseen: np.ndarray, texts: Iterable[str | None]) -> dict[str, float]:
-    "`tfidf` and `commonest`, on `folds` or else on the validation rows `unseen`. `texts` are those of `corpus`."
+    """The accuracy of two baselines: a TF-IDF classifier (`tfidf`), and always giving the `commonest` class.
+
+    They are scored on `folds`, or else on the validation rows `unseen`. `texts` are the raw texts of `corpus`.
+    """
     held_in = corpus.train if folds else corpus.valid
     parts = [
         (_sample(corpus.train, train, MOST_LEARNED), _sample(held_in, held, MOST_SCORED))
@@ -80,7 +77,11 @@ def scores_of(
     texts: Iterable[str | None],
     balance: bool,
 ) -> dict[str, Any]:
-    "What `fit` adds to its `result`. It is said, and kept in the run."
+    """The accuracy of a single-label fit with its interval and baselines, which `fit` adds to its `result`.
+
+    They are also printed and saved in `scores.json`. The result is empty for other kinds of label, or if no document
+    could be scored.
+    """
     n_scored = sum(len(held) for _, held in folds) or len(unseen)
     if corpus.label_kind != "single" or not n_scored or not len(corpus.train.labelled):
         return {}
@@ -108,6 +109,8 @@ PRIOR = 0.5  # The standard deviation of the temperature's logarithm
 
 
 def fit_temperature(postprocessor: Postprocessor, logits: np.ndarray, targets: np.ndarray) -> float:
+    "The softmax or sigmoid temperature that makes `targets` likeliest, under a prior that draws it towards 1."
+
     def cost(log_temperature: float) -> float:
         outputs = replace(postprocessor, temperature=math.exp(log_temperature)).outputs(logits).astype(np.float64)
         right = outputs[np.arange(len(targets)), targets] if targets.ndim == 1 else np.abs(1 - targets - outputs)
@@ -117,7 +120,10 @@ def fit_temperature(postprocessor: Postprocessor, logits: np.ndarray, targets: n
 
 # %% ../../nbs/api/recipe/scoring.ipynb #4b0ef757
 def calibrate(run: Run, corpus: Corpus, held: list[np.ndarray], learned: np.ndarray) -> None:
-    "Keep a temperature, and any thresholds, in the run's bundle."
+    """Fit a temperature on held-out labels, and thresholds for multi-label classes, and save them in the bundle.
+
+    It does nothing for regression, without held-out labels, or if the bundle already has a temperature.
+    """
     folder = run.folder / "bundle"
     unseen = unseen_rows(corpus, learned)
 

@@ -26,7 +26,11 @@ KEPT = 0.7  # The share of them that is trained on
 
 
 def most_confident(probabilities: np.ndarray, shares: np.ndarray) -> dict[int, int]:
-    "The class of each row that is kept: for each class, its share of the rows likeliest to be of it."
+    """Choose the most confident pseudo-labels, as a dictionary from row to class.
+
+    Each class takes the rows that are likeliest to be of it, in proportion to `shares`. At most the fraction `KEPT` of
+    all rows is chosen.
+    """
     picks = [
         (probabilities[row, label], int(row), label)
         for label, share in enumerate(shares)
@@ -36,7 +40,10 @@ def most_confident(probabilities: np.ndarray, shares: np.ndarray) -> dict[int, i
 
 # %% ../../nbs/api/recipe/self_train.ipynb #8d38cb36
 def pseudo_labels(classifier: Path, corpora: Corpora, file: Path, seed: int, round_: int) -> list[list[int]]:
-    "Pairs of a row of `corpora.text` and its class by the bundle `classifier`. They are kept in `file`, for a restart."
+    """Label a sample of the unlabelled text with the bundle `classifier`, and return the most confident labels.
+
+    Each is a pair of a row of `corpora.text` and a class. They are saved in `file`, so a restart reuses them.
+    """
     _, text, labelled = corpora
     weights = file_digest(max(classifier.glob("model*.safetensors")))
     made_from = fingerprint([weights, text.fingerprint, labelled.fingerprint, (seed, round_)])
@@ -53,7 +60,7 @@ def pseudo_labels(classifier: Path, corpora: Corpora, file: Path, seed: int, rou
 def self_training_split(
     run: Run, classifier: Path, corpora: Corpora, spec: ClassifierSpec, round_: int
 ) -> TrainingSplit:
-    "The labelled documents, and then those to which the bundle `classifier` gives pseudo-labels."
+    "The training data for one round of self-training: the real labels, and pseudo-labels from `classifier`."
     file = run.folder / "guesses.json"
     pairs = on_main(run.group, lambda: pseudo_labels(classifier, corpora, file, spec.seed, round_))
     real = texts_of(corpora.labelled, "train", spec.backwards, labelled=True)

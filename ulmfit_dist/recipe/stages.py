@@ -42,14 +42,17 @@ Result = dict[str, Any]
 
 
 def recorded_arguments(run: Run, corpus: Corpus, defaults: dict[str, Any], spec: StageSpec) -> dict[str, Any]:
-    "The `defaults` that the stage began with, but for what the user set."
+    """The stage's batch size and learner arguments: its recorded defaults, overridden by what the user set.
+
+    `defaults` are recorded if the stage has none yet for `corpus`.
+    """
     recorded = run.decided.arguments.setdefault(corpus.fingerprint, defaults)
     given = {name: getattr(spec, name) for name in recorded if getattr(spec, name, None) is not None}
     return recorded | given
 
 
 def recorded_schedule(run: Run, corpus: Corpus, default: list[Stage]) -> list[Stage]:
-    "The `default` schedule that the stage began with."
+    "The schedule that the stage has recorded for `corpus`. If it has none yet, `default` is recorded."
     recorded = run.decided.schedule.setdefault(corpus.fingerprint, [asdict(stage) for stage in default])
     return [Stage(**stage) for stage in recorded]
 
@@ -59,7 +62,10 @@ SETTLING_STEPS = 100  # How far back Adam's estimate of a gradient's size reache
 
 
 def gentler(stage: Stage, steps_per_epoch: int) -> Stage:
-    "`stage` for a model that has finished training: at a third of the rate, and less if it is too short to settle."
+    """A copy of `stage` with a lower learning rate, for training a finished model further.
+
+    The rate is a third of the usual one, and less in proportion if the fit has under `SETTLING_STEPS` steps.
+    """
     share = min(1, stage.epochs * steps_per_epoch / SETTLING_STEPS)
     return replace(stage, lr=stage.lr / GENTLER * share)
 
@@ -76,7 +82,10 @@ def settle_epochs(run: Run, stages: list[Stage]) -> None:
 
 
 def added_stages(run: Run, last: Stage, steps_per_epoch: int) -> list[Stage]:
-    "The fits that follow `last`, where `run` is a stage that gets added epochs."
+    """The extra fits for epochs that were added to a finished run, each a gentler copy of the fit `last`.
+
+    Only the final model of each direction and the folds get them.
+    """
     if not re.fullmatch(r"\.|backward|fold\d+", run.name):
         return []
     stages = [gentler(replace(last, epochs=epochs), steps_per_epoch) for epochs in run.record.added]
@@ -89,7 +98,7 @@ def added_stages(run: Run, last: Stage, steps_per_epoch: int) -> list[Stage]:
 
 # %% ../../nbs/api/recipe/stages.ipynb #8c00fb9f
 def _precision(learn: Learner, run: Run) -> str:
-    "What `auto` means in this run: the quickest that every rank's device had when the stage began."
+    "The precision that `auto` stands for: the fastest that every rank's device supported when the stage began."
     if run.decided.precision is None:
         device = torch.device(learn.dls.device)
         found = "fp32"
@@ -100,7 +109,11 @@ def _precision(learn: Learner, run: Run) -> str:
 
 
 def ready(learn: Learner, run: Run, spec: StageSpec) -> Learner:
-    "`learn` with the precision, the clipping and the validations of a command, reporting on standard error."
+    """Set `learn` up for a command, and return it.
+
+    This adds mixed precision, gradient clipping and periodic validation where they apply, and reports progress on
+    standard error.
+    """
     to_terminal(learn)
     max_norm = family_of(learn).max_grad_norm
     if max_norm:
@@ -122,9 +135,9 @@ def check_patience(spec: StageSpec, n_valid: int) -> None:
 
 # %% ../../nbs/api/recipe/stages.ipynb #ef18adb0
 class Fit(NamedTuple):
-    "One fit of a stage."
+    "One call of a training loop, such as `fit_one_cycle`. A stage runs one or more of them in turn."
 
-    train: Callable[..., None]  # Runs it, with more callbacks as `cbs`
+    train: Callable[..., None]  # Runs the fit, and takes extra callbacks as `cbs`
     lr: float  # Its highest learning rate
 
 

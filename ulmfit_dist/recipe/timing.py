@@ -30,7 +30,7 @@ from .stages import ready
 
 # %% ../../nbs/api/recipe/timing.ipynb #96bd94bc
 FEWEST_TOKENS = 50_000
-N_STEPS = 4  # That are timed, after one that warms up
+N_STEPS = 4  # The steps that are timed, after one warm-up step
 STAGE_SECONDS = 3.0  # For preparing, saving and scoring a stage
 
 
@@ -70,8 +70,8 @@ def _classifier_seconds(direction: Direction, corpus: Corpus, n_documents: int, 
 def expected_training_seconds(
     fit: FitSpec,
     corpora: Corpora,
-    n_documents: int,  # That a classifier trains on
-    n_folds: float,  # How many times as much again the folds train on
+    n_documents: int,  # How many documents a classifier trains on
+    n_folds: float,  # The cost of all the folds, as a multiple of training one classifier
 ) -> float | None:
     "The seconds that the language models and the classifiers of `fit` should take; None if it is not worth measuring."
     general, text, _ = corpora

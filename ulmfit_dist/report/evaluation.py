@@ -29,10 +29,11 @@ from ..predict.rows import check_out, groups_of_documents, reader_for, source_of
 from ..readers.classes import LabelEncoder, merged_copies
 from ..readers.label_cells import missing_among
 from ..readers.sources import Source
-from .language_model import evaluate_language_model
+from .language_model import evaluate_language_model, samples_of
 from .ngrams import tfidf_guesses
 from .page import check_report_path, columns_text, measure_rows, shown, threshold_text, write_page
-from .scores import Evaluation, Scorer, cautions_of, interval, verdict
+from .scores import Evaluation, Scorer, cautions_of, interval
+from .verdicts import trust_verdict, verdict
 
 # %% ../../nbs/api/report/evaluation.ipynb #6ae356d9
 def _settle_labels(encoder: LabelEncoder, model: Postprocessor, name: str) -> None:
@@ -124,6 +125,8 @@ def _evaluate_classifier(
             baselines["tfidf"] = float((guesses == scorer.targets).mean())
         result["baselines"] = baselines
         result["verdict"] = verdict(scorer.accuracy, interval(scorer.accuracy, len(rows))[0], baselines)
+    if scorer.kind != "regression":
+        result["trust"] = trust_verdict(*scorer.claims)
     return result | scorer.measures() | {"classes": scorer.by_class(), "mistakes": mistakes} | cautions, scorer
 
 # %% ../../nbs/api/report/evaluation.ipynb #7cb610f0
@@ -154,7 +157,8 @@ def evaluate_bundle(
         say(f"Warning: {line}")
     if out is not None:
         title = f"{model.path or 'The model'} on {rows.name.replace('The source', 'the source')}"
-        say(f"Wrote {write_page(out, title, result=result, scorer=scorer)}")
+        opening = [result[key] for key in ("verdict", "trust") if key in result]
+        say(f"Wrote {write_page(out, title, (), result, scorer, opening, samples_of(model))}")
     return result
 
 
@@ -168,9 +172,8 @@ def format_evaluation(result: Mapping) -> str:
     "`result` for a person to read."
     if not result["scored"]:
         return "No document was scored."
-    parts = [f"{result['scored']:,} documents", columns_text([["", "value", "95% interval"], *measure_rows(result)])]
-    if "verdict" in result:
-        parts.append(result["verdict"])
+    opening = [f"{result['scored']:,} documents", *(result[key] for key in ("verdict", "trust") if key in result)]
+    parts = ["\n".join(opening), columns_text([["", "value", "95% interval"], *measure_rows(result)])]
     if "target_precision" in result:
         parts.append(threshold_text(result["target_precision"]))
     if result.get("classes"):

@@ -5,23 +5,18 @@
 # %% auto #0
 __all__ = ['STYLE', 'TEMPLATE', 'shown', 'columns_text', 'threshold_text', 'measure_rows', 'check_report_path', 'write_page']
 
-# %% ../../nbs/api/report/page.ipynb #7092e10c
-import base64
-import io
+# %% ../../nbs/api/report/page.ipynb #01ec46ab
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
 
 import jinja2
 import numpy as np
 from markupsafe import Markup
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from ..base.storage import PathLike, atomic, not_ours
-from .scores import Scorer, even_reliability
-from ..resume.history import PLACE
+from .plots import as_png, evaluation_plots, training_curves
+from .scores import Scorer
 
 # %% ../../nbs/api/report/page.ipynb #036787d6
 def shown(value: object) -> str:
@@ -38,74 +33,7 @@ def columns_text(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
-# %% ../../nbs/api/report/page.ipynb #7560f382
-def _panel(title: str, xlabel: str, ylabel: str = "") -> Axes:
-    "A plot of its own, small enough to be read on a phone."
-    axes = Figure(figsize=(3.6, 2.9), layout="constrained").subplots()
-    axes.set_title(title, parse_math=False)
-    axes.set(xlabel=xlabel, ylabel=ylabel)
-    axes.locator_params(nbins=5)
-    axes.grid(alpha=0.3)
-    return axes
-
-
-def _training_curves(stage: dict[str, Any]) -> dict[str, Axes]:
-    "The loss, the main metric and the learning rate, by their descriptions. Dotted lines mark restarts."
-    epochs = stage["epochs"]
-    steps, losses, rates = zip(*stage["points"]) if stage["points"] else ((), (), ())
-    scored = [row for row in epochs if row.get("valid_loss") is not None]
-    ends = [row["step"] for row in scored]
-    loss, rate = _panel("Loss", "step"), _panel("Learning rate", "step")
-    loss.plot(steps, losses, label="training")
-    rate.plot(steps, rates, color="C2")
-    plots = {f"The loss by step{f', from {losses[0]:.3g} to {losses[-1]:.3g}' if losses else ''}": loss}
-    curves = [scored] if scored else stage.get("folds", [])
-    if curves:
-        names = [name for name in curves[0][-1] if name not in PLACE]
-        name = "perplexity" if "perplexity" in names else names[-1]
-        metric = _panel(f"Validation {name}" if scored else f"Each fold's {name}", "step")
-        for rows in curves:
-            metric.plot([row["step"] for row in rows], [row.get(name) for row in rows], "o-", markersize=4)
-        if name == "perplexity" and "stats" in stage:
-            metric.axhline(stage["stats"]["unigram_perplexity"], color="grey", linestyle="--", label="unigram model")
-            metric.legend()
-        plots[f"{metric.get_title()} by step, ending at {shown([rows[-1].get(name) for rows in curves])}"] = metric
-    if scored:
-        loss.plot(ends, [row["valid_loss"] for row in scored], "o-", markersize=4, label="validation")
-    loss.legend()
-    for axes in loss, rate:
-        for step in stage["restarts"]:
-            axes.axvline(step, color="C3", linestyle=":")
-    return plots | {f"The learning rate by step, which peaks at {max(rates, default=0):.3g}": rate}
-
-# %% ../../nbs/api/report/page.ipynb #b5a81493
-def _evaluation_plots(scorer: Scorer) -> dict[str, Axes]:
-    "By their descriptions."
-    if scorer.kind == "regression":
-        axes = _panel("Predicted against actual", "actual", "predicted")
-        axes.axline((float(scorer.targets.mean()),) * 2, slope=1, linestyle="--", color="grey")
-        axes.plot(scorer.targets[:5000], scorer.outputs[:5000], ".", alpha=0.4)
-        return {"A dot for each document: its predicted value against its actual one": axes}
-    trust = _panel("Reliability", "probability given", "share that came true")
-    trust.plot([0, 1], [0, 1], "--", color="grey")
-    trust.plot(*even_reliability(*scorer.claims), "o-")
-    coverage = _panel("Accuracy against coverage", "share answered, the surest first", "accuracy of those")
-    right = scorer.right[np.argsort(-scorer.confidence, kind="stable")]
-    answered = np.arange(1, len(right) + 1)
-    enough = answered >= min(10, len(right) - 1)
-    coverage.plot(answered[enough] / len(right), (right.cumsum() / answered)[enough])
-    return {
-        "How often a label was right, against the probability that it was given": trust,
-        f"The accuracy of the surest answers, which is {scorer.accuracy:.1%} with all of them": coverage,
-    }
-
-# %% ../../nbs/api/report/page.ipynb #adc4aad5
-def _png(axes: Axes) -> str:
-    file = io.BytesIO()
-    cast(Figure, axes.figure).savefig(file, format="png", dpi=180)
-    return base64.b64encode(file.getvalue()).decode()
-
-
+# %% ../../nbs/api/report/page.ipynb #8c7b27da
 def _breakable(value: object) -> Markup:
     "`value`, escaped, with places to break a line between the words of a name or the parts of a path."
     return Markup("<wbr>").join(re.split(r"(?<=[_/\\])|(?<=[a-z])(?=[A-Z])", shown(value)))
@@ -124,6 +52,10 @@ table { border-collapse: collapse } th, td { padding: .2em .5em; border-bottom: 
 .matrix td, .matrix th { padding: .1em .35em; font-size: 12px; white-space: nowrap } .matrix td { text-align: center }
 .scroll:has(.matrix) { max-height: 85vh } .matrix th { position: sticky; background: #fff }
 .matrix tr:first-child th { top: 0 } .matrix tr:first-child th:first-child { z-index: 1 }
+.matrix tr:first-child th { vertical-align: bottom; text-align: center }
+.upright span { display: inline-block; writing-mode: vertical-rl; rotate: 180deg; max-height: 11em;
+  overflow: hidden; text-overflow: ellipsis }
+.verdict { background: #e8f1fa; padding: .1em .8em }
 .matrix th:first-child { left: 0; white-space: normal; min-width: min(35vw, 22em) }
 .warning { background: #fff3cd; padding: .5em .8em } .facts { color: #666 }
 blockquote { white-space: pre-wrap; border-left: 3px solid #ccc; margin: .6em 0; padding-left: 1em }
@@ -148,7 +80,7 @@ TEMPLATE = r"""
 {%- macro confusions(names, counts) %}
 {% set commonest = commonest_confusions(counts) %}
 {% if commonest and names|length > 5 %}
-  {% call table(["actual → predicted", "documents"], []) %}
+  {% call table(["label → predicted", "documents"], []) %}
     {% for i, j in commonest %}
       <tr><td>{{ breakable(names[i]) }} → {{ breakable(names[j]) }}</td><td>{{ counts[i, j] }}</td></tr>
     {% endfor %}
@@ -156,10 +88,13 @@ TEMPLATE = r"""
   <br>
 {% endif %}
 {% if names|length <= 300 %}
+  <p class=facts>A row counts the documents with one label, and a column those with one prediction.
+  Right answers are green.</p>
   <div class=scroll><table class=matrix>
-  <tr><th>actual \ predicted</th>{% for name in names %}<th title="{{ name }}">{{ loop.index }}</th>{% endfor %}</tr>
+  <tr{{ " class=upright" if names|join|length > 24 }}><th>label \ predicted</th>
+  {%- for name in names %}<th title="{{ name }}"><span>{{ name }}</span></th>{% endfor %}</tr>
   {% for actual, row in zip(names, counts) %}
-    <tr><th>{{ loop.index }}. {{ breakable(actual) }}</th>
+    <tr><th>{{ breakable(actual) }}</th>
     {%- for predicted, count in zip(names, row) %}
       {% if count %}
         {% set shade = ("46,139,87" if predicted == actual else "220,60,50", 0.7 * (count / row.sum()) ** 0.5) %}
@@ -172,16 +107,30 @@ TEMPLATE = r"""
 {% endif %}
 {% endmacro %}
 
+{%- macro class_table(classes, counts) %}
+<p class=facts>Precision is the share of a class's predictions that were right.
+Recall is the share of its documents that were found.</p>
+{{ table(["class", "precision", "recall", "F1"], class_rows(classes, counts)) }}
+{% endmacro %}
+
+{%- macro writing(samples) %}
+{% if samples %}
+  <h3>Generated text</h3>
+  <p class=facts>The model wrote these with no prompt, at a temperature of 0.8.</p>
+  {% for text in samples %}<blockquote>{{ text }}</blockquote>{% endfor %}
+{% endif %}
+{% endmacro %}
+
 {%- macro mistake_list(mistakes, total) %}
 <p>{{ mistakes|length }} of {{ "{:,}".format(total) }} are shown,
 and {{ "{:,}".format(total - mistakes|length) }} left out.
-These are often wrong labels.</p>
+In each, the prediction differs from the label. Read the text to see which of the two is wrong.</p>
 <ol>
 {% for one in mistakes %}
   <li><div>{{ one.text }}</div>
   <div class=facts>{{ breakable(one.where) }}. Labelled {{ breakable(one.actual) }};
   predicted {{ breakable(one.label) }}
-  {%- if one.probability %} ({{ shown(one.probability) }}){% endif %}</div></li>
+  {%- if one.probability %} with a probability of {{ shown(one.probability) }}{% endif %}.</div></li>
 {% endfor %}
 </ol>
 {% endmacro -%}
@@ -191,13 +140,16 @@ These are often wrong labels.</p>
 <title>{{ title }}</title><link rel="icon" href="data:,"><style>{{ style|safe }}</style></head>
 <body><h1>{{ breakable(title) }}</h1>
 
+{% if verdict %}<div class=verdict>{% for line in verdict %}<p>{{ line }}</p>{% endfor %}</div>{% endif %}
+
 {% for stage in stages %}
   <h2>{{ stage.name.capitalize() }}</h2>
-  <p class=facts>
-  {%- for name, value in stage.get("model", {}).items() if name != "classes" %}
-    {{- name }} {{ value }}{{ "" if loop.last else ", " }}
-  {%- endfor %}</p>
   <p>{{ stage.headline|join(" ") }}</p>
+  {% if "model" in stage %}
+    <details><summary>The model</summary>
+    {{ table(["setting", "value"], stage.model.items()|rejectattr("0", "eq", "classes")) }}
+    </details>
+  {% endif %}
   {% for line in stage.warnings %}<p class=warning>{{ line }}</p>{% endfor %}
   {{ images(training_curves(stage)) }}
   {% if stage.restarts %}<p class=facts>Dotted lines mark restarts.</p>{% endif %}
@@ -211,37 +163,39 @@ These are often wrong labels.</p>
     {% endcall %}
     </details>
   {% endif %}
-  {% if "samples" in stage %}
-    <h3>Generated text</h3>
-    {% for text in stage.samples %}<blockquote>{{ text }}</blockquote>{% endfor %}
-  {% endif %}
+  {{ writing(stage.get("samples", [])) }}
   {% set scores = stage.get("scores", {}) %}
   {% if "confusion" in scores %}
     <h3>Confusion matrix</h3>
     {{ confusions(scores.classes|map("first")|list, array(scores.confusion)) }}
   {% endif %}
   {% if "classes" in scores %}
-    <h3>Each class</h3>
-    {{ table(["class", "precision", "recall", "F1", "n"], scores.classes) }}
+    <h3>Each class, the weakest first</h3>
+    {{ class_table(scores.classes, scores.class_counts) }}
   {% endif %}
   {% if scores.get("mistakes") %}
-    <h3>Worst mistakes</h3>
+    <h3>The surest mistakes</h3>
+    {% if scores.from_folds %}
+      <p>The shipped model has learned every label, so these come from the models of the cross-validation.
+      Their probabilities are calibrated in the same way as the shipped model's.</p>
+    {% endif %}
     {{ mistake_list(scores.mistakes, scores.n_mistakes) }}
   {% endif %}
 {% endfor %}
 
 {% if result %}
-  <p>{{ "{:,}".format(result.scored) }} documents</p>
-  {% if "verdict" in result %}<p><b>{{ result.verdict }}</b></p>{% endif %}
+  <p>{{ "{:,}".format(result.scored) }} documents were scored.</p>
   {% if "target_precision" in result %}<p>{{ threshold_text(result.target_precision) }}</p>{% endif %}
   {% for line in result.warnings %}<p class=warning>{{ line }}</p>{% endfor %}
   {{ table(["measure", "value", "95% interval"], measure_rows(result)) }}
+  {{ writing(samples) }}
 {% endif %}
 {% if scorer %}
   {% if scorer.kind != "regression" %}<h2>How far to trust a probability</h2>{% endif %}
   {{ images(evaluation_plots(scorer)) }}
   {% if scorer.kind == "single" %}
-    {{ table(["--min-probability", "answered", "accuracy"], cutoff_rows(scorer)) }}
+    <p class=facts>With --min-probability, predict gives no label where it is less sure than that.</p>
+    {{ table(["--min-probability", "answered", "right"], cutoff_rows(scorer)) }}
     {% if scorer.classes|length <= 5000 %}
       <h2>Confusion matrix</h2>
       {{ confusions(scorer.classes, scorer.confusion()) }}
@@ -249,7 +203,7 @@ These are often wrong labels.</p>
   {% endif %}
   {% if result.classes %}
     <h2>Each class, the weakest first</h2>
-    {{ table(["class", "precision", "recall", "F1", "n"], weakest_first(result.classes)) }}
+    {{ class_table(result.classes, scorer.class_counts()) }}
   {% endif %}
   {% if result.mistakes %}
     <h2>The surest mistakes</h2>
@@ -283,19 +237,28 @@ def measure_rows(result: Mapping) -> list[list[str]]:
     ]
 
 
+def _share(part: int, whole: int) -> str:
+    "A percentage with the counts behind it."
+    return f"{part / whole:.1%} ({part:,} of {whole:,})" if whole else "none"
+
+
 def _cutoff_rows(scorer: Scorer) -> list[list[object]]:
     "For some values of `--min-probability`, the share of documents that are answered, and the accuracy on those."
     kept = {cutoff: scorer.right[scorer.confidence >= cutoff] for cutoff in (0.5, 0.7, 0.8, 0.9, 0.95, 0.99)}
     return [
-        [cutoff, f"{len(right) / len(scorer.right):.1%}", f"{right.mean():.1%}"]
+        [cutoff, _share(len(right), len(scorer.right)), _share(right.sum(), len(right))]
         for cutoff, right in kept.items()
         if len(right)
     ]
 
 
-def _weakest_first(classes: list[dict]) -> list[list[object]]:
-    "Classes without documents have no score to speak of, and come last."
-    return [list(row.values()) for row in sorted(classes, key=lambda row: (not row["n"], row["f1"]))]
+def _class_rows(classes: Sequence[Sequence | Mapping], counts: Sequence[Sequence[int]]) -> list[list[object]]:
+    "A table's row for each of a scorer's `classes` and `counts`, the weakest first, and those without documents last."
+    rows = []
+    for scores, (n_right, n_given) in zip(classes, counts):
+        name, _, _, f1, n = scores.values() if isinstance(scores, Mapping) else scores
+        rows.append((not n, f1, [name, _share(n_right, n_given), _share(n_right, n), f"{f1:.2f}"]))
+    return [cells for *_, cells in sorted(rows, key=lambda row: row[:2])]
 
 # %% ../../nbs/api/report/page.ipynb #4aac195f
 def check_report_path(path: Path) -> None:
@@ -312,6 +275,8 @@ def write_page(
     stages: Sequence[Mapping] = (),  # Of a run's review, each with its `headline` and `warnings`
     result: Mapping | None = None,  # Of an evaluation
     scorer: Scorer | None = None,  # That gave the `result`, unless the model is a language model
+    verdict: Sequence[str] = (),  # The sentences that the page opens with
+    samples: Sequence[str] = (),  # What the language model that gave the `result` has written
 ) -> Path:
     "Write the page of a run or of an evaluation."
     template = jinja2.Template(
@@ -322,19 +287,21 @@ def write_page(
         stages=stages,
         result=result,
         scorer=scorer,
+        verdict=verdict,
+        samples=samples,
         style=STYLE,
         array=np.array,
         zip=zip,
         shown=shown,
-        png=_png,
+        png=as_png,
         breakable=_breakable,
         threshold_text=threshold_text,
-        training_curves=_training_curves,
-        evaluation_plots=_evaluation_plots,
+        training_curves=training_curves,
+        evaluation_plots=evaluation_plots,
         commonest_confusions=_commonest_confusions,
         measure_rows=measure_rows,
         cutoff_rows=_cutoff_rows,
-        weakest_first=_weakest_first,
+        class_rows=_class_rows,
     )
     with atomic(path) as partial:
         partial.write_text(page, encoding="utf-8", errors="replace")

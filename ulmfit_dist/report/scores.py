@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = ['N_BINS', 'Measure', 'MEASURES', 'RESAMPLINGS', 'MOST_CELLS', 'MOST_HELD_OUT', 'CANDIDATES', 'ENOUGH_CASES',
            'Evaluation', 'reliability', 'even_reliability', 'calibration_error', 'interval', 'bootstrap', 'Scorer',
-           'HeldOut', 'predict_held_out', 'fit_thresholds', 'held_out_decisions', 'is_scores', 'score_lines', 'advice',
-           'verdict', 'cautions_of']
+           'HeldOut', 'predict_held_out', 'fit_thresholds', 'held_out_decisions', 'cautions_of']
 
 # %% ../../nbs/api/report/scores.ipynb #4e8ce1b0
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,8 +20,6 @@ from scipy.stats import beta, binomtest
 from sklearn import metrics
 
 from ..base.errors import some_of
-from ..base.options.fields import show_size
-from ..base.storage import is_json_with
 from ..bundle.store import is_whole
 from ..corpus.store import Corpus, Split, corpus_of
 from ..data.layout import rng_of
@@ -182,6 +179,15 @@ class Scorer:
             for name, precision, recall, f1, n in zip(self.classes, *columns)
         ]
 
+    def class_counts(self) -> list[list[int]]:
+        "For each class, the number of documents that were rightly given it, and the number that were given it at all."
+        if self.kind == "multi":
+            given, right = self.predicted.sum(0), (self.predicted * self.targets).sum(0)
+        else:
+            given = np.bincount(self.predicted, minlength=len(self.classes))
+            right = np.bincount(self.predicted[self.right], minlength=len(self.classes))
+        return np.stack([right, given], 1).astype(int).tolist()
+
     def confusion(self) -> np.ndarray:
         "Of single labels: a row for each true class, and a column for each predicted one."
         return metrics.confusion_matrix(self.targets, self.predicted, labels=range(len(self.classes)))
@@ -263,69 +269,6 @@ def held_out_decisions(outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
     for held in (parts == part for part in np.unique(parts) if len(outputs) > 1):
         decisions[held] = outputs[held] > fit_thresholds(outputs[~held], targets[~held])
     return decisions
-
-# %% ../../nbs/api/report/scores.ipynb #65029f7c
-def is_scores(file: Path) -> bool:
-    "Whether `file` is the `scores.json` that `fit` writes."
-    return is_json_with(file, "scored_by", "corpus")
-
-
-def score_lines(scores: Mapping[str, Any]) -> list[str]:
-    low, high = scores["interval"]
-    lines = [
-        f"Accuracy {scores['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%}), by {scores['scored_by']} on "
-        f"{scores['documents']:,} documents.",
-        f"On the same split, TF-IDF gets {scores['tfidf']:.1%} and the commonest class {scores['commonest']:.1%}.",
-    ]
-    teacher = scores["teacher"]
-    if teacher:
-        size = show_size(teacher["bytes"])
-        lines.append(f"The teacher, {teacher['way']}, gets {teacher['accuracy']:.1%} and takes {size}.")
-    return lines
-
-
-def _beats(accuracy: float, other: float) -> bool:
-    "Training measures in float32 and the baselines in float64, so equal counts need not give equal numbers."
-    return accuracy > other + 1e-6
-
-
-def advice(scores: Mapping[str, Any]) -> list[str]:
-    "What to try, if the model loses to a baseline."
-    no_better = not _beats(scores["accuracy"], scores["commonest"])
-    loses = _beats(scores["tfidf"], scores["accuracy"])
-    if scores.get("balance") and (no_better or loses):
-        return [
-            "--balance gives up some accuracy to find the rare classes, and these baselines do not. Judge the model by "
-            "the balanced accuracy and the recall of each class, which `ulmfit-dist evaluate` gives."
-        ]
-    if no_better:
-        return [
-            "The model does no better than always giving the commonest class. Check that --text-col and --label-col "
-            "name the right columns; then try more labels, or --balance if the rare classes are what matters."
-        ]
-    if not loses:
-        return []
-    teacher = scores["teacher"]
-    if not teacher:
-        remedy = "Try --teacher auto, more text with --unlabelled, or --from hf:NAME."
-    elif _beats(scores["tfidf"], teacher["accuracy"]):
-        remedy = "So does the teacher, so single words may decide these classes. Try --teacher none, or another one."
-    else:
-        does = "beats" if _beats(teacher["accuracy"], scores["tfidf"]) else "ties with"
-        remedy = f"The teacher {does} it: use its bundle, or give the student more text with --unlabelled."
-    return [f"The model loses to TF-IDF. {remedy}"]
-
-# %% ../../nbs/api/report/scores.ipynb #39306f38
-def verdict(accuracy: float, low: float, baselines: Mapping[str, float]) -> str:
-    "How an `accuracy`, whose interval begins at `low`, compares with the better of `tfidf` and `commonest`."
-    names = {"tfidf": "TF-IDF on the same labels", "commonest": "always giving the commonest class"}
-    best = max(baselines, key=baselines.__getitem__)
-    if _beats(accuracy, baselines[best]):
-        outcome = "beats" if low > baselines[best] else "is ahead of, though within its interval of,"
-    else:
-        outcome = "loses to" if _beats(baselines[best], accuracy) else "ties with"
-    figures = "; ".join(f"{names[name]} gets {value:.1%}" for name, value in baselines.items())
-    return f"At {accuracy:.1%}, the model {outcome} the best baseline: {figures}."
 
 # %% ../../nbs/api/report/scores.ipynb #64cd53b9
 Evaluation = dict[str, Any]

@@ -39,10 +39,16 @@ def direction_of(monitor: str) -> np.ufunc:
 
 # %% ../../nbs/api/resume/handoff.ipynb #e792ff2d
 class EncoderHandoff(TextCallback, TrackerCallback):
-    "Write the model to the bundle `path` after each epoch, or whenever `monitor` is the best so far."
+    """Save a language model during training, so that a classifier can start from its encoder.
+
+    The callback writes a bundle, a folder with the weights, the vocabulary and the tokenizer, to `path` after each
+    epoch, or only when `monitor` is the best so far. Pass that folder to `clas_learner(dls, start_from=path)`, which
+    loads the encoder into the classifier. This replaces fastai's `save_encoder` and `load_encoder`, which carry only
+    the weights. A fit that diverges stops with an error, and leaves the last good bundle in place.
+    """
 
     order = SaveModelCallback.order + 0.5  # So that a fit's end sees what `SaveModelCallback` restores
-    written: str | None = None  # Marks the bundle that it last wrote; checkpoints keep it
+    written: str | None = None  # The fingerprint of the bundle that it last wrote; checkpoints keep it
 
     def __init__(
         self,
@@ -111,7 +117,10 @@ class EncoderHandoff(TextCallback, TrackerCallback):
             self.after_skipped_fit()
 
     def after_skipped_fit(self) -> None:
-        "A finished run that is run again writes its bundle only if that is missing, damaged or another's."
+        """Write the bundle again if it is missing, damaged or another run's.
+
+        `Resumable` calls this when it skips a fit that had finished.
+        """
         if on_main(self.runner.group, self._is_intact):
             return copy_bundle_to_machines(self.folder, self.runner.group)
         if self.keeps_best and not vars(self).get("new_best"):

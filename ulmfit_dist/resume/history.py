@@ -19,7 +19,7 @@ from ..base.storage import PathLike, atomic, write_json
 
 # %% ../../nbs/api/resume/history.ipynb #88ff2c75
 MAX_POINTS = 1000
-PLACE = "epoch", "fit", "step", "seconds", "partial"  # The keys of a line that are not measures
+PLACE = "epoch", "fit", "step", "seconds", "partial"  # The keys of a line that are not losses or metrics
 
 
 def _number(value: SupportsFloat) -> float | None:
@@ -32,20 +32,21 @@ def _number(value: SupportsFloat) -> float | None:
 # %% ../../nbs/api/resume/history.ipynb #dddb7067
 @dataclass
 class History:
-    "A run's epochs and curves, over all its fits and restarts."
+    "The metrics of each epoch and the loss curve of a run, over all its fits and restarts."
 
-    corpus: str | None = None  # Its path from the run
+    corpus: str | None = None  # The corpus's path, relative to the run's folder
     corpus_outside: str | None = None  # Its absolute path, unless it moves with the run
-    fingerprint: str | None = None  # And its content's
+    fingerprint: str | None = None  # The fingerprint of the corpus's content
     epochs: list[dict[str, Any]] = field(default_factory=list)
     points: list[list[Any]] = field(default_factory=list)
     restarts: list[int] = field(default_factory=list)
     drifting: list[str] = field(default_factory=list)  # The settings that callbacks have changed during a fit
     steps: int = 0
     stride: int = 1  # Steps between points; it doubles whenever there are too many
-    seconds: float = 0.0  # Of the epoch in progress
+    seconds: float = 0.0  # Time spent so far in the current epoch
 
     def note_corpus(self, run: Path, path: str | None, fingerprint: str) -> None:
+        "Record the corpus's fingerprint, and where it lies relative to the folder `run`."
         self.fingerprint = fingerprint
         self.corpus = self.corpus_outside = path
         if path is not None and Path(path).anchor == run.anchor:

@@ -33,7 +33,10 @@ from ..train.runner import FitGuard, FitState, Runner
 # %% ../../nbs/api/resume/resumable.ipynb #45742198
 @contextmanager
 def requests_on_signals(requests: Requests) -> Iterator[list[int]]:
-    "Turn signals into `requests`, and yield the list of those that asked to stop."
+    """Inside the block, make SIGTERM and SIGINT request a save and a stop, and SIGUSR1 request a save.
+
+    Yields a list that collects the stop signals received. A second SIGINT raises `KeyboardInterrupt` at once.
+    """
     received: list[int] = []
 
     def handle(number: int, frame: FrameType | None) -> None:
@@ -54,12 +57,18 @@ def requests_on_signals(requests: Requests) -> Iterator[list[int]]:
 
 
 def leave(received: list[int]) -> None:
-    "End as the signals in `received` would have."
+    "Raise `KeyboardInterrupt` if SIGINT is in `received`, and otherwise exit with SIGTERM's status, 143."
     raise KeyboardInterrupt if signal.SIGINT in received else SystemExit(128 + signal.SIGTERM)
 
 # %% ../../nbs/api/resume/resumable.ipynb #eefcbd17
 class Resumable(FitGuard):
-    "Save the whole state of training in the folder `path`, and continue from it."
+    """Make training survive an interruption: run the same script again, and it continues where it stopped.
+
+    The callback saves the whole state of training in the folder `path` after each epoch, at the chosen interval, and on
+    Ctrl-C or SIGTERM. It replaces fastai's `start_epoch`, which skips epochs but restores nothing. A run can continue
+    in mid-epoch and on another number of processes, and fits that had finished are skipped. A folder that holds a run
+    with other data, another model or other settings is refused.
+    """
 
     order = EarlyStoppingCallback.order + 30  # After everything that changes what it saves
     by_command = False  # See `look_up`
@@ -69,7 +78,7 @@ class Resumable(FitGuard):
         self,
         path: PathLike,  # The run's folder
         every_steps: int | None = None,  # Save after so many steps
-        every_minutes: float | None = 10,  # and after so many minutes
+        every_minutes: float | None = 10,  # Also save after so many minutes
     ) -> None:
         if every_steps is not None:
             check_positive(every_steps=every_steps)
@@ -80,12 +89,12 @@ class Resumable(FitGuard):
 
     @property
     def saver(self) -> Saver | None:
-        "That of the real fit in progress, if there is one."
+        "The `Saver` of the fit in progress. It is None outside a fit and during `lr_find`."
         return self._saver if self._saver and self._saver.runner.real_fit else None
 
     @contextmanager
     def guarding(self, runner: Runner, fit: FitState) -> Iterator[bool]:
-        "Surround one fit, and yield whether it still has to be run."
+        "Lock the run's folder and handle signals during one fit. Yields False if the fit had already finished."
         on_main(runner.group, lambda: check_run_folder(self.folder))
         with sole_writer(self.folder, runner.group):
             saver = open_saver(self.folder, runner, fit, self.history, self.by_command)
@@ -167,6 +176,7 @@ Log = Callable[[int, dict[str, float]], None]
 
 @contextmanager
 def _tensorboard(folder: Path, run_id: str) -> Iterator[Log]:
+    "Yield a function that logs a step's values to TensorBoard in `folder`."
     require("tensorboard", "tensorboard")
     with import_module("torch.utils.tensorboard").SummaryWriter(folder) as writer:
 
@@ -180,6 +190,7 @@ def _tensorboard(folder: Path, run_id: str) -> Iterator[Log]:
 
 @contextmanager
 def _wandb(folder: Path, run_id: str) -> Iterator[Log]:
+    "Yield a function that logs a step's values to the Weights & Biases run `run_id`."
     wandb = require("wandb", "wandb")
     try:
         run = wandb.init(
@@ -195,7 +206,7 @@ LOGS = {"tensorboard": _tensorboard, "wandb": _wandb}
 
 # %% ../../nbs/api/resume/resumable.ipynb #85490e83
 def entries(history: History) -> dict[int, dict[str, float]]:
-    "What there is to log after each number of steps."
+    "The values to log from `history`, by step: the training loss, the learning rate and any validation metrics."
     found = {index + 1: {"train_loss": loss, "lr": lr} for index, loss, lr in history.points}
     for row in history.epochs:
         found[row["step"]] = {name: value for name, value in row.items() if name not in PLACE} | found.get(
@@ -205,7 +216,10 @@ def entries(history: History) -> dict[int, dict[str, float]]:
 
 # %% ../../nbs/api/resume/resumable.ipynb #c7216e7c
 class RunLog(Callback):
-    "Pass the history of `resumable` on to `kind`, every few seconds. It is a context manager around the fits."
+    """Log the history of `resumable` to TensorBoard or Weights & Biases, as `kind` says, every few seconds.
+
+    Add it as a callback, and also enter it as a context manager around the fits.
+    """
 
     order = Resumable.order + 1
 
@@ -229,7 +243,10 @@ class RunLog(Callback):
             self._pass_on(self.source.history.steps - (kind is not None))
 
     def _pass_on(self, last: int) -> None:
-        "Log the steps up to `last`. The mark moves first, so a kill may lose a line and cannot repeat one."
+        """Log the new steps up to `last`.
+
+        Progress is recorded first, so a killed process may lose a line but never repeats one.
+        """
         done = self.marks.get(self.kind, 0)
         new = {step: values for step, values in entries(self.source.history).items() if done < step <= last}
         if new:

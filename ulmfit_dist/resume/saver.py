@@ -40,10 +40,11 @@ from ..train.runner import FitState, Runner
 
 # %% ../../nbs/api/resume/saver.ipynb #ff72eae3
 LARGEST_WEIGHT = 1e6
-WORSE_THAN_CHANCE = 14  # A loss per token, even among a million words
+WORSE_THAN_CHANCE = 14  # A loss per token above that of guessing among a million words
 
 
 def diverged(what: str) -> DivergedError:
+    "The error to raise when training has diverged; `what` describes the symptom."
     return DivergedError(
         f"Training diverged: {what}. What was saved before is kept, "
         "and the same again with a lower learning rate goes on from it."
@@ -79,7 +80,7 @@ GO_BACK = "Go back to the earlier settings to continue it, or choose another fol
 
 
 def rates_of(learn: Learner) -> list[str]:
-    "The top group's learning rate at a few points of the fit."
+    "The last layer group's learning rate at a few points of the fit, to detect a changed schedule on resuming."
     rate = getattr(last_of(learn, ParamScheduler), "scheds", {}).get("lr")
     rates = [rate(at) if rate else learn.opt.hypers[-1]["lr"] for at in (0.0, 0.25, 0.5)]
     return [f"{np.ravel(rate)[-1]:.3g}" for rate in rates]
@@ -92,7 +93,11 @@ def look_up(
     plan: dict[str, Any],
     by_command: bool,  # Whether a command runs the fits: it compares the rates itself, and does nothing between fits
 ) -> dict[str, Any] | None:
-    "What the fit numbered `fit` starts from: its latest checkpoint, or its end if the run has gone further."
+    """Load the checkpoint from which the fit numbered `fit` resumes, or return None if it has none.
+
+    That is the fit's latest checkpoint, or the one written at its end if the run has gone on to a later fit. Raises
+    `MismatchError` if the stored run differs from `identity` or `plan`.
+    """
     newest = checkpoints.newest()
     if newest is None:
         return None
@@ -114,7 +119,7 @@ def look_up(
         changed = differences(settled, {name: plan["settings"].get(name) for name in settled}, "there", "here")
         if changed:
             raise MismatchError(f"{run} holds another run: in fit {fit}, {changed}. {GO_BACK}")
-        # A lower rate is the way on after divergence, and one variable of a script often sets the earlier fits' too
+        # After divergence the user lowers the rate, and one variable of a script often sets the earlier fits' rates too
         may_change = by_command or fit + earlier["finished"] <= checkpoints.diverged_fit()
         if earlier["rates"] != plan["rates"] and not may_change:
             there, here = (", ".join(one["rates"]) for one in (earlier, plan))
@@ -137,7 +142,7 @@ def look_up(
 # %% ../../nbs/api/resume/saver.ipynb #ab8a493f
 @dataclass
 class Saver:
-    "Writes the checkpoints of one fit."
+    "Restores one fit from its checkpoint and writes its new checkpoints, for `Resumable`."
 
     runner: Runner
     fit: FitState
@@ -155,7 +160,7 @@ class Saver:
     writer: Writer = field(default_factory=Writer)
 
     def skip(self, found: dict[str, Any]) -> None:
-        "Leave the learner as this fit left it when it finished."
+        "Skip a fit that had finished, and put the learner in the state in which that fit ended."
         learn = self.runner.learn
         restore_results(learn, found["model"])
         say(f"Fit {self.runner.fits} is already finished in {self.checkpoints.root.parent}.")
@@ -165,7 +170,7 @@ class Saver:
                 getattr(type(cb), "after_skipped_fit", noop)(cb)
 
     def restore(self, found: dict[str, Any]) -> None:
-        "Put the learner where this fit was last saved, and let go of the copies."
+        "Restore the learner from the checkpoint `found`, and free the loaded weights and optimizer state."
         learn = self.runner.learn
         position = found["position"]
         rates = [hyper["lr"] for hyper in learn.opt.hypers]
@@ -214,7 +219,7 @@ class Saver:
         self.saved_at = time.monotonic()
 
     def wait(self) -> None:
-        "Until the newest checkpoint is on disk."
+        "Wait until the newest checkpoint is on disk."
         with no_deadline():
             on_main(self.runner.group, self.writer.wait)
 
@@ -234,7 +239,10 @@ class Saver:
         self.unproven = not (after_validation and len(self.runner.learn.dls.valid))
 
     def after_divergence(self) -> None:
-        "Allow another rate, and drop a checkpoint whose weights gave the bad loss."
+        """Record the divergence, so that the run may resume with another learning rate.
+
+        The newest checkpoint is deleted if its weights have not yet given a sound loss.
+        """
         if self.runner.group.rank == 0:
             self.writer.wait()
             if self.unproven:
@@ -261,7 +269,10 @@ class Saver:
 
 # %% ../../nbs/api/resume/saver.ipynb #c5ff5ff4
 def open_saver(folder: Path, runner: Runner, fit: FitState, history: History, by_command: bool) -> Saver:
-    "The saver of the fit that is about to start in `folder`, after fits with that `history`."
+    """Create the `Saver` for the fit that is about to start, with any checkpoint that it finds in `folder`.
+
+    `history` is that of the earlier fits, and a checkpoint's own history replaces it.
+    """
     learn = runner.learn
     checkpoints = Checkpoints(folder)
 

@@ -30,7 +30,10 @@ from .workspace import new_workspace, settle_optimizer
 
 # %% ../../nbs/api/train/loop.ipynb #e89f066b
 def identity_of(learn: Learner) -> dict[str, Any]:
-    "What makes this run the run it is."
+    """The facts that identify a training run: its corpus, batch shape, seed and model.
+
+    Processes compare them before a fit, and a checkpoint is resumed only if they match.
+    """
     dl = learn.dls.train
     family = family_of(learn)
     weights = weights_of(learn.model)
@@ -43,7 +46,7 @@ def identity_of(learn: Learner) -> dict[str, Any]:
 
 # %% ../../nbs/api/train/loop.ipynb #555ea685
 def synchronise(runner: Runner, **facts: object) -> None:
-    "Check that the processes are about to do the same, and give them rank 0's weights."
+    "Check that all processes agree on the run's identity and on `facts`, and give them rank 0's weights."
     learn = runner.learn
     if runner.group.shared:
         frozen = sum(not p.requires_grad for p in learn.model.parameters())
@@ -52,7 +55,7 @@ def synchronise(runner: Runner, **facts: object) -> None:
 
 # %% ../../nbs/api/train/loop.ipynb #fc0c80be
 def _check_trainable(runner: Runner) -> None:
-    "Refuse what would otherwise train wrongly without a word."
+    "Raise an error if the learner's callbacks or optimizer would make it train wrongly without any sign."
     learn = runner.learn
     if last_of(learn, GradientAccumulation) and not runner.adoption:
         raise UlmfitError(
@@ -69,7 +72,7 @@ def _check_trainable(runner: Runner) -> None:
 
 @contextmanager
 def _remembering_divergence(runner: Runner) -> Iterator[None]:
-    "Around a fit's epochs: refuse to train on from the weights with which an earlier fit diverged."
+    "Record the weights if the fit inside the block diverges, and refuse to start a later fit from them."
 
     def mark() -> str:
         return str([float(p.detach().sum()) for p in runner.learn.model.parameters()])
@@ -87,7 +90,10 @@ def _remembering_divergence(runner: Runner) -> Iterator[None]:
 
 # %% ../../nbs/api/train/loop.ipynb #218297a2
 def run_fit(runner: Runner, with_events: Callable[[Callable[[], None]], None]) -> None:
-    "One call of `fit`; `with_events` fires `before_fit` and `after_fit` around what it is given."
+    """Run one call of `Learner.fit`: set up the processes, the memory and the optimizer, then run the epochs.
+
+    `with_events` calls a function between fastai's `before_fit` and `after_fit` events.
+    """
     learn = runner.learn
     _check_trainable(runner)
     fit = FitState(new_workspace(learn, runner.adoption), searching=last_of(learn, LRFinder) is not None)
@@ -107,7 +113,7 @@ def run_fit(runner: Runner, with_events: Callable[[Callable[[], None]], None]) -
     with ExitStack() as stack:
         stack.enter_context(runner.during(fit))
         stack.callback(learn.model.zero_grad, set_to_none=True)
-        stack.callback(fit.workspace.release)  # Or its graphs would wait for a garbage collection
+        stack.callback(fit.workspace.release)  # Otherwise its CUDA graphs stay until garbage collection
         synchronise(runner, fit=runner.fits, epochs=learn.n_epoch)
         device = checked(torch.device(learn.dls.device or "cpu"))
         learn.model.to(device)

@@ -31,6 +31,7 @@ LossFunction = Callable[..., Tensor]
 
 
 def _inner(loss_func: LossFunction) -> Any:
+    "The loss inside one of fastai's flattening cross-entropy wrappers, or else `loss_func` itself."
     return (
         cast(BaseLoss, loss_func).func
         if type(loss_func) in (CrossEntropyLossFlat, LabelSmoothingCrossEntropyFlat)
@@ -54,7 +55,7 @@ def class_weights_of(loss_func: LossFunction) -> np.ndarray | None:
 
 
 def token_shares(loss_func: LossFunction, y: np.ndarray, class_weights: np.ndarray | None = None) -> np.ndarray:
-    "Each target's share in the mean over the whole batch `y`."
+    "The weight of each target of `y` in the batch's mean loss. Padding and ignored targets get 0."
     shares = ((y != IGNORE) & (y != getattr(_inner(loss_func), "ignore_index", IGNORE))).astype(float)
     if class_weights is not None:
         shares *= class_weights[y.clip(0)]
@@ -62,7 +63,7 @@ def token_shares(loss_func: LossFunction, y: np.ndarray, class_weights: np.ndarr
 
 # %% ../../nbs/api/train/loss.ipynb #210deafc
 def part_of_loss(loss_func: LossFunction, logits: Tensor, y: Tensor, shares: np.ndarray) -> Tensor:
-    "What these tokens add to the whole batch's loss."
+    "The contribution of some tokens to the whole batch's loss, given their `shares` from `token_shares`."
     share = 1.0 if getattr(loss_func, "reduction", "mean") == "sum" else float(shares.sum())
     try:
         return loss_func(logits, y).as_subclass(Tensor) * share
@@ -72,7 +73,7 @@ def part_of_loss(loss_func: LossFunction, logits: Tensor, y: Tensor, shares: np.
 
 @torch.no_grad()
 def adds_up(loss_func: LossFunction, y: Tensor, n_logits: int, dtype: torch.dtype) -> bool:
-    "Whether the loss of some of the targets `y` is that of their parts."
+    "Whether `loss_func` gives the same total when a batch is split, as tested on random logits for some of `y`."
     if smoothing_of(loss_func) is not None:
         return True
     y = y[y != IGNORE][:32]
@@ -88,6 +89,7 @@ def adds_up(loss_func: LossFunction, y: Tensor, n_logits: int, dtype: torch.dtyp
 
 # %% ../../nbs/api/train/loss.ipynb #e2b6fcf2
 def _top(logits: Tensor) -> Tensor:
+    "The index of the largest logit in each row."
     if logits.device.type == "cpu" and logits.dtype in (torch.float32, torch.float64):
         return torch.from_numpy(logits.detach().numpy().argmax(1))  # Several times faster than torch's
     return logits.argmax(1)
@@ -95,7 +97,7 @@ def _top(logits: Tensor) -> Tensor:
 # %% ../../nbs/api/train/loss.ipynb #a44545e4
 @cache
 def _kernel(device: torch.device, dtype: torch.dtype) -> Callable[..., None] | None:
-    "`cross_entropy_in_place`, if it works on `device`."
+    "The Triton kernel `cross_entropy_in_place`, or None if it is unavailable or fails a trial on `device`."
     if device.type != "cuda" or not find_spec("triton") or torch.cuda.get_device_capability(device) < (7, 5):
         return None
     logits = torch.linspace(-3, 3, 200, device=device).view(2, 100).to(dtype)
@@ -121,9 +123,9 @@ NEVER = -1e30  # The bias of a filler, whose probability, and so its gradient, i
 
 
 class Targets(NamedTuple):
-    "Those of some tokens."
+    "The targets of some tokens, with each one's weight in the batch's loss."
 
-    y: Tensor  # With 0 for none
+    y: Tensor  # Token ids, with 0 where there is no target
     shares: Tensor  # From `token_shares`
     host_shares: np.ndarray
 
@@ -132,7 +134,11 @@ class Targets(NamedTuple):
 
 
 class Decoder:
-    "The decoder and the loss. In training, the decoder's gradients must exist."
+    """Computes a language model's logits, loss and decoder gradients a chunk of tokens at a time.
+
+    For each batch, call `load` and `begin`, then the object itself on each micro-batch, then `finish`. In training, the
+    `.grad` tensors of `linear` must already exist, since they are added to in place.
+    """
 
     def __init__(self, linear: nn.Linear, loss_func: LossFunction, context: StepContext) -> None:
         self.linear = linear
@@ -149,19 +155,19 @@ class Decoder:
         self.pads = self.is_half and self.is_plain and not self.smoothing
         self.n_words = linear.out_features + -linear.out_features % ALIGNMENT * self.pads
         sums = torch.promote_types(linear.weight.dtype, torch.float32)
-        self.minus_one = linear.weight.new_full((), (self.smoothing or 0.0) - 1, dtype=sums)  # The target's part
+        self.minus_one = linear.weight.new_full((), (self.smoothing or 0.0) - 1, dtype=sums)  # Added at the target
         self.release()
 
     def release(self) -> None:
         self.buffer: Tensor | None = None  # For a chunk's logits
 
     def load(self, y: np.ndarray, shares: np.ndarray) -> Targets:
-        "The host's part of a batch, whose flat targets are `y`."
+        "Put a batch's flat targets `y` and their `shares` of the loss on the device."
         put = self.context.put
         return Targets(put("targets", y.clip(0)), put("shares", as_array(shares, self.linear.weight)), shares)
 
     def begin(self) -> None:
-        "Take the weights as they are now."
+        "Read the decoder's current weights for this step, casting and padding them for half precision if needed."
         weight = self.linear.weight.detach()
         self.bias = None if self.linear.bias is None else self.linear.bias.detach()
         n_fillers = self.n_words - len(weight) if self.pads else 0
@@ -179,10 +185,10 @@ class Decoder:
         features: Tensor,  # (tokens, width)
         targets: Targets,
         chunk: int,  # The most tokens at a time
-        scale: Tensor | None = None,  # Of the loss, under fp16
+        scale: Tensor | None = None,  # The loss scale, under fp16
         top: Tensor | None = None,  # To be filled with each token's likeliest successor
     ) -> tuple[Tensor, Tensor]:
-        "These tokens' part of the loss, and the gradient of the scaled loss for `features`."
+        "Return these tokens' part of the loss, and the gradient of the scaled loss with respect to `features`."
         parts = [slice(run.start, run.stop) for run in micro_batches(range(len(features)), chunk)]
         method = self._cross_entropy if self.is_plain else self._by_autograd
         return method(features, targets, parts, scale, top)
@@ -204,7 +210,7 @@ class Decoder:
         losses = torch.empty_like(targets.shares)
         grad = torch.empty_like(h)
         d_weight, d_bias = self.grads
-        # A token's weight costs a pass less on its features than on its logits, but in half precision those need it
+        # Weighting the features instead of the logits saves a pass, but half precision needs the logits weighted
         weighted = h if self.is_half or not self.context.training else h * weights[:, None]
         for part in parts:
             logits = self.buffer[: (part.stop - part.start) * self.n_words].view(-1, self.n_words)
@@ -237,7 +243,7 @@ class Decoder:
         return is_validating and self.bias is not None and self.n_words > 2 * WORD_BLOCK
 
     def _block_losses(self, h: Tensor, y: Tensor, top: Tensor | None) -> Tensor:
-        "The loss of each target, and in `top` the likeliest words, from `WORD_BLOCK` words' logits at a time."
+        "Return each target's loss and fill `top` with the likeliest words, decoding `WORD_BLOCK` words at a time."
         bias = cast(Tensor, self.bias)
         room = h.new_empty(len(h) * WORD_BLOCK)
         likeliest, highest, totals = [], [], []
@@ -259,7 +265,10 @@ class Decoder:
         return self.context.training and not self.smoothing and not self.kernel
 
     def _to_gradient(self, logits: Tensor, y: Tensor, weights: Tensor, losses: Tensor, top: Tensor | None) -> None:
-        "Fill `losses`. In training, also replace `logits` by their gradient: with `weights`, if in half precision."
+        """Fill `losses`, and in training overwrite `logits` with their gradient.
+
+        In half precision, the gradient is also multiplied by `weights`.
+        """
         eps = self.smoothing or 0.0
         if self.kernel:
             bias = losses.new_zeros(self.n_words) if self.bias is None else self.bias.float()
@@ -308,7 +317,7 @@ class Decoder:
 
 # %% ../../nbs/api/train/loss.ipynb #46c8dab3
 class Passthrough(nn.Linear):
-    "Stands for the decoder of a model whose features are logits already."
+    "An identity layer that takes the decoder's place for a model that returns logits itself."
 
     def __init__(self, n_logits: int, like: Tensor) -> None:
         nn.Module.__init__(self)
@@ -321,7 +330,10 @@ class Passthrough(nn.Linear):
 
 # %% ../../nbs/api/train/loss.ipynb #ce2a1825
 def inclusion_chances(counts: Tensor, n_samples: int) -> Tensor:
-    "Each word's chance of being drawn: in proportion to its count to the power 0.75, and `n_samples` at most in all."
+    """Each word's chance of being drawn by the sampled softmax.
+
+    It is proportional to (count + 1) ** 0.75 and capped at 1, and the chances add up to at most `n_samples`.
+    """
     weights = (counts.float() + 1) ** 0.75
     return torch.ones_like(weights) if n_samples >= len(counts) else (weights * n_samples / weights.sum()).clamp(max=1)
 
@@ -330,7 +342,7 @@ SAMPLE_UNIT = 512  # A static step rounds the size of its sample up to a multipl
 
 
 class SampledDecoder(Decoder):
-    "A `Decoder` over the batch's targets and words drawn by their `chances`."
+    "The `Decoder` of the sampled softmax. It decodes only the batch's targets and words drawn by their `chances`."
 
     def __init__(self, linear: nn.Linear, loss_func: LossFunction, context: StepContext, chances: Tensor) -> None:
         super().__init__(linear, loss_func, context)

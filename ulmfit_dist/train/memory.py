@@ -41,7 +41,7 @@ class MemoryEstimate:
     training: int  # Gradients and Adam's two averages
     scratch: int  # Dropped-out weights, one layer's temporary gradients, and a chunk of logits
     per_token: int
-    savings: dict[str, int] = field(default_factory=dict)  # What each of some flags would take off
+    savings: dict[str, int] = field(default_factory=dict)  # Bytes that each command-line flag would save
 
     def total(self, tokens: int) -> int:
         return self.weights + self.training + self.scratch + tokens * self.per_token
@@ -52,13 +52,13 @@ def estimate_memory(
     family: AnyFamily,
     seq_len: int,
     chunked: bool = True,
-    bits: int = 32,  # Of the optimizer's state
-    shares: int = 1,  # How many processes that is shared out among
+    bits: int = 32,  # Bits for each number of the optimizer's state
+    shares: int = 1,  # How many processes that state is sharded across
     rounded: bool = False,  # Whether a copy of the gradients travels in bf16
     half: bool = False,  # Whether a GPU computes in half precision
     kept_apart: int = 0,  # How many weights a callback updates, whose state is neither in 8 bits nor shared out
 ) -> MemoryEstimate:
-    "An estimate for `model` as it is frozen now."
+    "Estimate the memory needed to train `model`, given which of its layers are frozen."
     parameters = list(model.parameters())
     scratch, per_token, lora_saves = family.footprint(model, seq_len)
     if isinstance(family, TokenFamily) and chunked:
@@ -91,7 +91,7 @@ def flags_that_fit(needs: MemoryEstimate, tokens: int, room: int) -> str:
 # %% ../../nbs/api/train/memory.ipynb #bcd8b293
 @contextmanager
 def capped(device: torch.device, budget: int | None) -> Iterator[None]:
-    "Inside the block, PyTorch holds to `budget` on a GPU."
+    "Inside the block, limit PyTorch's GPU memory to `budget` bytes. Does nothing on a CPU or without a budget."
     if device.type != "cuda" or budget is None:
         yield
         return
@@ -105,7 +105,7 @@ def capped(device: torch.device, budget: int | None) -> Iterator[None]:
 
 
 def room_on(device: torch.device, budget: int | None, held: int) -> int:
-    "Bytes for a model and its training, of which `held` are in use already."
+    "The bytes available on `device` for a model and its training, counting the `held` bytes that they already use."
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         limit = min(int(0.92 * (free + torch.cuda.memory_reserved(device))), budget or total)
@@ -122,11 +122,11 @@ ADVICE = "Lower seq_len (--seq-len), use a smaller size or vocabulary (--size, -
 
 @dataclass
 class Plan:
-    "How one process cuts up its share of a step. No plan changes the result beyond rounding."
+    "How one process splits its share of a batch to fit in memory. No plan changes the result beyond rounding."
 
     micro_bs: int  # Rows at a time
     kept_tokens: int  # Tokens whose activations a classifier keeps, instead of computing them again
-    chunk_logits: int = LOGITS  # In one chunk of a language model's loss
+    chunk_logits: int = LOGITS  # Logits in one chunk of a language model's loss
     captures: bool = False  # Whether there is room for a CUDA graph
 
     def within(self, limit: "Plan") -> "Plan":
@@ -143,7 +143,7 @@ class Plan:
 
 
 def plan_for(needs: MemoryEstimate, rows: int, seq_len: int, micro_bs: int | None, room: int | None) -> Plan:
-    "The plan for `rows` rows: `micro_bs` at a time if that is given, and within `room` bytes if that is."
+    "Plan a step of `rows` rows, with at most `micro_bs` at a time and within `room` bytes. None sets no limit."
     at_once = max(1, min(rows, micro_bs or rows))
     if room is None:
         return Plan(at_once, at_once * seq_len if micro_bs else max(at_once * seq_len, ACTIVATIONS // needs.per_token))
@@ -155,13 +155,13 @@ def plan_for(needs: MemoryEstimate, rows: int, seq_len: int, micro_bs: int | Non
             f"{ADVICE}"
         )
     at_once = min(at_once, tokens // seq_len)
-    return Plan(at_once, tokens - at_once * seq_len // 2)  # A chunk without them still needs its gates
+    return Plan(at_once, tokens - at_once * seq_len // 2)  # A chunk that is not kept still needs its gates
 
 # %% ../../nbs/api/train/memory.ipynb #78e461fd
 class BatchShape(NamedTuple):
-    "What one step asks of a rank."
+    "The size of a rank's share of a batch and how it may be split, from which a `Plan` is made."
 
-    rows: int  # The most that it could take at once
+    rows: int  # The most rows that the rank could run at once
     seq_len: int
     recomputes: bool  # Whether activations that do not fit can be computed again
     cut: Cut = Cut.ANY
@@ -169,7 +169,10 @@ class BatchShape(NamedTuple):
 
 
 def with_spare_room(plan: Plan, needs: MemoryEstimate, shape: BatchShape, room: int, fewest_rows: int) -> Plan:
-    "`plan` for a GPU with `room` bytes. For a graph's sake, it may go down to `fewest_rows` at a time."
+    """Adjust `plan` to use a GPU's spare memory for speed, given `room` bytes in all.
+
+    The micro-batch may shrink to `fewest_rows` if that makes room for a CUDA graph.
+    """
 
     def spare(rows: int, copies: int) -> int:
         return (
@@ -192,18 +195,18 @@ def with_spare_room(plan: Plan, needs: MemoryEstimate, shape: BatchShape, room: 
 # %% ../../nbs/api/train/memory.ipynb #5e49485e
 @dataclass
 class Planner:
-    "The plans of one fit, or of one pass over a loader."
+    "Chooses a memory `Plan` for each batch shape in a fit or a pass, and shrinks it when memory runs out."
 
-    micro_bs: int | None = None  # If the user chose
-    room: Callable[[MemoryEstimate], int] | None = None  # Measures the memory
-    follows: bool = True  # Whether micro-batches follow that, or only what a GPU does with room to spare
+    micro_bs: int | None = None  # The micro-batch, if the user chose one
+    room: Callable[[MemoryEstimate], int] | None = None  # Measures the available memory
+    follows: bool = True  # Whether that measurement limits the micro-batch, or only the use of spare GPU memory
     on_gpu: bool = False
     plans: dict[str, Plan] = field(default_factory=dict)
     measured: int | None = None
     limit: Plan | None = None  # Set by running out of memory
-    graphs_work: bool = True  # False once they have been turned off, or one has failed
+    graphs_work: bool = True  # False once CUDA graphs have been turned off, or one has failed
     has_budget: bool = False  # Whether the user has said how much memory to use
-    recorded_room: int | None = None  # In the checkpoint that the fit resumed from
+    recorded_room: int | None = None  # The memory measured in the checkpoint that the fit resumed from
 
     def prepare(self, shape: BatchShape, frozen: str, needs: Callable[[], MemoryEstimate]) -> None:
         "Make the plan for the next step, unless there is one for its shape."
@@ -218,12 +221,12 @@ class Planner:
         needs = estimate()
         if self.room and self.measured is None:  # Once, before the step has allocated anything
             self.measured = self.room(needs)
-            if self.recorded_room:  # A GPU that has less now says so, and is given less; a CPU would kill the process
+            if self.recorded_room:  # With less memory, a GPU raises an error and retries; a CPU process is killed
                 self.measured = self.recorded_room if self.on_gpu else min(self.measured, self.recorded_room)
         plan = plan_for(needs, shape.rows, shape.seq_len, self.micro_bs, self.measured if self.follows else None)
         if shape.cut is Cut.SINGLE_ROWS:
             plan = replace(plan, micro_bs=1)
-        if not (self.on_gpu or self.has_budget):  # A computer's free memory is not all there for the taking
+        if not (self.on_gpu or self.has_budget):  # Leave most of a computer's free memory to other programs
             most = max(plan.micro_bs * shape.seq_len, ACTIVATIONS // needs.per_token)
             plan = replace(plan, kept_tokens=min(plan.kept_tokens, most))
         if not self.on_gpu or self.measured is None:
@@ -239,7 +242,7 @@ class Planner:
         return best if self.limit is None or self.shape.cut is Cut.NONE else best.within(self.limit)
 
     def record(self) -> dict[str, Any]:
-        "For a checkpoint."
+        "The measured memory and the plans, for a checkpoint to store and `resume` to read."
         plans = {key: asdict(plan) for key, plan in self.plans.items()}
         return dict(room=self.measured, plans=plans, limit=self.limit and asdict(self.limit))
 
@@ -261,5 +264,8 @@ class Planner:
         )
 
     def attempt(self, work: Callable[[Plan], T]) -> T:
-        "`work(plan)`, which involves no other rank, with smaller plans for as long as memory runs out."
+        """Call `work(plan)`, and retry with a smaller plan each time that memory runs out.
+
+        `work` must not wait for another rank.
+        """
         return retried(lambda: work(self.plan), self._make_room)

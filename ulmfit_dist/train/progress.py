@@ -22,7 +22,7 @@ from .runner import runner_of
 
 # %% ../../nbs/api/train/progress.ipynb #b818abb0
 class Pace(Callback):
-    "Add the pace of training to fastai's progress bar."
+    "Show the tokens per second, the time left and the peak memory in fastai's progress bar."
 
     order, status = ProgressCallback.order + 1, ""
 
@@ -102,4 +102,4 @@ def to_terminal(learn: Learner) -> Learner:
 
 
 def _unlogged(line: object) -> None:
-    "Stands in for printing the recorder's line, which `TerminalProgress` words itself."
+    "A logger that prints nothing, since `TerminalProgress` prints its own line for each epoch."

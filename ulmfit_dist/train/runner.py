@@ -44,43 +44,44 @@ from .workspace import Workspace, new_workspace, step_for
 
 # %% ../../nbs/api/train/runner.ipynb #36e449c0
 class Report(NamedTuple):
-    "What the host must hear of a step."
+    "A step's loss and the ranks' requests to save or stop, copied from the GPU without waiting for it."
 
-    numbers: LateRead  # Its loss; and the reducer's totals, which end in the ranks' votes to save and to stop
-    per_token: bool  # Whether that is a plain cross-entropy of tokens
-    lr: float | None  # Where the recorder has yet to be told
+    numbers: LateRead  # The loss, and the reducer's totals, which end in the ranks' votes to save and to stop
+    per_token: bool  # Whether the loss is a plain cross-entropy of tokens
+    lr: float | None  # The learning rate, if the recorder has yet to record this step
 
 
 @dataclass
 class FitState:
-    "All that lasts for one fit."
+    "The state of one call of `fit`: where it starts or has paused, and the step reports not yet read."
 
     workspace: Workspace
     searching: bool  # Whether it is `lr_find`, which neither counts nor saves
-    epoch: int = 0  # Where it begins
-    step: int = 0  # Where its training goes on, after a restart or a pause
-    rows: RecurrentState | None = None  # Their state there
-    validated: bool = False  # Whether a validation that was due there is over
+    epoch: int = 0  # The epoch at which the fit begins
+    step: int = 0  # The step of the epoch at which training continues after a restart or a pause
+    rows: RecurrentState | None = None  # The rows' hidden state at that step
+    validated: bool = False  # Whether a validation that was due at that step is over
     paused_at: float | None = None  # fastai's `pct_train`, while an epoch has paused to validate
     check_loss: Callable[[Learner, float, bool], None] | None = None  # Set by a callback that saves
-    tokens: int = 0  # Read so far, by all the ranks
-    n_steps: int | None = None  # Its length, where that is not a whole number of epochs
+    tokens: int = 0  # Tokens read so far, by all the ranks
+    n_steps: int | None = None  # The fit's length in steps, where that is not a whole number of epochs
     announced: bool = False
     unread: deque[Report] = field(default_factory=deque)
-    reads_late: bool = False  # Whether the step in hand leaves the recorder to `catch_up`
+    reads_late: bool = False  # Whether the current step is recorded later, by `catch_up`
 
 
 @dataclass
 class Loop:
-    "One pass over a loader."
+    "The state of one pass over a loader."
 
     workspace: Workspace
     layout: Layout | None  # None where this process works alone, and whole logits are wanted
-    state: RecurrentState | None = None  # What a language model's rows carry from step to step
+    state: RecurrentState | None = None  # The hidden state that a language model carries from step to step
     real_targets: np.ndarray | None = None  # Which targets of its batch are in the flat `learn.yb`
 
 # %% ../../nbs/api/train/runner.ipynb #34aa6265
 def _announce(learn: Learner, step: Step) -> None:
+    "Print one line on how the fit runs: its steps, batch, processes, micro-batch and precision."
     context, planner = step.context, step.planner
     seq_len = planner.shape.seq_len
     rows = "documents" if planner.shape.recomputes else f"rows × {seq_len} = {context.bs * seq_len:,} tokens"
@@ -94,21 +95,21 @@ def _announce(learn: Learner, step: Step) -> None:
 
 # %% ../../nbs/api/train/runner.ipynb #6e5e6a68
 class Runner:
-    "Runs the steps of one text learner."
+    "Runs a text learner's batches in place of fastai's loop, over any number of processes and micro-batches."
 
     def __init__(self, learn: Learner) -> None:
         self.learn = learn
         self.group = Layout()  # The ranks of the `distrib_ctx` that the learner is in
-        self.adoption: Adoption | None = None  # What stands in for stock loaders now
+        self.adoption: Adoption | None = None  # The loaders that currently stand in for fastai's own
         self.last_adoption: Adoption | None = None
         self.attached = ExitStack()  # What `to_distributed` opened
         self.fits = 0  # Fits finished so far; `lr_find` is not one
-        self.passes = 0  # Over any loader, so far
-        self.ruined: str | None = None  # Marks the weights with which a fit diverged
+        self.passes = 0  # Passes over any loader so far
+        self.ruined: str | None = None  # Identifies the weights with which a fit diverged
         self.fit: FitState | None = None
         self.loop: Loop | None = None
-        self.lone: RecurrentState | None = None  # Between calls of `one_batch` outside any loop
-        self.listeners: dict[object, list[Callback]] = {}  # By event, for as long as the callbacks stay the same
+        self.lone: RecurrentState | None = None  # The hidden state between calls of `one_batch` outside a loop
+        self.listeners: dict[object, list[Callback]] = {}  # A cache of the callbacks that handle each event
 
     @property
     def real_fit(self) -> FitState | None:
@@ -126,14 +127,14 @@ class Runner:
             self.fit = outer
 
     def attach(self) -> None:
-        "Let the model's family ready it for these loaders."
+        "Let the model's family prepare the model for the learner's loaders, by giving it their padding id."
         dl = self.learn.dls.train
         family_of(self.learn).attach(
             self.learn.model, dl.texts.pad_id if isinstance(dl, KeyedLoader) and dl.stock is None else None
         )
 
     def all_batches(self) -> None:
-        "fastai's loop over a loader, which here starts wherever the fit does."
+        "Replaces `Learner.all_batches`. A fit that was resumed or paused continues in mid-epoch."
         learn = self.learn
         self.attach()
         self.passes += 1
@@ -160,7 +161,10 @@ class Runner:
             workspace.end_pass()
 
     def _deadline(self) -> AbstractContextManager[None]:
-        "NCCL only queues a collective, and the host may then wait for it anywhere in this step or the next."
+        """A context that limits how long a step on several GPUs may wait for the other ranks.
+
+        NCCL only queues a collective, so the host may wait for it anywhere in this step or the next.
+        """
         return in_step() if self.group.shared and self.loop and self.loop.workspace.planner.on_gpu else nullcontext()
 
     def _do_batch(self, i: int, batch: object) -> None:
@@ -173,7 +177,10 @@ class Runner:
             losses[-50:] = torch.stack(losses[-50:]).unbind()
 
     def catch_up(self, but_for: int = 0) -> None:
-        "Read what the fit's steps have reported, but for the last so many."
+        """Read the pending step reports, except the newest `but_for`.
+
+        This checks each loss, updates the recorder and notes the ranks' requests to save or stop.
+        """
         fit, learn = self.fit, self.learn
         if fit is None:
             return
@@ -198,18 +205,18 @@ class Runner:
                     learn.smooth_loss = recorder.losses[-1]
 
     def _validates_after(self, n_steps: int) -> bool:
-        "Whether the epoch pauses when it has had `n_steps`."
+        "Whether `ValidateEvery` asks for a validation after `n_steps` steps of this epoch."
         learn = self.learn
         every = getattr(last_of(learn, ValidateEvery), "steps", None) if self.real_fit else None
         earlier = learn.epoch * getattr(learn.dl, "whole_pass", learn.n_iter)  # The last epoch may be a shorter one
         return bool(every and 0 < n_steps < learn.n_iter and (earlier + n_steps) % every == 0)
 
     def _train(self, fit: FitState, loop: Loop) -> None:
-        "The rest of the epoch, or as much of it as comes before the next validation."
+        "Train until the end of the epoch, or until the next validation that `ValidateEvery` asks for."
         learn, first = self.learn, fit.step
         if fit.paused_at is not None:
             learn.pct_train = fit.paused_at
-        if not fit.validated and self._validates_after(first):  # A restart came between the two
+        if not fit.validated and self._validates_after(first):  # Resumed just before a validation that was due
             fit.paused_at = learn.pct_train
             return
         loop.state = fit.rows if first else None
@@ -231,15 +238,15 @@ class Runner:
 
 # %% ../../nbs/api/train/runner.ipynb #fb3dafca
 class FitGuard(TextCallback):
-    "A callback that surrounds each real fit, as `Resumable` does."
+    "The base class of callbacks, such as `Resumable`, that wrap each fit except `lr_find` in a context manager."
 
     def guarding(self, runner: Runner, fit: FitState) -> AbstractContextManager[bool]:
-        "A context that gives whether the fit still has to be run."
+        "A context manager around the fit. It yields False if the fit is to be skipped."
         raise NotImplementedError
 
 # %% ../../nbs/api/train/runner.ipynb #e6fe1e57
 def run_step(runner: Runner, loop: Loop) -> None:
-    "One batch, with fastai's events."
+    "Run one batch through the forward pass, the backward pass and the update, firing fastai's events."
     learn, fit, workspace = runner.learn, runner.fit, loop.workspace
     key: tuple[int, ...] = (seed_of_loader(learn.dl), runner.fits, getattr(learn, "epoch", 0), learn.iter)
     if fit is None and not learn.training:  # Monte Carlo dropout needs other masks in each call of `get_preds`
@@ -285,7 +292,7 @@ def run_step(runner: Runner, loop: Loop) -> None:
     # Report. A loss that has diverged stops the fit here: on a CPU at once, and on a GPU a step late
     if fit:
         fit.tokens += step.n_tokens
-        # The first step is read at once, so that there is a smooth loss to show; and `lr_find` stops by each
+        # The first step is read at once, so that there is a smooth loss to show; and `lr_find` needs each loss
         can_be_late = training and recorder is not None and not (is_first or recorder.train_metrics or fit.searching)
         fit.reads_late = can_be_late and workspace.planner.on_gpu
     if fit and learn.yb:
@@ -313,7 +320,10 @@ RUNNER = "_ulmfit_dist_runner"  # The attribute of a learner that holds it
 
 
 def runner_of(learn: Learner, wanted: bool = False) -> Runner | None:
-    "The learner's runner, if it has one or is `wanted` to have one."
+    """The learner's `Runner`, created at first use, or None if the learner runs fastai's own loop.
+
+    With `wanted`, any learner whose model belongs to a known family gets one.
+    """
     attributes = vars(learn)
     model = attributes.get("model")
     if attributes.get(RUNNER) is None and isinstance(model, nn.Module):

@@ -21,15 +21,17 @@ from ..errors import UlmfitError, nearest
 
 # %% ../../../nbs/api/base/options/fields.ipynb #c675948c
 class Rule(NamedTuple):
-    "What an option's values must be."
+    "The check on an option's values, with words for the error message and a parser for the command line."
 
     wanted: str  # In words that follow "must be"
     holds: Callable[[object], bool]
-    parse: Callable[[str], object] = str  # From the command line
+    parse: Callable[[str], object] = str  # Converts the text given on the command line
     choices: Sequence[str] = ()
 
 
 def whole(low: int = 1, high: int = 10**9) -> Rule:
+    "A rule that accepts whole numbers from `low` to `high`."
+
     def holds(value: object) -> bool:
         return isinstance(value, Integral) and not isinstance(value, bool) and low <= int(value) <= high
 
@@ -37,6 +39,7 @@ def whole(low: int = 1, high: int = 10**9) -> Rule:
 
 
 def number(wanted: str, within: Callable[[float], bool]) -> Rule:
+    "A rule that accepts the real numbers for which `within` is true. `wanted` describes them in error messages."
     return Rule(wanted, lambda value: isinstance(value, Real) and within(float(value)), float)
 
 
@@ -84,10 +87,10 @@ def show_duration(seconds: float) -> str:
     count = max(10, round(seconds, -1)) if size == 1 else round(seconds / size)
     return f"{count:,.0f} {unit}s"
 
-# %% ../../../nbs/api/base/options/fields.ipynb #2e8c4e58
+# %% ../../../nbs/api/base/options/fields.ipynb #622e43f0
 @dataclass(frozen=True)
 class Option:
-    "All that is known of one option."
+    "The declaration of one option: its default, its help text, its check and its command-line form."
 
     default: object
     help: str
@@ -96,9 +99,9 @@ class Option:
     result: bool = True  # Whether it changes the result, and so is recorded with a run
     repeats: bool = False  # Whether its flag can be given several times
     only: Collection[str] | None = (
-        None  # The commands that have it, if not all that take its group; () for Python alone
+        None  # The commands that take it: None for all that take its group, () for Python only
     )
-    flag: str | None = None  # Where that is not its name
+    flag: str | None = None  # The command-line flag, if it is not made from the option's name
 
 
 def option(default: object, help: str, rule: Rule = ANYTHING, metavar: str | None = None, **more: object) -> Any:
@@ -109,16 +112,16 @@ def option(default: object, help: str, rule: Rule = ANYTHING, metavar: str | Non
 def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
-# %% ../../../nbs/api/base/options/fields.ipynb #622e43f0
+# %% ../../../nbs/api/base/options/fields.ipynb #753972f9
 @dataclass(frozen=True)
 class Options:
-    "A group of options, checked when it is made."
+    "The base class of a group of options: a frozen dataclass whose values are checked when it is created."
 
     given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)  # The names that the user set
 
     @classmethod
     def declared(cls, command: str | None = None) -> dict[str, Option]:
-        "The options by name; with `command`, those that it has."
+        "The group's `Option`s by name. With `command`, only the options that this command takes."
         options = {one.name: one.metadata["option"] for one in fields(cls) if one.metadata}
         return {name: one for name, one in options.items() if command is None or not one.only or command in one.only}
 
@@ -146,13 +149,18 @@ def groups_of(function: Callable[..., object]) -> dict[str, type[Options]]:
 
 
 def check_keywords(function: str, given: Iterable[str], known: Collection[str]) -> None:
+    "Raise `UnknownKeywordError` if a keyword `given` to `function` is not `known`, and suggest the nearest."
     for name in given:
         if name not in known:
             raise UnknownKeywordError(f"{function} has no option {name!r}.{nearest(name, known)}")
 
 # %% ../../../nbs/api/base/options/fields.ipynb #7732a815
 def keywords(command: str | None = None) -> Callable[[Callable[..., R]], Callable[..., R]]:
-    "Let a function be called with the options of its groups; with `command`, those that this command has."
+    """A decorator that replaces each `Options` parameter of a function with one keyword argument per option.
+
+    The keywords are checked, and listed in the signature and the docstring. With `command`, only the options of that
+    command are included.
+    """
 
     def decorate(function: Callable[..., R]) -> Callable[..., R]:
         groups = groups_of(function)
@@ -175,7 +183,11 @@ def keywords(command: str | None = None) -> Callable[[Callable[..., R]], Callabl
 
         call.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
         call.__doc__ = "\n".join(
-            [function.__doc__ or "", "", *(f"- `{name}`: {one.help}" for name, one in options.items())]
+            [
+                inspect.cleandoc(function.__doc__ or ""),
+                "",
+                *(f"- `{name}`: {one.help}" for name, one in options.items()),
+            ]
         )
         return call
 

@@ -28,11 +28,11 @@ from .words import Tokens, WordCutter, number_tokens, stock_spacy
 
 # %% ../../../nbs/api/corpus/tokenizers/kinds.ipynb #d0f11ce1
 SPECIALS = "xxunk xxpad xxbos xxeos xxfld xxrep xxwrep xxup xxmaj".split()
-_ENGINES = threading.local()  # What cuts text is slow to build and keeps a memory, so each thread keeps its latest
+_ENGINES = threading.local()  # Engines are slow to build and hold caches, so each thread keeps its latest
 
 
 def repair(text: str) -> str:
-    "`text` with U+FFFD for half a surrogate pair, which is what is left of an emoji cut in two."
+    "Make `text` encodable as UTF-8, by replacing each lone surrogate (half of a cut emoji) with U+FFFD."
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
@@ -51,7 +51,7 @@ def _undo_rules(text: str) -> str:
 
 # %% ../../../nbs/api/corpus/tokenizers/kinds.ipynb #20f83da4
 class _TokenizerData:
-    "What is saved and pickled of a tokenizer."
+    "The part of a tokenizer that is saved and pickled: its `spec` of settings, its vocabulary and its model."
 
     model_file: str | None = None  # What the model is saved as
 
@@ -87,7 +87,7 @@ class _TokenizerData:
 
 # %% ../../../nbs/api/corpus/tokenizers/kinds.ipynb #2acbd8f9
 class TextTokenizer(_TokenizerData):
-    "Turns text into ids and back."
+    "The base class of the tokenizers, which turn text into token ids (`encode`) and back (`decode`)."
 
     def encode(self, texts: Iterable[str]) -> list[np.ndarray]:
         "The ids of each of `texts`."
@@ -112,7 +112,7 @@ class TextTokenizer(_TokenizerData):
 
     @property
     def padding_id(self) -> int:
-        "What batches are padded with."
+        "The id that batches are padded with: the pad token, or else the end-of-text token, or else 0."
         return next((n for n in (self.pad_id, self.eos_id) if n is not None), 0)
 
     @property
@@ -132,13 +132,13 @@ class TextTokenizer(_TokenizerData):
         return ids[len(opening) : len(ids) - len(closing)]
 
     def boundaries(self, backwards: bool = False) -> tuple[int, int]:
-        "The token that a language model has read last when a document begins, and the one that follows its end."
+        "The ids that mark a document's start and end, in the order in which a language model reads them."
         opening, closing = self._marks
         marks = opening + closing or [self.padding_id]  # Rules of the user's own may mark nothing
         return (marks[-1], marks[0]) if backwards else (marks[0], marks[-1])
 
     def engine(self) -> Any:
-        "The object that does the cutting."
+        "The underlying tokenizer, such as a SentencePiece processor. Each thread caches the last one it built."
         if getattr(_ENGINES, "spec", None) != self.spec:
             _ENGINES.engine, _ENGINES.spec = self._build(), self.spec
         return _ENGINES.engine
@@ -148,7 +148,7 @@ class TextTokenizer(_TokenizerData):
         raise UlmfitError("fastai has no tokenizer like this one. Prepare with spacy or sentencepiece.")
 
     def cut(self, texts: Sequence[str]) -> Tokens:
-        "The tokens of `texts`, of which there is at least one."
+        "Tokenize `texts`, which must not be empty. If the result has `types`, its ids index that list."
         raise NotImplementedError
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -172,7 +172,7 @@ class TextTokenizer(_TokenizerData):
 
 # %% ../../../nbs/api/corpus/tokenizers/kinds.ipynb #a7bb4461
 class WordTokenizer(TextTokenizer):
-    "spaCy, or another tokenizer whose vocabulary is counted from the corpus."
+    "A word-level tokenizer, spaCy's or the user's own, whose vocabulary is counted from the corpus."
 
     def _build(self) -> Any:
         stock = self.to_fastai()
@@ -235,7 +235,7 @@ CHARACTERS = {"kind": "char", "eos_id": SPECIALS.index("xxeos")}
 
 # %% ../../../nbs/api/corpus/tokenizers/kinds.ipynb #9e81dc5f
 class PieceTokenizer(TextTokenizer):
-    "A trained SentencePiece model."
+    "A subword tokenizer that applies fastai's rules, or the user's, and then a trained SentencePiece model."
 
     model_file = "spm.model"
 
@@ -246,7 +246,7 @@ class PieceTokenizer(TextTokenizer):
 
     @cached_property
     def _table(self) -> np.ndarray:
-        "The vocabulary's id for each of the model's."
+        "A lookup table from the SentencePiece model's ids to the vocabulary's ids."
         return self.ids_of(self.engine().id_to_piece(list(range(len(self.engine())))))
 
     @property
@@ -345,7 +345,7 @@ _KINDS = {
 
 
 def _restore(spec: dict[str, Any], vocab: list[str], model: bytes, code: dict[str, bytes]) -> TextTokenizer:
-    "A tokenizer from what was pickled."
+    "Rebuild a tokenizer when it is unpickled, registering any custom `code` that came with it."
     unpack_code(code)
     return _KINDS[spec["kind"]](spec, vocab, model)
 
@@ -397,7 +397,7 @@ def from_fastai(
 
 
 def rules_spec(rules: Sequence[Callable[[str], str]] | None) -> dict[str, Any]:
-    "What a spec says about `rules`: nothing, if they are fastai's default ones."
+    "The entry that records `rules` in a tokenizer's `spec`. It is empty for fastai's default rules."
     if rules is not None and (callable(rules) or not all(map(callable, rules))):
         raise UlmfitError("rules must be a list of functions from text to text, such as defaults.text_proc_rules.")
     names = RULES if rules is None else [name_code(rule) for rule in rules]

@@ -35,6 +35,7 @@ def fastai_text():
 
 
 def _defined_by(statement: ast.stmt) -> set[str]:
+    "The names that a top-level `statement` defines or assigns to."
     if isinstance(statement, ast.FunctionDef | ast.ClassDef):
         return {statement.name}
     targets = statement.targets if isinstance(statement, ast.Assign) else []
@@ -55,7 +56,7 @@ def fastai_source() -> str:
 # %% ../../../nbs/api/corpus/tokenizers/stock.ipynb #3018f2b7
 @cache
 def _rules_alone() -> ModuleType:
-    "A module that holds only what `fastai_source` gives."
+    "A stand-in for `fastai.text.core` with only its rules and spaCy tokenizer, built without importing fastai."
     module = ModuleType("fastai.text.core")
     exec(fastai_source(), vars(module))
     return module

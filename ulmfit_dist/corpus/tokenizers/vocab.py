@@ -30,15 +30,15 @@ from ...base.errors import UlmfitError
 from .kinds import SPECIALS, PieceTokenizer, TextTokenizer, from_hf, repair
 from .rules import apply_rules
 
-# %% ../../../nbs/api/corpus/tokenizers/vocab.ipynb #4a0ce759
-SEVERAL = 3  # Documents
+# %% ../../../nbs/api/corpus/tokenizers/vocab.ipynb #461ee856
+SEVERAL = 3  # How many distinct documents must contain a word before it counts as not private
 
 
 class Screen(NamedTuple):
     "Asks `prepare` to keep private words out of a vocabulary that it learns."
 
-    public: Sequence[str] = ()  # Words that need only occur
-    n_real: int | None = None  # How many documents come before any that were made from them
+    public: Sequence[str] = ()  # Words known to be public, which need not occur in several documents
+    n_real: int | None = None  # How many leading documents are real; the rest were made from them and do not count
 
 # %% ../../../nbs/api/corpus/tokenizers/vocab.ipynb #222acbef
 _PART = r"[^\s@\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}]"  # In those scripts, no space ends an address
@@ -54,7 +54,7 @@ _PRIVATE = "(?i)" + "|".join(
 
 
 def scrubbed(texts: Sequence[str] | Sequence[bytes], stand_in: str = " ") -> list[str]:
-    "`texts` with `stand_in` for each address and long number."
+    "Replace each email, web, IP or MAC address and each long number in `texts` with `stand_in`."
     return pc.replace_substring_regex(pa.array(texts, pa.large_string()), _PRIVATE, stand_in).to_pylist()
 
 # %% ../../../nbs/api/corpus/tokenizers/vocab.ipynb #89edf87c
@@ -68,12 +68,12 @@ def hash_tokens(tokens: Sequence[str]) -> np.ndarray:
 
 
 def count_table(tokens: Sequence[str] | pa.Array, hashes: np.ndarray, counts: Sequence[int] | np.ndarray) -> pa.Table:
-    "Some counts of distinct `tokens`."
+    "An Arrow table of distinct `tokens` with their hashes and counts, leaving out counts of zero."
     return pa.table([tokens, hashes, counts], schema=_SCHEMA).filter(np.asarray(counts) > 0)
 
 
 def _sum(tables: list[pa.Table]) -> pa.Table:
-    "One row for each token in `tables`."
+    "Merge the count `tables` into one, with a single row and a summed count for each token."
     table = pa.concat_tables([_SCHEMA.empty_table(), *tables]).combine_chunks()
     encoded = table["token"].combine_chunks().dictionary_encode()
     rows, size = encoded.indices.to_numpy(), len(encoded.dictionary)
@@ -84,7 +84,10 @@ def _sum(tables: list[pa.Table]) -> pa.Table:
 
 # %% ../../../nbs/api/corpus/tokenizers/vocab.ipynb #272c1d1a
 def totals(tables: Iterable[pa.Table], scratch: Path, max_rows: int = MAX_ROWS, shift: int = 0) -> Iterator[pa.Table]:
-    "Tables that between them hold each token of `tables` once, with the sum of its counts."
+    """Sum the token counts in `tables` in bounded memory, spilling to files in `scratch` beyond `max_rows`.
+
+    Each token appears in exactly one of the tables that are yielded.
+    """
     with ExitStack() as stack:
         held: list[pa.Table] = []
         files: list[IO[bytes]] = []
@@ -146,7 +149,7 @@ def _passages(text: str) -> Iterator[str]:
 
 
 def sample_passages(texts: Iterable[str], seed: int, characters: int = SAMPLE_CHARACTERS) -> list[str]:
-    "A seeded sample of `texts` with at most so many `characters`."
+    "A seeded sample of passages from `texts`, at most `characters` in all, to train a subword tokenizer on."
     heap: list[tuple[int, str]] = []
     kept, size, floor = set(), 0, -1
     for passage in (repair(passage) for text in texts for passage in _passages(text)):
@@ -173,7 +176,7 @@ def _size_and_coverage(texts: list[str], max_vocab: int) -> tuple[int, float]:
 
 # %% ../../../nbs/api/corpus/tokenizers/vocab.ipynb #bd0956a7
 def train_pieces(sample: list[str], spec: dict[str, Any], max_vocab: int) -> TextTokenizer:
-    "A SentencePiece tokenizer for `sample`, after the rules in `spec`."
+    "Train a SentencePiece tokenizer on `sample`, after applying the text rules that `spec` names."
     from sentencepiece import SentencePieceTrainer
 
     texts = [" ".join(text.split()) for text in apply_rules(sample, TextTokenizer(spec).rules)]
@@ -208,6 +211,7 @@ def train_pieces(sample: list[str], spec: dict[str, Any], max_vocab: int) -> Tex
 
 
 def _from_model(spec: dict[str, Any], model: bytes) -> TextTokenizer:
+    "Wrap a serialized SentencePiece `model` from `train_pieces` as a tokenizer with fastai's special ids."
     from sentencepiece import SentencePieceProcessor
 
     trained = SentencePieceProcessor(model_proto=model)
@@ -216,7 +220,7 @@ def _from_model(spec: dict[str, Any], model: bytes) -> TextTokenizer:
 
 # %% ../../../nbs/api/corpus/tokenizers/vocab.ipynb #ccfbca83
 def train_bpe(sample: list[str], max_vocab: int, min_freq: int) -> TextTokenizer:
-    "A byte-level BPE tokenizer for `sample`."
+    "Train a byte-level BPE tokenizer, GPT-2's kind, on `sample`."
     if max_vocab < 257:
         raise UlmfitError(f"A byte-level BPE has at least 257 tokens, and --max-vocab is {max_vocab}. Raise it.")
     byte_level = tokenizers.pre_tokenizers.ByteLevel
@@ -235,13 +239,16 @@ def train_bpe(sample: list[str], max_vocab: int, min_freq: int) -> TextTokenizer
 
 # %% ../../../nbs/api/corpus/tokenizers/vocab.ipynb #d1027cca
 def sampled_parts(texts: Iterable[str], sample: list[str]) -> list[str]:
-    "What `sample` holds of each of `texts`, where it holds anything."
+    "For each of `texts` that has passages in `sample`, those passages joined into one string."
     kept = set(sample)
     return list(filter(None, ("".join(part for part in _passages(text) if part in kept) for text in texts)))
 
 
 def keep_pieces(model: dict, kept: set[str]) -> None:
-    "Drop the other tokens from the `model` of a `tokenizer.json`, and number the rest anew."
+    """Prune the `model` section of a `tokenizer.json` in place to the tokens in `kept`, and renumber them.
+
+    The unknown token stays, as do a BPE's alphabet and the tokens that the kept ones are merged from.
+    """
     if model["type"] == "Unigram":
         unknown = None if model["unk_id"] is None else model["vocab"][model["unk_id"]]
         model["vocab"] = [entry for entry in model["vocab"] if entry[0] in kept or entry == unknown]
@@ -260,7 +267,10 @@ def keep_pieces(model: dict, kept: set[str]) -> None:
 
 
 def without_rare_pieces(tokenizer: TextTokenizer, documents: list[str]) -> TextTokenizer:
-    "A newly trained `tokenizer`, with only its characters and the pieces that several of `documents` have."
+    """A copy of a newly trained `tokenizer` without the pieces that fewer than `SEVERAL` of `documents` contain.
+
+    Single characters stay. This keeps a name that only one document repeats out of the vocabulary.
+    """
     counts = Counter(n for ids in tokenizer.encode(documents) for n in set(ids.tolist()))
     kept = {tokenizer.vocab[n] for n, count in counts.items() if count >= SEVERAL}
     if isinstance(tokenizer, PieceTokenizer):

@@ -23,15 +23,15 @@ from .stock import fastai_text
 
 # %% ../../../nbs/api/corpus/tokenizers/words.ipynb #9e6d65b5
 class Tokens(NamedTuple):
-    "The tokens of some documents."
+    "The token ids of several documents, as a tokenizer's `cut` returns them."
 
-    ids: np.ndarray  # All of them, end to end
+    ids: np.ndarray  # The ids of all documents, concatenated
     lengths: np.ndarray  # How many each document has
     types: list[str] | None = None  # What each id stands for, in sorted order; None if they are a vocabulary's ids
 
 
 def number_tokens(documents: Iterable[Iterable[str]]) -> Tokens:
-    "Documents that are lists of strings, as `Tokens`."
+    "Convert documents of string tokens to `Tokens`, numbering the distinct tokens in sorted order."
     lists = [list(document) for document in documents]
     index = {token: n for n, token in enumerate(sorted({token for tokens in lists for token in tokens}))}
     ids = np.fromiter((index[token] for tokens in lists for token in tokens), np.int32)
@@ -77,7 +77,7 @@ def _joints(stock: Any) -> set[tuple[str, str]]:
 
 # %% ../../../nbs/api/corpus/tokenizers/words.ipynb #e0116caf
 def _remembering(search: Callable[[str], Any] | None, long: Callable[[str], Any] | None = None) -> Any:
-    "`search` with a memory for short strings, and replaced by `long` for the others."
+    "Wrap the regex function `search` with a cache for short strings. Strings over 64 characters go to `long`."
     if search is None:
         return None
     short, long = lru_cache(1 << 16)(search), long or search
@@ -85,7 +85,7 @@ def _remembering(search: Callable[[str], Any] | None, long: Callable[[str], Any]
 
 
 def _lean_copy(stock: Any, rules: dict) -> Any:
-    "A tokenizer that splits as `stock` does, with the special cases `rules`."
+    "A faster copy of the spaCy tokenizer `stock`, with cached regexes and the special cases `rules`."
     from spacy.tokenizer import Tokenizer
     from spacy.vocab import Vocab
 
@@ -105,11 +105,15 @@ def _lean_copy(stock: Any, rules: dict) -> Any:
 # %% ../../../nbs/api/corpus/tokenizers/words.ipynb #dafd9222
 _LETTERS = re.compile("([A-Za-z]+)")
 _SHAPELESS = re.compile("[qQ][zZ][qQ]|[\u0130\u212a]|.{61}", re.S)  # The stand-in; what lowers to ASCII; a URL's limit
-_GAP = "\ud800"  # In no text, as half a surrogate pair
+_GAP = "\ud800"  # A separator that no text contains, since it is half a surrogate pair
 
 
 class _StandIns(dict):
-    "What stands for each run of letters: `qzq` in the same case, or the run itself."
+    """Maps each run of letters to a placeholder, so that English words of one shape are tokenized only once.
+
+    The placeholder is `qzq` in the run's case. A run that is short, has mixed case or is named by spaCy's rules maps to
+    itself. A word's shape is the word with its runs replaced in this way.
+    """
 
     def __init__(self, stock: Any) -> None:
         patterns = [
@@ -134,7 +138,7 @@ CACHE_BYTES = 140_000_000  # For each process, roughly
 
 
 class WordMemory:
-    "The tokens of the words seen so far."
+    "A cache of the token ids of each word seen so far, so that spaCy tokenizes a word only once."
 
     def __init__(self, stock: Any, first: Sequence[str], english: bool) -> None:
         self.spacy = _lean_copy(stock, stock.rules)
@@ -146,7 +150,7 @@ class WordMemory:
         self.templates: dict[str, str] = {}  # A shape's tokens, between spaces, with %s for each stand-in
 
     def lookup(self, words: Sequence[str]) -> list[bytes]:
-        "The ids of each of `words`."
+        "The token ids of each of `words`, as the bytes of an int32 array. New words are tokenized and cached."
         found = list(map(self.known.get, words))
         missing = list(compress(count(), map(operator.not_, found)))
         new = [words[n] for n in missing]
@@ -187,7 +191,10 @@ class WordMemory:
 
 # %% ../../../nbs/api/corpus/tokenizers/words.ipynb #07f9c21e
 class WordCutter:
-    "Cuts texts as fastai does, with its default rules and `stock`, a rule-based spaCy tokenizer."
+    """A fast tokenizer that gives the tokens of fastai's default rules followed by the spaCy tokenizer `stock`.
+
+    It tokenizes each distinct word once and caches the result. Call it on a list of texts to get `Tokens`.
+    """
 
     def __init__(self, stock: Any, english: bool = False) -> None:
         joints = _joints(stock)
@@ -217,7 +224,10 @@ class WordCutter:
         return Tokens(local.take(ids), np.diff(bounds[words.starts]) // 4, names.take(rank).to_pylist())
 
     def _with_phrases(self, words: Words, values: list[bytes]) -> tuple[list[bytes], np.ndarray]:
-        "`values` and the order to take them in, once each run of words that affect each other is looked up as one."
+        """Tokenize as one phrase each run of words across which one of spaCy's special cases might match.
+
+        Returns `values`, the ids of each distinct word, with the phrases added, and the order in which to join them.
+        """
         ends = np.cumsum(np.fromiter(map(len, values), np.int64)) // 4
         ids = np.minimum(np.frombuffer(b"".join(values), np.int32), len(self.edge_tokens))
         first, last, order = ids[np.append(0, ends[:-1])], ids[ends - 1], words.order.copy()

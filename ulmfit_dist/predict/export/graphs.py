@@ -26,7 +26,10 @@ IR_VERSION = 8  # That opset's own; a newer one would shut out older runtimes
 
 
 class Graph:
-    "Collects nodes. An input is the name of another node's output, or a constant."
+    """Builds an ONNX graph node by node: `graph(op, *inputs)` adds a node and returns the name of its output.
+
+    An input is the name of another node's output, or a value that is stored as a constant.
+    """
 
     def __init__(self) -> None:
         self.nodes: list[onnx.NodeProto] = []
@@ -49,7 +52,7 @@ class Graph:
 
 # %% ../../../nbs/api/predict/export/graphs.ipynb #293efc03
 def _gates(weights: Tensor) -> Tensor:
-    "From torch's order of gates to ONNX's."
+    "Reorder an LSTM's stacked gate `weights` from PyTorch's order to ONNX's."
     entry, forget, cell, output = weights.chunk(4)
     return torch.cat([entry, output, forget, cell])
 
@@ -76,7 +79,7 @@ def _lstm_layers(graph: Graph, encoder: nn.Module, lengths: str) -> tuple[str, s
 
 # %% ../../../nbs/api/predict/export/graphs.ipynb #a0d22045
 def _window_starts(graph: Graph, lengths: str, seq_len: int, max_len: int | None) -> str:
-    "`window_start` of each of `lengths`."
+    "Add nodes that find the first position that the classifier pools in each row, as `window_start` does."
     if max_len is None:
         return graph("Mul", lengths, 0)
     too_many = graph("Max", graph("Sub", lengths, max_len), 0)
@@ -85,6 +88,7 @@ def _window_starts(graph: Graph, lengths: str, seq_len: int, max_len: int | None
 
 
 def _pooled(graph: Graph, states: str, last: str, starts: str, lengths: str, width: int) -> str:
+    "Add nodes for fastai's concat pooling: the last, maximum and mean state of each row."
     places = graph("Unsqueeze", graph("Range", 0, graph("Gather", graph("Shape", "ids"), 1), 1), [1])
     inside = graph("And", graph("GreaterOrEqual", places, starts), graph("Less", places, lengths))
     inside = graph("Unsqueeze", graph("Cast", inside, to=TensorProto.FLOAT), [2])
@@ -101,6 +105,7 @@ def _pooled(graph: Graph, states: str, last: str, starts: str, lengths: str, wid
 
 
 def _head(graph: Graph, layer: nn.Module, x: str) -> str:
+    "Add nodes that apply `layer`, a part of the classifier's head, to `x`, and return the output's name."
     if isinstance(layer, nn.Sequential):
         for part in layer:
             x = _head(graph, part, x)
@@ -137,6 +142,8 @@ def write_lstm(model: SequentialRNN, pad_id: int, file: Path) -> None:
 
 # %% ../../../nbs/api/predict/export/graphs.ipynb #eebc2835
 class _Logits(nn.Module):
+    "Wraps a classifier for tracing, so that it returns only its logits, as (rows, outputs)."
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
@@ -147,6 +154,7 @@ class _Logits(nn.Module):
 
 
 def write_traced(model: nn.Module, example: Tensor, file: Path) -> None:
+    "Write `model` to `file` as an ONNX graph, by tracing it on the batch of ids `example`."
     axes = {"ids": {0: "rows", 1: "tokens"}, "logits": {0: "rows"}}
     try:
         with warnings.catch_warnings(), torch.no_grad():
@@ -169,7 +177,7 @@ def write_traced(model: nn.Module, example: Tensor, file: Path) -> None:
 
 # %% ../../../nbs/api/predict/export/graphs.ipynb #f71d3bbc
 def in_eight_bits(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    "Whole numbers, and the scales to multiply them by."
+    "Quantize `weights` to int8, and return the integers with the scales that turn them back into floats."
     choices = [np.abs(weights).max(axis, keepdims=True) / 127 for axis in (-1, -2) if weights.shape[axis] >= 16]
     scales = np.maximum(min(choices, key=lambda scales: float(np.square(scales).mean())), np.float32(1e-30))
     return np.rint(weights / scales).astype(np.int8), scales

@@ -33,7 +33,7 @@ from ..postprocess import Postprocessor
 
 # %% ../../../nbs/api/predict/export/onnx_export.ipynb #7411ec83
 def _write_model(bundle: Bundle, file: Path) -> dict[str, object]:
-    "Write one direction's graph, and give what the runtime must know of it."
+    "Write one direction's ONNX graph to `file`, and return its entry for the export's manifest."
     from ulmfit_dist.predict.export.graphs import write_lstm, write_traced
 
     model, pad_id = bundle.model().cpu(), bundle.tokenizer.padding_id
@@ -64,7 +64,10 @@ MOST_DOCUMENTS = 2000
 
 
 def _documents_at_hand(bundle: Bundle) -> tuple[str, list[np.ndarray], np.ndarray | None]:
-    "What kind of documents there are to try the export on, their ids, and any held-out targets."
+    """Documents on which to measure the cost of quantizing: validation, training or else made-up ones.
+
+    Returns which kind they are, their token ids, and their targets if they are validation documents.
+    """
     corpus = bundle.corpus()
     if corpus is None or corpus.vocab != bundle.vocab:
         return "made-up", bundle.tokenizer.encode(made_up_texts(bundle, [20] * 200)), None
@@ -80,7 +83,7 @@ def _size_of_models(folder: Path) -> int:
 
 
 def _quantize(bundle: Bundle, folder: Path) -> dict[str, object]:
-    "Quantize the export in `folder`, and say and give what that cost."
+    "Quantize the export in `folder` to int8, and print and return how much its outputs changed."
     from ulmfit_dist.predict.export.graphs import quantize
 
     kind, documents, targets = _documents_at_hand(bundle)
@@ -113,13 +116,17 @@ AWKWARD = [
 
 
 def made_up_texts(bundle: Bundle, lengths: list[int]) -> list[str]:
-    "Lines of the vocabulary's commoner tokens."
+    "Random one-line texts of about these `lengths` in tokens, drawn from the vocabulary's first 3,000 tokens."
     rng = rng_of("export")
     texts = (bundle.tokenizer.decode(rng.integers(min(len(bundle.vocab), 3000), size=n)) for n in lengths)
     return [" ".join(text.replace("\ufeff", "").split()) or "a" for text in texts]
 
 
 def largest_gap(postprocessor: Postprocessor, expected: np.ndarray, found: np.ndarray) -> float:
+    """The largest difference between two arrays of outputs.
+
+    For regression it is relative to the size of the values, where that is above 1.
+    """
     scale = np.abs(expected).max(0).clip(1) if postprocessor.kind == "regression" else 1
     return float((np.abs(found - expected) / scale).max())
 
@@ -129,14 +136,14 @@ def _failed(reason: str) -> UlmfitError:
 
 
 def check_graphs(classifier: Classifier, folder: Path, texts: list[str]) -> float:
-    "The largest gap between the export and the bundle, which must be within the tolerance."
+    "Check that the exported graphs agree with `classifier` on `texts`, and return the largest difference."
     documents = classifier.bundles[0].tokenizer.encode(texts)
     expected = classifier.outputs(documents).numpy()
     try:
         model = ExportedModel(folder)
         both = [model.outputs(documents), np.concatenate([model.outputs([ids]) for ids in documents])]
         gap = max(largest_gap(model.postprocessor, expected, found) for found in both)
-    except Exception as error:  # ONNX Runtime's have no class in common
+    except Exception as error:  # ONNX Runtime's errors have no base class of their own
         raise _failed(f"its graph does not run ({str(error).splitlines()[0]})") from error
     if not gap <= TOLERANCE:
         raise _failed(f"its outputs differ from the bundle's by {gap:.2g}")
@@ -144,6 +151,7 @@ def check_graphs(classifier: Classifier, folder: Path, texts: list[str]) -> floa
 
 
 def check_script(folder: Path, texts: list[str]) -> None:
+    "Run the export's `predict.py` in a new process, and check that it labels `texts` as the graph does."
     lines = [*texts, ""]
     command = [sys.executable, "-B", str(folder / "predict.py")]
     done = subprocess.run(command, input="\n".join([*lines, ""]).encode(), capture_output=True, timeout=3600)
@@ -195,7 +203,11 @@ def _earlier_files(folder: Path) -> list[str]:
 
 
 def _move_in(staging: Path, folder: Path) -> None:
-    "Meanwhile the manifest has no models and names both exports' files: a kill leaves nothing that runs, or blocks."
+    """Move a finished export from `staging` into `folder`, in place of any earlier export.
+
+    During the move, the manifest lists the files of both exports and no models. So if the process is killed, the
+    partial export refuses to load, and the next export can still replace it.
+    """
     earlier, manifest = _earlier_files(folder), read_json(staging / "export.json")
     for name in manifest["files"]:
         if (folder / name).exists() and name not in earlier:
@@ -213,7 +225,13 @@ def export_onnx(
     folder: PathLike,  # Where to write; an earlier export there is replaced, and other files are left alone
     int8: bool = False,  # Store the weights in eight bits
 ) -> dict[str, object]:
-    "Write an ONNX model, its tokenizer and `predict.py`. Gives the `folder`, its `bytes` and what the checks found."
+    """Export a classifier to a folder that labels text with ONNX Runtime, without torch, fastai or this package.
+
+    For serving, it replaces fastai's `Learner.export`, whose pickle needs both fastai and torch. The folder holds the
+    ONNX model, its tokenizer, `predict.py` and `requirements.txt`, and is checked against the bundle before it is put
+    in place. The result has the `folder`, its size in `bytes`, the `largest_gap` from the bundle's outputs, and with
+    `int8` what quantizing changed.
+    """
     classifier, folder = Classifier(bundle), Path(folder).expanduser()
     first = classifier.bundles[0]
     check_exportable(first.tokenizer)

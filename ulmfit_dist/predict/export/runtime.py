@@ -31,7 +31,7 @@ BATCH_TOKENS = 1 << 13
 
 
 class OnnxDirection:
-    "One ONNX file, which reads documents forwards or backwards."
+    "Runs one ONNX file of an export: the model that reads documents forwards, or the one that reads backwards."
 
     def __init__(self, folder: Path, facts: dict, pad_id: int, threads: int | None) -> None:
         import onnxruntime  # Here, so that importing the package does not load it
@@ -80,7 +80,7 @@ class OnnxDirection:
 
 # %% ../../../nbs/api/predict/export/runtime.ipynb #78c2538d
 class ExportedModel:
-    "An exported classifier. Threads may share it."
+    "A classifier loaded from a folder that `export_onnx` wrote. It runs on the CPU, and threads may share it."
 
     def __init__(
         self,
@@ -127,6 +127,7 @@ class ExportedModel:
 
 # %% ../../../nbs/api/predict/export/runtime.ipynb #74ca4625
 def _arrived_lines(stream: io.BufferedReader) -> Iterator[list[bytes]]:
+    "Yield the complete lines that have arrived on `stream` so far, without waiting for it to end."
     waiting = bytearray()
     while block := stream.read1(1 << 18):
         whole, newline, rest = block.rpartition(b"\n")
@@ -138,7 +139,10 @@ def _arrived_lines(stream: io.BufferedReader) -> Iterator[list[bytes]]:
 
 
 def _started(folder: Path) -> ExportedModel:
-    "The model, with its tokenizer built. That makes many objects and little garbage, so the collector can rest."
+    """Load the model and warm up its tokenizer.
+
+    Garbage collection is paused meanwhile, since this makes many objects and little garbage.
+    """
     gc.disable()
     try:
         model = ExportedModel(folder)
@@ -150,7 +154,7 @@ def _started(folder: Path) -> ExportedModel:
 
 
 def main(folder: Path) -> int:
-    "The script `predict.py`."
+    "Run an export's `predict.py`: print a line of JSON for each line of standard input, and return the exit code."
     parser = argparse.ArgumentParser(description="Label each line of the standard input, which is read as UTF-8.")
     parser.add_argument("--top", type=int, metavar="K", help="also give the K likeliest classes")
     parser.add_argument("--min-probability", type=float, metavar="P", help="withhold a label that is less likely")

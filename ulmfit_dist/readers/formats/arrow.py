@@ -37,9 +37,9 @@ def class_names_in(features: Mapping[str, object]) -> dict[Key, Sequence[str]]:
 
 
 def batch_records(batches: Iterable[pa.RecordBatch], schema: pa.Schema, where: str) -> Iterator[Record]:
-    "The rows of `batches`."
+    "Yield a record for each row of Arrow `batches`, with any class names that Hugging Face stored in `schema`."
     names = {}
-    with suppress(KeyError, TypeError, ValueError, AttributeError):  # Most files say nothing
+    with suppress(KeyError, TypeError, ValueError, AttributeError):  # Most files have no such metadata
         names = class_names_in(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
     pieces = (batch.slice(start, 256) for batch in batches for start in range(0, len(batch), 256))
     for number, row in enumerate(
@@ -61,7 +61,7 @@ def _arrow_stream(file: OpenFile, kind: str) -> Iterator[IO[bytes]]:
 
 
 class Parquet(Format):
-    "A row is a record."
+    "The format of Parquet files. Each row is a record."
 
     name = "parquet"
     suffixes = (".parquet", ".pq")
@@ -78,13 +78,13 @@ class Parquet(Format):
 
 # %% ../../../nbs/api/readers/formats/arrow.ipynb #2ce911c0
 def _valid(batch: pa.RecordBatch) -> pa.RecordBatch:
-    "`batch`, once it is known that its offsets lie inside its data; Arrow itself trusts them."
+    "Validate `batch` and return it. Arrow trusts a file's offsets, so a damaged file could read out of bounds."
     batch.validate(full=True)
     return batch
 
 
 class Arrow(Format):
-    "A row of a file from `save_to_disk`, or of a Feather file, is a record."
+    "The format of Feather files and of the Arrow files that `datasets` saves. Each row is a record."
 
     name = "arrow"
     suffixes = (".arrow", ".feather")
@@ -100,7 +100,7 @@ class Arrow(Format):
 
 # %% ../../../nbs/api/readers/formats/arrow.ipynb #bff6fa80
 def _as_cells(item: object) -> Mapping[Key, object]:
-    "A string, a pair of a text and its label, or another row, by column."
+    "One item of an iterable as a dict of cells. A string is the text, and a pair is the text and its label."
     if isinstance(item, os.PathLike):
         raise UlmfitError(f"The source yields paths, such as {item}. Pass them as a list, or pass their folder.")
     if isinstance(item, (tuple, list)):
@@ -131,7 +131,7 @@ def is_splits(source: object) -> TypeGuard[Mapping]:
 
 def memory_records(source: object, where: str) -> Iterator[Record]:
     "The rows of a DataFrame, a dataset, an Arrow table, a dict of columns, or an iterable of strings, pairs or dicts."
-    table: Any = source  # Told by its methods, since its library may not be installed
+    table: Any = source  # Recognised by its methods, since its library may not be installed
     names = None
     if hasattr(source, "itertuples"):
         columns = kept_apart(table.columns)

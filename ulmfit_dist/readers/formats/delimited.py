@@ -36,11 +36,13 @@ _UNIT = "\x1f"  # Separates nothing in ordinary text
 
 
 class Dialect(NamedTuple):
+    "How a delimited file is written: the delimiter between its cells, and the quote around them."
+
     delimiter: str
     quote: str  # Empty if cells are not quoted
 
     def rows(self, lines: Iterable[str], blanks: bool = False) -> Iterator[tuple[int, int, list[str]]]:
-        "The first line, the last line and the cells of each row; of a blank one only with `blanks`."
+        "Parse `lines`, yielding each row's first and last line number and its cells. Blank rows need `blanks`."
         csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT))
         long = len(self.delimiter) > 1  # Python's reader takes one character
         reader = csv.reader(
@@ -70,7 +72,10 @@ class QuoteError(Exception):
 
 # %% ../../../nbs/api/readers/formats/delimited.ipynb #beafadfa
 def _fits(value: str, column: list[str]) -> bool | None:
-    "Whether `value` is one of the few that `column` holds, or has their shape, as an id does; None for free text."
+    """Whether `value` could belong in `column`: it is one of its few values, or differs from one only in digits.
+
+    The answer is None if the column is too varied to tell, as free text is.
+    """
     for shape in str, partial(re.sub, r"\d", "0"):
         usual = {shape(cell[:100]) for cell in column}
         if len(usual) <= max(2, 0.8 * len(column)):
@@ -79,9 +84,9 @@ def _fits(value: str, column: list[str]) -> bool | None:
 
 
 def hides_rows(row: list[str], delimiter: str, others: Sequence[list[str]]) -> bool:
-    "Whether a cell of `row` looks like several rows of the table that has `others`."
+    "Whether a multi-line cell of `row` looks like rows that a stray quote swallowed. `others` are nearby rows."
     for column, cell in enumerate(row):
-        if "\n" not in cell or '"' in cell:  # Whatever doubled the quotes inside it also meant those around it
+        if "\n" not in cell or '"' in cell:  # A writer that escaped inner quotes meant the outer ones too
             continue
         after = len(row) - column - 1
         first, *inner, last = [line.split(delimiter) for line in cell.split("\n")]
@@ -98,7 +103,10 @@ def hides_rows(row: list[str], delimiter: str, others: Sequence[list[str]]) -> b
 
 # %% ../../../nbs/api/readers/formats/delimited.ipynb #d4f3033d
 def steadiness(head: list[str], dialect: Dialect, whole: bool) -> tuple[float, int]:
-    "The share of rows that have the commonest width, and that width, were the lines `head` read in `dialect`."
+    """Score how well `dialect` parses the lines `head`: the share of rows with the commonest width, and that width.
+
+    `whole` says that `head` is the entire file.
+    """
     rows: list[list[str]] = []
     try:
         rows.extend(row for _, _, row in dialect.rows(head) if row != [""])
@@ -111,13 +119,13 @@ def steadiness(head: list[str], dialect: Dialect, whole: bool) -> tuple[float, i
 
 
 def has_names(head: list[str], delimiter: str, known: set[str]) -> bool:
-    "Whether one of the first lines is a header, when cut at `delimiter`."
+    "Whether one of the first lines, cut at `delimiter`, is a header with one of the `known` column names."
     rows = (line.replace('"', "").split(delimiter) for line in islice(filter(str.strip, head), 20))
     return any(len(row) > 1 and like_names(row) and known & set(map(plain_name, row)) for row in rows)
 
 # %% ../../../nbs/api/readers/formats/delimited.ipynb #57117334
 def _better_quote(head: list[str], dialect: Dialect, whole: bool) -> Dialect:
-    "`dialect` with another quote, if its own breaks rows and that one leaves all of them whole."
+    "`dialect`, changed to single quotes or no quotes if its own quote breaks rows and the change mends them all."
     rows: list[list[str]] = []
     with suppress(QuoteError):
         rows.extend(row for _, _, row in dialect.rows(head))
@@ -133,12 +141,12 @@ def _better_quote(head: list[str], dialect: Dialect, whole: bool) -> Dialect:
 
 def find_dialect(
     head: list[str],  # The first lines
-    whole: bool,  # Whether they are all
-    delimiters: Sequence[str],  # To choose from, the likeliest first
-    quote: str | None,  # If it is known
+    whole: bool,  # Whether those lines are the whole file
+    delimiters: Sequence[str],  # The candidates, the likeliest first
+    quote: str | None,  # The quote character; '' for none, or None to guess it
     known: set[str],  # Names that a header may hold
 ) -> Dialect:
-    "How the table that starts with `head` is written."
+    "Guess the delimiter and the quote of a table from its first lines."
     options = [Dialect(delimiter, '"' if quote is None else quote) for delimiter in delimiters]
     if quote is None and "\t" in delimiters:
         options.append(Dialect("\t", ""))
@@ -160,7 +168,7 @@ _HEAD = 500  # Lines from which the dialect is found
 
 
 def _checked_rows(lines: Iterable[str], dialect: Dialect, file: OpenFile) -> Iterator[Row]:
-    "The rows in `lines`, of which none is several joined by a stray quote."
+    "Parse `lines` into numbered rows, raising an error for an unclosed quote or one that swallows other rows."
     remedy = "Double the quotes inside a quoted cell, or pass --quote none if quotes mean nothing in this file."
     spanning = 0
     first_spanning = 0
@@ -195,7 +203,7 @@ def _checked_rows(lines: Iterable[str], dialect: Dialect, file: OpenFile) -> Ite
 
 # %% ../../../nbs/api/readers/formats/delimited.ipynb #52fb681c
 class Delimited(Format):
-    "A row is a record."
+    "The format of CSV and TSV files. It detects the delimiter and the quote, and yields a record for each row."
 
     def __init__(self, name: str, suffixes: tuple[str, ...], delimiters: str, quote: str | None = None) -> None:
         self.name = name
@@ -204,7 +212,7 @@ class Delimited(Format):
         self.quote = quote
 
     def dialect(self, head: list[str], file: OpenFile) -> Dialect:
-        "How `file`, which starts with `head`, is written. Excel's line that names the delimiter is blanked."
+        "The dialect of `file`, whose first lines are `head`. Excel's `sep=` line is obeyed, and blanked in `head`."
         stated = file.reading.delimiter and DELIMITERS.get(file.reading.delimiter, file.reading.delimiter)
         excel = re.fullmatch(r'"?sep=([^"\0])"?\W*', head[0]) if head else None
         if excel:
@@ -234,7 +242,7 @@ class Delimited(Format):
 
 # %% ../../../nbs/api/readers/formats/delimited.ipynb #b26f281b
 class DelimitedText(Delimited):
-    "A table whose name does not say so."
+    "The format of a delimited table in a file such as `.txt`, which is recognised by its content."
 
     def __init__(self) -> None:
         super().__init__("table", (), "\t,;|")

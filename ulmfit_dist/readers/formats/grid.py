@@ -31,16 +31,16 @@ from .base import Format, Key, OpenFile, Record
 Row = tuple[int, list[str]]  # The number of its line or row, and its cells
 TEXT_NAMES = "text texts sentence review content body document comment message tweet question".split()
 LABEL_NAMES = ["label", "labels", "category"]
-PLAIN_COLUMNS = ["text", "label", "file"]  # What can be kept of a document that is in no table
+PLAIN_COLUMNS = ["text", "label", "file"]  # The columns that `--keep` can name for a plain-text file
 
 
 def plain_name(name: object) -> str:
-    "A column's name without what varies from one export to the next."
+    "A column's name in lower case and without spaces, hyphens and underscores, for comparing names."
     return re.sub(r"[\s_\-\ufeff]+", "", str(name)).casefold()
 
 
 def kept_apart(names: Iterable[Key]) -> list[Key]:
-    "The names of some columns, with spaces after those that have come before, so that no column hides another."
+    "Make column `names` unique by adding trailing spaces to repeated ones, so that all can be keys of a dict."
     taken: Counter[Key] = Counter()
     distinct = []
     for name in names:
@@ -50,7 +50,7 @@ def kept_apart(names: Iterable[Key]) -> list[Key]:
 
 
 def columns_in(option: Column | None) -> list[Key]:
-    "The columns that an option asks for."
+    "The value of an option such as `text_col` as a list of columns, which is empty for None or False."
     if option is None or option is False:
         return []
     return list(option) if isinstance(option, Iterable) and not isinstance(option, str) else [option]
@@ -68,11 +68,12 @@ def known_names(reading: Reading) -> set[str]:
 
 # %% ../../../nbs/api/readers/formats/grid.ipynb #24c8f6d6
 def like_names(row: list[str]) -> bool:
+    "Whether every cell of `row` could be a column's name: it is short, and does not end like a sentence."
     return all(len(cell.split()) <= 4 and len(cell) <= 40 and not cell.endswith((".", "!")) for cell in row)
 
 
 def _is_like_data(row: list[str], below: list[list[str]]) -> bool:
-    "Whether `row` is shaped like the rows `below`: it has one of the few values, or a number, wherever they do."
+    "Whether `row` looks like the data rows `below`: it fits their numeric columns and those with few values."
     if sum(bool(cell.strip()) for cell in row) < 2:
         return False
     fits = []
@@ -86,7 +87,7 @@ def _is_like_data(row: list[str], below: list[list[str]]) -> bool:
 
 
 def find_header(rows: list[Row], reading: Reading) -> tuple[int, bool]:
-    "Which of a table's first `rows` starts it, and whether that holds the names of the columns."
+    "The index in `rows` at which the table starts, below any title, and whether that row is a header."
     known, header = known_names(reading), reading.header
     if header is False:
         return 0, False
@@ -152,7 +153,7 @@ def _without_total(rows: Iterable[Row], note: Note, place: str) -> Iterator[Row]
 
 # %% ../../../nbs/api/readers/formats/grid.ipynb #ff408f50
 def _with_blank_lines(rows: Iterable[Row], n_columns: int) -> Iterator[Row]:
-    "`rows`, where a blank line, which has no cells, is either left out or an empty cell."
+    "`rows` without blank lines. In a one-column table, those before the last row become empty cells instead."
     waiting: list[Row] = []
     for number, cells in rows:
         if cells:
@@ -167,8 +168,8 @@ def grid_records(
     rows: Iterator[Row],  # Without the blank ones, unless the reading asks for `every_row`
     file: OpenFile,
     where: str,
-    unit: str,  # What `rows` are numbered in
-    advice: str = "",  # For a row with too many cells
+    unit: str,  # What the numbers of `rows` count: "line" or "row"
+    advice: str = "",  # Added to the error message for a row with too many cells
 ) -> Iterator[Record]:
     "The records of a table, keyed by name, or by position where it has no header."
     rows, ahead = tee(rows)
@@ -218,7 +219,7 @@ def _sheet_rows(sheet: CalamineSheet, blanks: bool = False) -> Iterator[Row]:
 
 # %% ../../../nbs/api/readers/formats/grid.ipynb #16095aef
 def _merit(sheet: CalamineSheet, reading: Reading) -> tuple[int, int]:
-    "How many known names the header of `sheet` has, and whether it has no column, one or several."
+    "Score `sheet` as the table to read: its header's known column names, then its columns, each counted up to 2."
     head = list(islice(_sheet_rows(sheet), 100))
     if not head:
         return 0, 0
@@ -229,6 +230,7 @@ def _merit(sheet: CalamineSheet, reading: Reading) -> tuple[int, int]:
 
 
 def _choose_sheet(book: CalamineWorkbook, file: OpenFile) -> str:
+    "The name of the sheet to read: the one that `--sheet` asks for, or else the best visible one."
     sheets = [sheet for sheet in book.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
     names = [sheet.name for sheet in sheets]
     listing = f"Its sheets are: {', '.join(names)}. Pass --sheet with one."
@@ -258,7 +260,7 @@ _OLD_OFFICE = b"\xd0\xcf\x11\xe0"
 
 
 class Workbook(Format):
-    "A row of one sheet is a record."
+    "The format of Excel and OpenDocument spreadsheets. One sheet is read, and each of its rows is a record."
 
     name = "workbook"
     suffixes = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")

@@ -40,7 +40,7 @@ def _too_deep(where: str, line: int) -> UlmfitError:
 
 
 class _Events:
-    "ijson's events for `blocks` of text, which start on `line`."
+    "Iterates over ijson's parse events for `blocks` of text, tracking the line and enforcing size and depth limits."
 
     def __init__(self, blocks: Iterable[str], where: str, line: int = 1) -> None:
         self.blocks = blocks
@@ -87,7 +87,7 @@ def _values(text: str, where: str, line: int) -> list[object]:
 
 # %% ../../../nbs/api/readers/formats/jsons.ipynb #c0b4a0cb
 def _arrays(value: dict, path: str = "", depth: int = 10) -> Iterator[tuple[str, list]]:
-    "The arrays that are not empty in the object `value`, by their keys."
+    "Yield the dotted path and the items of each non-empty array in the JSON object `value` or its nested objects."
     for key, inner in value.items():
         if isinstance(inner, list) and inner:
             yield path + key, inner
@@ -96,7 +96,7 @@ def _arrays(value: dict, path: str = "", depth: int = 10) -> Iterator[tuple[str,
 
 
 def _key_of_rows(value: dict, file: OpenFile) -> str | None:
-    "The key under which the object `value` holds rows."
+    "The dotted path of the array that holds the rows in the JSON object `value`, or None if it has no array."
     arrays = dict(_arrays(value))
     listing = f"Its arrays are: {', '.join(list(arrays)[:20])}. Pass --sheet with one."
     if file.reading.sheet is not None and arrays:
@@ -114,7 +114,7 @@ def _key_of_rows(value: dict, file: OpenFile) -> str | None:
 
 # %% ../../../nbs/api/readers/formats/jsons.ipynb #1f791b7a
 def _rows_in_object(value: dict, file: OpenFile) -> Iterable[object]:
-    "The rows of a file that is the one object `value`."
+    "The rows of a JSON file that is a single object: one row, a table that pandas wrote, or rows under a key."
     wanted = set(map(plain_name, columns_in(file.reading.text_col) or [*TEXT_NAMES, *file.reading.trained_text]))
     texts = [cells for key, cells in value.items() if plain_name(key) in wanted]
     inner = list(value.values())
@@ -141,10 +141,14 @@ def _cells(row: object) -> Mapping[Key, object]:
 
 # %% ../../../nbs/api/readers/formats/jsons.ipynb #540c83f0
 def _streamed_key(start: list[str], file: OpenFile) -> str | None:
-    "The key of the rows in a file that begins with the blocks `start`: '' for an array, None for a row of objects."
+    """Find where a large JSON file keeps its rows, from its first blocks `start`.
+
+    The result is the dotted path of their array, '' if the file is itself an array, or None if each top-level value is
+    a row.
+    """
     preview = ijson.ObjectBuilder()
     preview.value = None
-    with suppress(UlmfitError):  # The preview ends in mid-air, and real faults are met again
+    with suppress(UlmfitError):  # The preview is cut short; real errors are raised when the file is read
         for number, (prefix, event, value) in enumerate(ijson.parse(iter(_Events(start, file.where)))):
             if not prefix and event not in ("map_key", "end_map") and (number or event != "start_map"):
                 return "" if event == "start_array" else None
@@ -153,7 +157,7 @@ def _streamed_key(start: list[str], file: OpenFile) -> str | None:
 
 
 def _streamed(held: list[str], rest: Iterator[str], file: OpenFile) -> Iterator[object]:
-    "The rows of a large file, of which `held` has been read."
+    "Stream the rows of a large JSON file. `held` are the blocks already read, and `rest` are the others."
     key = _streamed_key(held[:4], file)
     place = "" if key is None else f"{key}.item" if key else "item"
     events = _Events(chain((held.pop(0) for _ in range(len(held))), rest), file.where)
@@ -186,6 +190,7 @@ def _line_records(file: OpenFile) -> Iterator[Record]:
 
 
 def _whole_rows(file: OpenFile) -> Iterable[object]:
+    "The rows of a JSON file that is not JSON Lines. A file too large to parse at once is streamed."
     blocks = file.blocks()
     held = []
     for block in blocks:
@@ -200,7 +205,7 @@ def _whole_rows(file: OpenFile) -> Iterable[object]:
 
 # %% ../../../nbs/api/readers/formats/jsons.ipynb #d91c4553
 class Json(Format):
-    "An object is a record. The content says whether there is one on each line."
+    "The format of JSON and JSON Lines files. The content decides which of the two ways a file is parsed."
 
     def __init__(self, name: str, suffixes: tuple[str, ...]) -> None:
         self.name = name

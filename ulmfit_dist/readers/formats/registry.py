@@ -47,14 +47,18 @@ def _installed() -> list[Format]:
 
 
 def known_formats() -> list[Format]:
-    "Every format, in the order in which they are asked."
+    "Every format, in the order in which they are tried: registered, installed by other packages, and built in."
     return [*_REGISTERED.values(), *_installed(), *_OURS]
 
 # %% ../../../nbs/api/readers/formats/registry.ipynb #606f42d0
 def register_format(
-    format: Format | type[Format],  # It replaces one of the same name that was registered before
+    format: Format | type[Format],  # A subclass or an instance; it replaces a registered format of the same name
 ) -> None:
-    "Let `prepare_corpus` and `fit_ulmfit` read another kind of file in this process."
+    """Add a `Format` of your own, so that `prepare_corpus` and `fit_ulmfit` can read another kind of file.
+
+    Registered formats are tried before the built-in ones. The registration lasts for this process only. For the command
+    line to know a format, list its class under the entry point `ulmfit_dist.formats` of your package.
+    """
     format = format() if isinstance(format, type) else format
     if not isinstance(format, Format) or not isinstance(getattr(format, "name", None), str):
         raise UlmfitError(f"register_format takes a Format that has a name, not {format!r:.60}. Subclass Format.")

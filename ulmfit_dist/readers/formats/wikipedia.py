@@ -31,6 +31,7 @@ _OPENING = re.compile(rf"<!--|<({_EXTENSIONS})(?:\s[^<>]*|/)?>", re.I)
 
 
 def _without_extensions(text: str) -> str:
+    "`text` without comments, and without extension tags such as `<ref>` and `<math>` and their content."
     kept = []
     position = 0
     unclosed = set()  # Remembered, so that the rest of the text is searched once for each
@@ -70,9 +71,9 @@ def _tag(fields: list[str]) -> str:
         return "\n" + "".join(fields[2:3])
     return "" if name in _TABLE_TAGS else "".join(fields[2:3])
 
-# %% ../../../nbs/api/readers/formats/wikipedia.ipynb #91d0ccf7
-_HEADING = "\x01"  # Starts a line that is one, until it is known whether text follows. XML cannot hold it.
-_SHOWN: dict[type, Callable[[list[str], frozenset[str]], str]] = {  # By the token that closes it
+# %% ../../../nbs/api/readers/formats/wikipedia.ipynb #c0f7430d
+_HEADING = "\x01"  # Marks a heading's line until it is known whether text follows. XML cannot hold this character.
+_SHOWN: dict[type, Callable[[list[str], frozenset[str]], str]] = {  # A construct's visible text, by closing token
     tokens.TemplateClose: lambda fields, hidden: "",
     tokens.ArgumentClose: lambda fields, hidden: "",
     tokens.CommentEnd: lambda fields, hidden: "",
@@ -93,7 +94,7 @@ _OPENS = {
     tokens.HTMLEntityStart,
     tokens.TagOpenOpen,
 }
-_STARTS_FIELD = {  # And which
+_STARTS_FIELD = {  # The tokens that start a field, and that field's index
     tokens.WikilinkSeparator: 1,
     tokens.ExternalLinkSeparator: 1,
     tokens.TagAttrStart: 1,
@@ -133,7 +134,7 @@ _TIDYING = [
 
 
 def strip_markup(text: str, hidden: frozenset[str] = HIDDEN_NAMESPACES) -> str:
-    "The prose of an article, a paragraph to a line."
+    "Turn an article's wiki markup into plain prose, with one paragraph on each line."
     text = re.sub(r"(?m)^[: ]+(?=\{\|)", "", _without_extensions(text))  # The parser misses an indented table
     text = re.sub(r"(?m)^\*+ *\[(https?:)?//.*", "", text)  # A list of sources
     text = _shown_text(text, hidden)
@@ -149,14 +150,16 @@ _REDIRECT = re.compile(r"\s*#[^\W\d_]+\s*:?\s*\[\[[^\n\]]*\]\]\s*(\{\{|\[\[|$)")
 
 
 class Page(NamedTuple):
+    "An article of a dump, before its markup is stripped."
+
     title: str
     text: str  # With its markup
-    number: int  # Among the pages of its dump, from 1
+    number: int  # Its position among the pages of its dump, from 1
     hidden: frozenset[str]  # The namespaces whose links show no text, as this wiki spells them
 
 
 def _elements(file: OpenFile) -> Iterator[ElementTree.Element]:
-    "Each child of a dump's root, such as a page, once it is whole. The tree keeps none of them, so memory stays flat."
+    "Yield each child of a dump's root, such as a page, as it is parsed. None is kept, so memory stays flat."
     if "<!ENTITY" in file.head.partition("<mediawiki")[0] or "<mediawiki" not in file.head:
         raise UlmfitError(f"{file.where} declares XML entities or lacks <mediawiki>. Check that it is a dump.")
     parser: ElementTree.XMLPullParser = ElementTree.XMLPullParser(["start", "end"])
@@ -228,13 +231,13 @@ def _batches(file: OpenFile) -> Iterator[list[Page]]:
 
 # %% ../../../nbs/api/readers/formats/wikipedia.ipynb #fa7398d9
 def _plain_articles(pages: list[Page]) -> list[tuple[int, str]]:
-    "The number and the document of each of `pages`; an article that is all markup has no text."
+    "The page number and plain text (title first) of each of `pages`. An article that is all markup gives ''."
     texts = (strip_markup(page.text, page.hidden) for page in pages)
     return [(page.number, text and f"{page.title}\n\n{text}".strip()) for page, text in zip(pages, texts)]
 
 
 class Wikipedia(Format):
-    "An article of a MediaWiki dump is a document."
+    "The format of MediaWiki's XML dumps. Each article is a document, with its markup stripped."
 
     name = "wikipedia"
     has_columns = False
@@ -251,7 +254,7 @@ _TITLE = re.compile(r" ?= [^=].* = ?")
 
 
 class WikiText(TextFormat):
-    "Articles as in WikiText-2 and WikiText-103."
+    "The format of WikiText-2 and WikiText-103. Each article, from its ` = Title = ` line on, is a document."
 
     name = "wikitext"
 
@@ -274,7 +277,7 @@ _DOC_TAG = re.compile(r"<doc( .*)?>\s*|</doc>\s*")
 
 
 class WikiExtractor(TextFormat):
-    "What lies between `<doc …>` and `</doc>`."
+    "The format of WikiExtractor's output. The text between `<doc …>` and `</doc>` is a document."
 
     name = "wikiextractor"
 
