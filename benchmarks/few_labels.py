@@ -1,6 +1,7 @@
 """Test accuracy of `fit` with no flags but `--unlabelled`, which gets the rest of the training text.
 
 Each seed draws another sample of labels. TF-IDF and a plain head on the teacher's vectors get the same ones.
+Where `fit` is given the classes' names, they get each name as one more labelled text.
 banking77 has `--classes` where it has under 1,000 labels; `suggested` are three rounds of `suggest -n 100`, and
 `uneven` is banking77 with its classes thinned to shares of 20 to 1.
 CASES="trec-100 imdb-100" runs only those.
@@ -84,6 +85,11 @@ def split(name: str, labels: str, seed: int) -> tuple[pd.DataFrame, list[str], p
     return train[is_labelled], list(train.text[~is_labelled]), test
 
 
+def class_names(name: str, labelled: pd.DataFrame, test: pd.DataFrame) -> list[str] | None:
+    "The names of the classes, where they are given to every method."
+    return sorted(set(test.label)) if name == "banking77" and len(labelled) < 1000 else None
+
+
 def measure(name: str, labels: str, seed: int) -> dict[str, Any]:
     run = run_folder(name, labels, seed)
     share_vectors(name, run)
@@ -93,7 +99,7 @@ def measure(name: str, labels: str, seed: int) -> dict[str, Any]:
         flags["valid_pct"] = 0
     if not len(labelled):  # There is no sample of labels to vary
         flags["seed"] = seed
-    classes = sorted(set(test.label)) if name == "banking77" and len(labelled) < 1000 else None
+    classes = class_names(name, labelled, test)
     commit = provenance()["commit"]  # The cases take hours between them, so each names its own
     source, more = (labelled, unlabelled or None) if len(labelled) else (unlabelled, None)
     result = fit_ulmfit(source, run, unlabelled=more, classes=classes, **flags)
@@ -110,6 +116,9 @@ def measure(name: str, labels: str, seed: int) -> dict[str, Any]:
 def baselines(name: str, labels: str, seed: int) -> dict[str, float]:
     "Their accuracies. Both weight scarce classes, as a teacher does."
     labelled, _, test = split(name, labels, seed)
+    names = class_names(name, labelled, test)
+    if names:
+        labelled = pd.concat([labelled, pd.DataFrame({"text": [n.replace("_", " ") for n in names], "label": names})])
     methods = {"tfidf": tfidf} | ({"head": embeddings} if name in ("banking77", "uneven", "trec") else {})
     with working_directory(work_folder("few_labels")):  # Where they save their models
         guesses = {
@@ -122,8 +131,7 @@ def sample(case: str, seed: int) -> dict[str, Any]:
     name, labels = case.split("-")
     folder = work_folder("few_labels")
     found = once(folder / f"{case}-{seed}.json", measure, name, labels, seed)
-    if labels != "0":
-        found |= once(folder / f"{name}-{labels}-{seed}.baselines", baselines, name, labels, seed)
+    found |= once(folder / f"{name}-{labels}-{seed}.baselines", baselines, name, labels, seed)
     print(case, found, flush=True)
     return found
 

@@ -2,7 +2,12 @@
 function CodeBlock(block)
   local script = block.text:match("^%%%%bash\n(.*)") or block.text:match("^!(.*)")
   local file, content = block.text:match("^%%%%writefile (%S+)\n(.*)")
-  if script then
+  local kind, example = block.text:match("^%%%%example ?(%a*)\n(.*)")
+  if example then
+    block.text = example
+    if kind ~= "" then block.classes:insert(kind) end
+    return block
+  elseif script then
     return pandoc.CodeBlock(script, { class = "bash cell-code" })
   elseif file then
     block.text = "# Save as " .. file .. "\n" .. content

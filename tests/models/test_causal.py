@@ -5,7 +5,16 @@ import torch
 from fastai.text.all import Callback
 from harness import flat, gap, on_ranks, python, recorded, steps
 
-from ulmfit_dist.all import EncoderHandoff, Resumable, SampledSoftmax, UlmfitError, generate, lm_dls, lm_learner
+from ulmfit_dist.all import (
+    EncoderHandoff,
+    Resumable,
+    SampledSoftmax,
+    UlmfitError,
+    bundle_from,
+    generate,
+    lm_dls,
+    lm_learner,
+)
 
 pytestmark = pytest.mark.full
 
@@ -83,3 +92,10 @@ def test_without_transformers_the_install_line_is_given(corpus):
     script = "import sys; sys.modules['transformers'] = None; from ulmfit_dist.cli import main; sys.exit(main())"
     done = python("-c", script, "lm", corpus.path, "run", "--from", "hf:gpt2", check=False)
     assert done.returncode == 2 and "pip install transformers" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_training_from_a_bundle_in_memory_leaves_that_bundle_as_it_was(bpe_corpus, tiny_gpt2):
+    bundle = bundle_from(learner(bpe_corpus, tiny_gpt2))
+    before = [weight.clone() for weight in bundle.model().parameters()]
+    steps(recorded(lm_learner(lm_dls(bpe_corpus, 7, 32), start_from=bundle)), 2)
+    assert all(map(torch.equal, before, bundle.model().parameters()))

@@ -24,7 +24,7 @@ PAGES = [
     for file in sorted([*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/tutorials/*.ipynb")])
 ]
 TAUGHT = "tutorials/first_model", "tutorials/few_labels", "evaluating"  # They download a teacher
-WITHOUT_BLOCKS = {"coming_from_fastai", "command_line", "error_messages", "formats", "how_it_works"}
+WITHOUT_BLOCKS = {"coming_from_fastai", "command_line", "formats", "how_it_works", "terms"}
 
 
 def blocks_of(file):

@@ -62,6 +62,9 @@ THEIR_ERRORS = {
     "IndexError": "its own split",
     'File "/x/fastai/text/data.py", line 97, in create_item if seq>=self.n: raise IndexError': "its own split",
     "RuntimeError: Input tensor at index 3 has invalid shape [15, 72, 400], but expected [16, 72, 400]": "DataParallel",
+    "RuntimeError: Input tensor at index 3 has invalid shape [2, 2, 16, 128, 64], "
+    "but expected [2, 4, 16, 128, 64]": "GPT-2",
+    "CUDA out of memory": "clas_learner",
     "/usr/bin/python3: No module named fastai.launch": "dropped its launcher",
     "RuntimeError: stack expects each tensor to be equal size, but got [72] at entry 0 and [31] at entry 5": "stack",
     "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1.03 GiB. GPU 0 has a total capacity of 2.94 GiB "
@@ -105,6 +108,78 @@ def test_a_pasted_error_finds_its_own_entry_first(site, browse):
             link = urlparse(first_found(tab, line).get_attribute("href"))
             assert link.path.endswith("error_messages.html") and link.fragment, (line, link)
             assert remedy in page.find(id=unquote(link.fragment)).text, (line, link)
+
+
+QUESTIONS = {
+    "multi GPU": "many_gpus",
+    "multiple GPUs": "many_gpus",
+    "small GPU": "small_card",
+    "gradient accumulation": "small_card",
+    "generate text": "language_models",
+    "text generation": "language_models",
+    "perplexity": "language_models",
+    "how to train a language model": "language_models",
+    "deploy": "serving",
+    "serve a classifier": "serving",
+    "install": "installing",
+    "installation": "installing",
+    "self-training": "own_language",
+    "colab": "restarts",
+}
+
+
+@pytest.mark.parametrize("phone", [False, True])
+def test_a_question_finds_the_page_that_answers_it_first(site, browse, phone):
+    with browse(site, phone) as tab:
+        found = {query: Path(urlparse(first_found(tab, query).get_attribute("href")).path).stem for query in QUESTIONS}
+    assert found == QUESTIONS
+
+
+def test_each_remedy_has_a_line_to_copy_and_a_link(site):
+    page = BeautifulSoup((site / "error_messages.html").read_text(encoding="utf-8"), "html.parser")
+    entries = page.select("main section.level2")
+    assert len(entries) > 20
+    for entry in entries:
+        assert entry.select("pre.sourceCode") and entry.select("p a[href*='.html']"), entry.h2.text
+    assert "gpt2.html" in str(next(entry for entry in entries if "invalid shape" in entry.h2.text))
+
+
+@pytest.mark.parametrize("phone", [False, True])
+def test_the_first_screen_says_what_this_is_and_links_to_the_four_parts(site, browse, phone):
+    parts = "distributedlmdataloader", "prepare_corpus", "accumulategradients", "encoderhandoff"
+    targets = ["many_gpus.html", "small_card.html", *(f"reference.html#{part}" for part in parts)]
+    with browse(site, phone) as tab:
+        if not phone:
+            tab.set_viewport_size({"width": 1366, "height": 900})
+        tab.goto("/index.html")
+        shown = [tab.locator(f"main a[href$='{target}']").first for target in targets]
+        shown += [tab.locator("main p", has_text=words).first for words in ("language model", "memory")]
+        commands = ["pip install", "make test"] + ([] if phone else ["distrib_ctx", "fastai.launch"])
+        shown += [tab.locator("main pre", has_text=command).first for command in commands]
+        for element in shown:
+            box = element.bounding_box()
+            assert box["y"] + box["height"] <= tab.viewport_size["height"], element.inner_text()
+
+
+def test_on_a_phone_the_reference_lists_its_contents_and_a_wide_table_keeps_its_row_names(site, browse):
+    with browse(site, phone=True) as tab:
+        tab.goto("/reference.html")
+        assert all(tab.locator(f"main nav a:text-is('{name}')").is_visible() for name in public.__all__)
+        tab.goto("/benchmarks.html")
+        table = max(tab.locator("main table").all(), key=lambda table: table.evaluate("t => t.scrollWidth"))
+        assert table.evaluate("t => { t.scrollLeft = 1000; return t.scrollLeft }") > 20
+        assert table.locator("td").first.bounding_box()["x"] == pytest.approx(table.bounding_box()["x"], abs=1)
+        assert "gradient" in table.evaluate("t => getComputedStyle(t).backgroundImage")
+
+
+def test_a_reference_entry_gives_its_purpose_then_its_signature_then_an_example_with_output(site):
+    page = BeautifulSoup((site / "reference.html").read_text(encoding="utf-8"), "html.parser")
+    for name in public.__all__:
+        entry = page.find(id=name.lower())
+        signature = entry.select_one("pre")
+        assert signature.text.startswith(name) and signature.find_previous("p") in entry.select("p"), name
+        example = entry.select_one(".cell:has(pre.python)")
+        assert example.select(".cell-output") if example else name == "push_bundle" or "The example of" in entry.text
 
 
 @pytest.mark.parametrize("phone", [False, True])
