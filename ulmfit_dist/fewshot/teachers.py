@@ -24,7 +24,15 @@ from ..corpus.store import Corpus
 from ..data.loaders import blank_dls
 from ..data.texts import Labels
 from ..distributed.group import on_main
-from .choice import MOST_TAUGHT, MOST_TRIED, beats_ngrams, best_encoder, error_rate, promises_tuning
+from ulmfit_dist.fewshot.choice import (
+    MOST_TAUGHT,
+    MOST_TRIED,
+    QUICKLY_TUNED,
+    beats_ngrams,
+    best_encoder,
+    error_rate,
+    promises_tuning,
+)
 from .linear import LabelledTexts
 from .model_teachers import ModelTeacher
 from .names import name_text
@@ -65,7 +73,7 @@ class Teachers:
     def __init__(
         self,
         fit: FitSpec,
-        start: object,  # The default model: the one that is fine-tuned, if any is
+        start: object,  # The default model, in whose tokens `corpus` is
         corpus: Corpus,  # The labelled documents, in its tokens
         pool: Pool,
         learned: np.ndarray,  # The texts whose labels it or the student's start knew beforehand
@@ -136,8 +144,15 @@ class Teachers:
         return Taught(teacher.fit(known), encoder)
 
     def tuned(self, name: str, fold: Fold) -> Taught:
-        "The default model, fine-tuned in the stage `name` on the labels that `fold` trains on."
-        teacher = ModelTeacher(self.run.stage(name), self.spec.precision).fit(self.corpus, fold, self.start, self.spec)
+        """A model that is fine-tuned in the stage `name` on the labels that `fold` trains on.
+
+        With few labels it is the model that those labels choose. With more it is the default, which is quicker.
+        """
+        start = self.start
+        if len(self.encoders) > 1 and len(all_of(self.corpus).train) <= QUICKLY_TUNED:
+            model = self.plan.models[self.chosen(self.known(fold.train))]
+            start = start if model.name == self.plan.models[0].name else start_for(model).model
+        teacher = ModelTeacher(self.run.stage(name), self.spec.precision).fit(self.corpus, fold, start, self.spec)
         return Taught(teacher, teacher.outputs)
 
     def helps(self) -> bool:
@@ -172,7 +187,10 @@ class Teachers:
         outputs = [one.teacher.predict_proba(held.texts) for one in (self.frozen(trial), self.tuned("trial", trial))]
         frozen, tuned = (error_rate(one, held.targets, self.labels.kind) for one in outputs)
         say(f"The teacher's error on held-out labels is {frozen:.1%} frozen, and {tuned:.1%} fine-tuned.")
-        return on_main(self.run.group, lambda: "fine-tuned" if tuned < frozen else "frozen")
+        # A trial on a few dozen labels seldom shows a difference, and holding them out costs fine-tuning the most
+        is_small = len(all_of(self.corpus).train) <= QUICKLY_TUNED
+        margin = is_small * np.sqrt(max(0, frozen * (1 - frozen)) / len(held.texts))  # One standard error
+        return on_main(self.run.group, lambda: "fine-tuned" if tuned < frozen + margin else "frozen")
 
     @cached_property
     def way(self) -> str:
