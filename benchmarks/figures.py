@@ -40,60 +40,64 @@ def times(ratio: float) -> str:
 
 
 def accuracy_by_labels() -> None:
-    "Narrow enough to be read on a phone."
-    ax = plt.subplots(figsize=(4.4, 3), dpi=100, layout="constrained")[1]
-    cases = {labels: figures["few_labels"][f"banking77-{labels}"] for labels in ("0", "100", "suggested", "1000")}
-    for key, name, style in (
-        ("fit", "ulmfit_dist", "C0o-"),
-        ("head", "Embeddings and a head", "C1s-"),
-        ("tfidf", "TF-IDF", "C7^-"),
-    ):
-        found = {
-            LABELS[labels]: 100 * mean(one[key] for one in some) for labels, some in cases.items() if key in some[0]
-        }
-        ax.plot([name.replace(" ", "\n") for name in found], list(found.values()), style, label=name)
-    ax.set(title="banking77: 77 kinds of request", xlabel="Labels", ylabel="Test accuracy, %")
-    ax.legend()
-    plt.show()
+    "A plot for each labelled set, narrow enough to be read on a phone."
+    methods = ("accuracy", "ulmfit_dist", "C0o-"), ("head", "The best head", "C1s-"), ("tfidf", "TF-IDF", "C7^-")
+    for name, curve in figures["label_curves"].items():
+        ax = plt.subplots(figsize=(4.4, 2.6), dpi=100, layout="constrained")[1]
+        for key, method, style in methods:
+            ax.plot([f"{int(n):,}" for n in curve], [100 * one[key] for one in curve.values()], style, label=method)
+        ax.set(title=SETS[name], xlabel="Labels", ylabel="Test accuracy, %")
+        ax.legend()
+        plt.show()
 
 
 def headline() -> Markdown:
-    "The README's table."
+    "The README's table, with the conditions of each figure."
 
     def accuracy(case: str) -> str:
-        samples = figures["few_labels"][case]
-        tfidf = f" (TF-IDF: {mean(one['tfidf'] for one in samples):.1%})" if "tfidf" in samples[0] else ""
-        return f"{mean(one['fit'] for one in samples):.1%}{tfidf}"
+        ours, head, tfidf = (mean(one[key] for one in figures["few_labels"][case]) for key in ("fit", "head", "tfidf"))
+        return f"{ours:.1%}, against {head:.1%} for a linear head on a 90 MB transformer and {tfidf:.1%} for TF-IDF"
 
     stock, exact, fast = (figures["step"][name] for name in ("stock", "exact", "fast"))
     quicker, sampled = (stock["step_seconds"] / one["step_seconds"] for one in (exact, fast))
     export = figures["serving"]["exports"]["`export --int8`"]
-    few = "accuracy-from-a-few-labels"
     sooner = {size: one["stock"]["seconds"] / one["ours"]["seconds"] for size, one in figures["lm_stock"].items()}
+    longest = figures["lm_time"]["runs"][-1]
+    few = "accuracy-from-a-few-labels"
     rows = [
         (
-            "Reaching the perplexity of fastai's two epochs of WikiText-2",
+            "Reaching the perplexity that stock fastai has after two epochs of WikiText-2",
             "a-language-model",
-            f"{sooner['tiny']:.0f} times sooner at size `tiny`; {sooner['small']:.0f} at `small`",
+            f"{sooner['tiny']:.1f} times sooner at size `tiny`, and {sooner['small']:.1f} times at size `small`",
         ),
-        ("banking77 from the names of its classes", few, accuracy("banking77-0")),
-        ("banking77 from 300 labels that `suggest` chose", few, accuracy("banking77-suggested")),
-        ("banking77 from 1,000 labels", few, accuracy("banking77-1000")),
         (
-            "That model, exported",
+            f"Test perplexity on WikiText-2, after {longest['wall'] / 60:.0f} minutes on one core",
+            "a-language-model",
+            f"{figures['lm_time']['test_perplexity']:.1f}",
+        ),
+        (
+            "Memory to train fastai's own AWD-LSTM, with 60,000 words and 64 × 72 tokens",
+            "a-training-step",
+            f"{exact['peak'] / stock['peak']:.0%} of fastai's",
+        ),
+        (
+            "Speed of one such training step",
+            "a-training-step",
+            f"{sampled:.1f} times fastai's with the sampled softmax, and {quicker:.1f} times with the exact one",
+        ),
+        (
+            "Tokenizing IMDb with spaCy, on two cores",
+            "preparing-text",
+            f"{figures['prepare_speed']['spacy']['speedup']} times fastai's speed",
+        ),
+        ("Accuracy on banking77 from the names of its 77 classes alone", few, accuracy("banking77-0")),
+        ("From those names and 300 labels that `suggest` chose", few, accuracy("banking77-suggested")),
+        ("From 1,000 random labels, with 9,003 unlabelled texts", few, accuracy("banking77-1000")),
+        (
+            "That classifier, exported with `--int8`",
             "serving",
-            f"{mb(export['bytes'])}; {export['texts_a_second']:,.0f} texts a second on one core",
-        ),
-        ("Tokenizing IMDb", "preparing-text", f"{figures['prepare_speed']['spacy']['speedup']} times fastai's speed"),
-        (
-            "Memory to train the `base` language model",
-            "a-training-step",
-            f"{exact['peak'] / stock['peak']:.2f} of fastai's",
-        ),
-        (
-            "A step of that model",
-            "a-training-step",
-            f"{sampled:.1f} times fastai's speed; {quicker:.1f} with the exact softmax",
+            f"{mb(export['bytes'])}, and {export['texts_a_second']:,.0f} texts a second on one core",
         ),
     ]
-    return table(["", ""], *([f"[{name}](benchmarks.ipynb#{place})", figure] for name, place, figure in rows))
+    links = ([f"[{name}](benchmarks.ipynb#{place})", figure] for name, place, figure in rows)
+    return table(["What was measured", "Result"], *links)
