@@ -49,7 +49,7 @@ def fit_ulmfit(
     run: PathLike,  # The folder for the corpora, the checkpoints and the trained model
     *,
     pretrain: object = None,  # General text to train a language model on first
-    start_from: Bundle | PathLike | None = None,  # Or a bundle, a run, a fastai model, a Hub id, 'wt103' or 'hf:NAME'
+    start_from: Bundle | PathLike | None = None,  # A pretrained model to start from, as `lm_learner` takes it
     unlabelled: object = None,  # More text like `source`, for the language model or the teacher
     valid: object = None,  # Labelled text to validate on
     classes: object = None,  # A file of the classes' names and descriptions; or a list, or a dictionary
@@ -61,10 +61,11 @@ def fit_ulmfit(
     """Train a text classifier from labelled text in one call, and return its `bundle` path with its scores.
 
     It replaces fastai's ULMFiT steps: building the `DataLoaders`, fine-tuning a `language_model_learner`, and passing
-    its encoder to a `text_classifier_learner` with `save_encoder` and `load_encoder`. By default a pretrained sentence
-    encoder (the teacher) is downloaded, learns the labels and labels more text for a small AWD-LSTM, unless there are
-    so many labels that it does not help. With `teacher="none"`, `pretrain`, or a language model as `start_from`, it
-    runs plain ULMFiT. Every stage is saved in `run`, so the same call resumes after a crash.
+    its encoder to a `text_classifier_learner` with `save_encoder` and `load_encoder`. By default it downloads a
+    pretrained transformer, the teacher. The teacher learns from your labelled texts, and labels the rest for a small
+    AWD-LSTM. With `teacher="none"`, `pretrain`, or a language model as `start_from`, it runs plain ULMFiT instead. It
+    does that too if there are so many labelled texts that a teacher does not help. Every stage is saved in `run`, so
+    the same call resumes after a crash.
     """
     if pretrain is not None and start_from is not None:
         raise UlmfitError("--pretrain and --from both say where the language model comes from. Pass one of them.")
@@ -179,7 +180,10 @@ def _directions(recipe: Recipe, training: Training) -> list[bool]:
 
 
 def _stage_specs(run: Run, starts: list[Start], recipe: Recipe, training: Training) -> list[Direction]:
-    "The specifications of each direction's stages. --epochs, --lr, --drop-mult and --wd are the classifier's alone."
+    """Return a `Direction` for each of `starts`, with its settings for pretraining, fine-tuning and classifying.
+
+    --epochs, --lr, --drop-mult and --wd apply only to the classifier.
+    """
     directions = []
     folders = [run, replace(run, folder=backward_folder(run.folder))]
     for folder, start, backwards in zip(folders, starts, _directions(recipe, training)):

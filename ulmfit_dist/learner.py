@@ -43,7 +43,11 @@ from .train.progress import Pace
 
 # %% ../nbs/api/learner.ipynb #e38ab7da
 def _resolve_start(dls: DataLoaders, start_from: Any, pretrained: bool) -> object:
-    "Load `start_from` as a bundle. A transformer is returned as it is, and so is None without `pretrained`."
+    """Return the model to start from: usually `start_from`, loaded as a bundle (a saved model).
+
+    A transformer is returned unchanged. If `start_from` is None, the result is the WikiText-103 model with
+    `pretrained`, and None without it.
+    """
     if is_transformer(start_from) or start_from is None and not pretrained:
         return start_from
     tokenizer, backwards = describe_text(dls)
@@ -112,20 +116,21 @@ def lm_learner(
     *,
     max_memory: int | str | None = None,  # A budget for each process, such as '3GB'
     pretrained: bool = False,  # Start from fastai's English WT103 model
-    freeze: bool | None = None,  # Train only the embedding at first; by default, when starting from an LSTM
+    freeze: bool | None = None,  # Train only the embedding until you unfreeze; on if `start_from` is an LSTM
     from_scratch: bool = False,  # Take only the architecture of 'hf:NAME'
     gradient_checkpointing: bool = False,  # Recompute a transformer's blocks instead of keeping their activations
     lora: int | None = None,  # Train only adapters of this rank in a transformer's blocks
     optimizer_bits: int = 32,  # Or 8, for a quarter of Adam's memory
     reduce_precision: str = "fp32",  # Or 'bf16', to send half the bytes between processes
-    shard_optimizer: bool | None = None,  # Share Adam's state out among processes; by default where memory is short
+    shard_optimizer: bool | None = None,  # Split Adam's state among processes; by default only if memory is short
     **kwargs: object,  # For fastai's `Learner`, such as `cbs` and `metrics`
 ) -> LMLearner:
     """Create a learner that pretrains or fine-tunes a language model, on one GPU or several.
 
     It replaces fastai's `language_model_learner`, and downloads no pretrained model unless you ask for one. The model
-    starts from scratch, or from `start_from`. The learner comes with `ChunkedLoss` to save memory, and `micro_bs` or
-    `max_memory` saves more.
+    starts from scratch, or from `start_from`. To save memory it computes the loss a few tokens at a time, with
+    `ChunkedLoss`. `micro_bs` or `max_memory` saves more. `start_from` may be a folder, the Hub id of a bundle,
+    'wt103' for fastai's English model, or 'hf:NAME' for a transformer.
     """
     if not hasattr(dls.train, "seq_len"):
         raise UlmfitError("These are a classifier's loaders. Make a language model's with lm_dls(corpus).")
@@ -144,7 +149,7 @@ def lm_learner(
 
 # %% ../nbs/api/learner.ipynb #2c2688f9
 def head_shape(start: Bundle) -> dict[str, object]:
-    "The arguments of `clas_learner` that make a head like that of `start`."
+    "The `lin_ftrs` of the saved classifier `start` as keyword arguments for `clas_learner`, or {} if it has none."
     return {name: value for name, value in (start.head or {}).items() if name == "lin_ftrs"}
 
 
@@ -164,12 +169,12 @@ def clas_learner(
     config: dict[str, Any] | None = None,  # Changes to fastai's `awd_lstm_clas_config`, or to a transformer's own
     max_memory: int | str | None = None,  # A budget for each process, such as '3GB'
     pretrained: bool = False,  # Start from fastai's English WT103 model
-    freeze: bool | None = None,  # Train only the head at first; by default, when starting from a model
+    freeze: bool | None = None,  # Train only the head until you unfreeze; on by default if there is a `start_from`
     keep_head: bool = False,  # Continue from the head of the classifier `start_from`, adding any new classes
     lora: int | None = None,  # Train only adapters of this rank in a transformer's blocks
     optimizer_bits: int = 32,  # Or 8, for a quarter of Adam's memory
     reduce_precision: str = "fp32",  # Or 'bf16', to send half the bytes between processes
-    shard_optimizer: bool | None = None,  # Share Adam's state out among processes; by default where memory is short
+    shard_optimizer: bool | None = None,  # Split Adam's state among processes; by default only if memory is short
     **kwargs: object,  # For fastai's `text_classifier_learner`, such as `cbs`, `metrics` and `max_len`
 ) -> TextLearner:
     """Create a learner that trains a text classifier, usually on the encoder of a fine-tuned language model.

@@ -21,5 +21,5 @@ ADAPTERS = {
 
 
 def adapter(name: str) -> Any:
-    "Import the adapter that `ADAPTERS` lists under `name`, and return it."
+    "Import and return the function or object that `ADAPTERS` lists under `name`, such as the table reader."
     return pkgutil.resolve_name(f"ulmfit_dist.{ADAPTERS[name]}")

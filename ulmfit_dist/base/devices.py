@@ -82,7 +82,7 @@ def precision_for(capability: tuple[int, int], is_lstm: bool = True) -> str:
 
 # %% ../../nbs/api/base/devices.ipynb #5bdf3000
 def half_precision(device: torch.device, enabled: bool = True) -> torch.autocast:
-    "Inside the block, a transformer computes in half precision, if `device` is quicker at that."
+    "An autocast context that runs a transformer in bf16 or fp16, if that is faster than fp32 on `device`."
     if device.type == "cuda":
         precision = precision_for(torch.cuda.get_device_capability(device), is_lstm=False)
     else:  # Other processors would emulate it, slowly

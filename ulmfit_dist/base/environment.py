@@ -89,7 +89,7 @@ def without_job(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def step_timeout() -> float:
-    "Seconds that a process waits in a step for the others."
+    "The seconds that a process waits for the other processes in a training step: `ULMFIT_DIST_TIMEOUT`, or 300."
     return float(os.environ.get("ULMFIT_DIST_TIMEOUT", 300))
 
 # %% ../../nbs/api/base/environment.ipynb #284192b7
@@ -155,7 +155,7 @@ NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def number_gpus_by_slot() -> None:
-    "Make CUDA, which has not started yet, number the cards as nvidia-smi does, unless some were chosen already."
+    "Make CUDA number the GPUs as nvidia-smi does, unless `CUDA_VISIBLE_DEVICES` is set. Call it before CUDA starts."
     if "CUDA_VISIBLE_DEVICES" not in os.environ:
         os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
 
@@ -197,7 +197,7 @@ def cuda_left_alone() -> Iterator[None]:
 # %% ../../nbs/api/base/environment.ipynb #e5e97d79
 @contextmanager
 def hidden_module(name: str) -> Iterator[None]:
-    "Inside the block, importing the module `name` fails, so a library that uses it only if it is there goes without."
+    "Make importing the module `name` fail inside the block, so that libraries treat it as not installed."
     imported = sys.modules.get(name)
     sys.modules[name] = cast(ModuleType, None)
     try:
@@ -253,5 +253,5 @@ def possible_procs(procs: int) -> int:
 
 
 def can_fork() -> bool:
-    "Whether forking is safe. On macOS it is offered, but system libraries crash after it."
+    "Whether processes can safely fork. False on Windows, and on macOS, whose system libraries crash after a fork."
     return sys.platform not in ("win32", "darwin")

@@ -46,7 +46,7 @@ def note_failure(error: BaseException) -> None:
 
 
 def some_of(names: Sequence[str], most: int = 5) -> str:
-    "The first few of `names`, for a message."
+    "Join the first `most` of `names` with commas for a message, adding 'and N more' if there are others."
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
@@ -57,7 +57,7 @@ def nearest(value: object, choices: Iterable[str]) -> str:
 
 
 def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
-    "Refuse a `value` of the option `name` that is not among `choices`."
+    "Raise `UlmfitError` if `value`, given for the option `name`, is not among `choices`."
     choices = list(choices)
     if value not in choices:
         raise UlmfitError(
@@ -66,20 +66,23 @@ def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
 
 
 def check_positive(**values: object) -> None:
-    "Refuse any of `values` that is not a whole number of at least 1."
+    "Raise `UlmfitError` if any of the keyword arguments is not a whole number of at least 1."
     for name, value in values.items():
         if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < 1:
             raise UlmfitError(f"{name} must be a whole number of at least 1, not {value!r}.")
 
 # %% ../../nbs/api/base/errors.ipynb #89c2da24
 def differences(a: Mapping[str, object], b: Mapping[str, object], where_a: str, where_b: str) -> str:
-    "What differs between `a` and `b`, in words for a `MismatchError`; empty if nothing does."
+    """Describe the entries that differ between `a` and `b`, for an error message; '' if there are none.
+
+    Each reads '{name} is {value in a} {where_a} and {value in b} {where_b}'.
+    """
     names = [name for name in {**a, **b} if a.get(name) != b.get(name)]
     return "; ".join(f"{name} is {a.get(name)} {where_a} and {b.get(name)} {where_b}" for name in names)
 
 # %% ../../nbs/api/base/errors.ipynb #1a385fe7
 def require(module: str, extra: str | None = None) -> ModuleType:
-    "Import a library that may be missing, or say how to install it."
+    "Import and return `module`. If it is not installed, raise `UlmfitError` with the command that installs it."
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -45,7 +45,7 @@ def _stat(file: Path) -> os.stat_result | None:
 
 # %% ../../nbs/api/base/locks.ipynb #b112631e
 def _is_zombie(pid: int, host: str) -> bool:
-    "Whether the process is dead and not yet reaped, which `filelock` takes for alive."
+    "Whether `pid` is a zombie process on this machine, which `filelock` would mistake for a live lock holder."
     with suppress(psutil.Error):
         return host == socket.gethostname() and psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     return False

@@ -37,7 +37,7 @@ def is_hub_id(name: str) -> bool:
 
 
 def check_source_path(path: str) -> None:
-    "Refuse a `path` to read text from that does not exist."
+    "Raise `UlmfitError` if `path`, the file or folder to read text from, does not exist."
     if not os.path.exists(path):
         raise UlmfitError(f"There is no file or folder {path:.300}. Check the path; texts are passed in a list.")
 
@@ -94,7 +94,7 @@ def write_json(path: PathLike, value: object) -> None:
 
 
 def read_json(path: PathLike) -> Any:
-    "Read a JSON file that should be there and be whole."
+    "Return the parsed contents of the JSON file `path`. Raises `DamagedError` if it is missing or invalid."
     try:
         return json.loads(Path(path).read_bytes())
     except (OSError, ValueError) as error:
@@ -138,7 +138,10 @@ def has_curves(folder: PathLike) -> bool:
 
 # %% ../../nbs/api/base/storage.ipynb #cb32f34c
 def read_manifest(folder: PathLike, kind: str, version: int) -> dict[str, Any]:
-    "The manifest of the `kind` in `folder`, whose format must be no newer than `version`."
+    """Read the manifest `folder/{kind}.json`, where `kind` is, for example, 'corpus' or 'bundle'.
+
+    Raises `UlmfitError` if the file is missing or damaged, or if its format is newer than `version`.
+    """
     if not Path(folder).exists():
         raise UlmfitError(f"There is no {kind} at {folder}: the path does not exist.")
     if not has_manifest(folder, kind):
@@ -160,7 +163,7 @@ def fingerprint(value: object) -> str:
 
 
 def folder_size(folder: Path) -> int:
-    "The bytes of all the files under `folder`."
+    "The total size in bytes of all the files under `folder`."
     return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
 
 

@@ -47,7 +47,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], but_for: Colle
 # %% ../../nbs/api/base/tensors.ipynb #5c2731b2
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    "Draw torch's random numbers from `seed` inside the block, and leave the generators as they were."
+    "Seed torch's generators for the CPU and `device` inside the block, and restore their states afterwards."
     gpus = [device] if device is not None and device.type == "cuda" else []
     with torch.random.fork_rng(gpus):
         torch.default_generator.manual_seed(seed)
@@ -57,7 +57,7 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
 
 # %% ../../nbs/api/base/tensors.ipynb #39609959
 def add_rows(target: Tensor, ids: Tensor, rows: Tensor) -> None:
-    "`target[ids] += rows`, by the operation that is deterministic on the device."
+    "Add `rows` to `target[ids]` in place, summing over repeated ids, with an operation that is deterministic."
     if target.is_cuda:
         target.index_put_((ids,), rows.to(target.dtype), accumulate=True)
     else:
@@ -121,7 +121,7 @@ def loads_pickles_safely() -> bool:
 
 
 def load_tensors(path: PathLike) -> dict[str, Tensor]:
-    "Read a safetensors file that should be there and be whole."
+    "Load the safetensors file `path` as a dict of tensors. Raises `DamagedError` if it is missing or damaged."
     try:
         return load_file(path)
     except (OSError, SafetensorError) as error:

@@ -46,7 +46,10 @@ def _divide_logits(model: SequentialRNN, temperature: float) -> None:
 
 
 def _stock_learner(bundle: Bundle, model: SequentialRNN) -> Learner:
-    "A learner made of fastai's classes alone, over one placeholder text."
+    """Build a learner for `model` from stock fastai classes only, so that it loads without this package.
+
+    Its data loaders hold a single placeholder text.
+    """
     tokenizer = Tokenizer(bundle.tokenizer.to_fastai(), bundle.tokenizer.rules)
     labels = bundle.labels
     steps = [tokenizer, Numericalize(bundle.tokenizer.fastai_vocab)] + [reverse_text] * bundle.backwards

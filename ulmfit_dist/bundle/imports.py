@@ -95,7 +95,7 @@ def _only(folder: Path, pattern: str, what: str) -> Path:
 
 
 def is_fastai_model(path: PathLike) -> bool:
-    "Whether `path` looks like something for `import_fastai`."
+    "Whether `path` is a `.pth` file, or a folder with one in it or in its `fwd` or `bwd` subfolder."
     path = Path(path)
     return path.is_file() and path.suffix == ".pth" or any(any((path / d).glob("*.pth")) for d in (".", "fwd", "bwd"))
 

@@ -55,7 +55,7 @@ _CONTENTS = ("digests", "replacing", "files", "training")  # Manifest keys that 
 
 
 def backward_folder(path: Path) -> Path:
-    "Where the backward model of the bundle or run at `path` is."
+    "The subfolder of the bundle or run `path` that is for its backward model, which reads text in reverse."
     return path / "backward"
 
 
@@ -88,7 +88,10 @@ def verify_weights(path: Path, manifest: dict[str, Any]) -> dict[str, str]:
 
 # %% ../../nbs/api/bundle/store.ipynb #1fb03a58
 def _make_way(path: Path, new: dict[str, Any]) -> None:
-    "Prepare `path` for the files of the manifest `new`, so that they can safely be renamed into it in any order."
+    """Prepare the folder `path` so that a new bundle's files can safely be renamed into it in any order.
+
+    `new` is the new bundle's manifest. An old bundle is deleted, unless it describes the same model.
+    """
     old = _manifest_in(path)
     for name in set(new["files"]) - set(old.get("files", new["files"])):
         if (path / name).exists():
@@ -173,7 +176,7 @@ class Bundle(Description):
         return self.family.load(self)
 
     def corpus(self) -> Corpus | None:
-        "The corpus that the model was trained on; None if the bundle has left its run or the corpus is gone."
+        "The corpus that the model was trained on; None if that is gone, or the bundle is not in a run's folder."
         return corpus_of(self.path.parent) if self.path and has_curves(self.path.parent) else None
 
     def manifest(self) -> dict[str, Any]:
@@ -188,7 +191,7 @@ class Bundle(Description):
         ) | ({"training": self.training} if self.training else {})
 
     def save(self, path: PathLike) -> Path:
-        "Write the bundle, with its backward model if it has one, to the folder `path`: new, empty or a bundle."
+        "Save the bundle and any backward model to `path`, which must be new, empty, or a bundle to replace."
         path = Path(path)
         self.manifest()  # What cannot be saved is refused before anything is touched
         check_bundle_folder(path)
@@ -218,7 +221,7 @@ class Bundle(Description):
             np.save(staging / THRESHOLD_TEXTS, self.thresholds_from)
 
     def summary(self) -> dict[str, Any]:
-        "What the bundle is, in a few plain values."
+        "A dict of the bundle's kind, configuration, sizes, tokenizer, direction and any classes."
         facts = {"kind": self.kind, **self.config, "vocabulary": len(self.vocab)}
         facts |= {"tokenizer": self.tokenizer.spec["kind"], "direction": "backward" if self.backwards else "forward"}
         if self.weights:
@@ -335,7 +338,10 @@ def read_bundle(path: PathLike, with_backward: bool = True) -> Bundle:
 
 
 def amend_head(path: Path, facts: dict[str, object], thresholds_from: np.ndarray | None = None) -> None:
-    "Add `facts` to the `head` of the bundle in `path`, with the keys of any texts that chose its thresholds."
+    """Write `facts` into the `head` entry of a saved classifier's manifest, replacing old values.
+
+    `thresholds_from` identifies the texts on which the decision thresholds were tuned, and is saved in `path` too.
+    """
     manifest = read_manifest(path, "bundle", FORMAT_VERSION)
     if thresholds_from is not None:
         if "files" in manifest:  # First, or a later bundle would find a file in its way that is not listed as ours
@@ -347,7 +353,7 @@ def amend_head(path: Path, facts: dict[str, object], thresholds_from: np.ndarray
 
 
 def amend_training(path: Path, facts: Mapping[str, object]) -> None:
-    "Add `facts` to what the bundle in `path` records of its training, unless it has them."
+    "Write `facts` into the bundle's training record, replacing old values. Does nothing if `path` is read-only."
     manifest = read_manifest(path, "bundle", FORMAT_VERSION)
     training = {**manifest.get("training", {}), **facts}
     if training != manifest.get("training") and os.access(path, os.W_OK):

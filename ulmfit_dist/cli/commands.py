@@ -190,7 +190,7 @@ COMMAND_LINES = {
 
 # %% ../../nbs/api/cli/commands.ipynb #d7f368a4
 def make_parser() -> argparse.ArgumentParser:
-    "The parser of `ulmfit-dist`."
+    "Build the argument parser of `ulmfit-dist`, with a subparser for each command."
     parser = argparse.ArgumentParser("ulmfit-dist", description="Raw text in, a trained ULMFiT model out.")
     parser.add_argument("--version", action="version", version=version("ulmfit_dist"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

@@ -100,7 +100,7 @@ def predicted_memory(forecast: Forecast) -> dict[int, int]:
 
 
 def what_fits(forecast: Forecast, room: int) -> str:
-    "A sentence that says how many rows at a time fit in `room` bytes, or what to change if none does."
+    "Return a sentence that says how large a micro-batch fits in `room` bytes, or what to change if no row fits."
     needs = _needs(forecast)
     rows = min(forecast.bs, (room - needs.total(0)) // (needs.per_token * forecast.seq_len))
     if rows > 0:

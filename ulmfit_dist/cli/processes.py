@@ -19,7 +19,10 @@ FEWEST_ROWS = 64  # The fewest rows worth giving a GPU: an LSTM's step takes nea
 
 
 def _useful_gpus(n_gpus: int, options: dict[str, Any]) -> int:
-    "How many of `n_gpus` make the command `lm` quicker. A transformer can use them all."
+    """How many of the `n_gpus` GPUs the command `lm` should use.
+
+    An AWD-LSTM gets fewer if its batch is too small to gain from them all. A transformer gets them all.
+    """
     start = str(options.get("start_from", ""))
     manifests = [
         file for file in (Path(start, "bundle.json"), Path(start, "bundle/bundle.json")) if is_json_with(file, "kind")

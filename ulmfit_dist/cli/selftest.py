@@ -76,14 +76,14 @@ def _learner(task: str, micro_bs: int | None = None, cbs: Sequence[Callback] = (
 
 
 def _trained(learn: Learner, epochs: int = 1) -> list[float]:
-    "The losses of a short fit."
+    "Train `learn` for `epochs`, and return each batch's training loss followed by the final validation loss."
     with learn.no_bar(), learn.no_logging(), learn.distrib_ctx() if is_launched() else nullcontext():
         learn.fit_one_cycle(epochs, 2e-3)
     return [float(loss) for loss in (*learn.recorder.losses, learn.final_record[1])]
 
 
 def _both(micro_bs: int | None = None) -> list[float]:
-    "The losses of a short fit of a language model, followed by those of a classifier."
+    "Train a language model and then a classifier for one epoch each, and return their losses in one list."
     return [loss for task in ("lm", "classifier") for loss in _trained(_learner(task, micro_bs))]
 
 # %% ../../nbs/api/cli/selftest.ipynb #3ff56fd9
@@ -113,7 +113,10 @@ def _with_little_memory() -> list[float]:
 
 # %% ../../nbs/api/cli/selftest.ipynb #d867e0b9
 def one_process() -> dict[str, object]:
-    "The trial in one process: the losses of whole batches, micro-batches, low memory, stock fastai and each precision."
+    """Train in one process under several settings, and return the losses of each setting by name.
+
+    The settings are whole batches, micro-batches, simulated low memory, stock fastai and each precision.
+    """
     found: dict[str, object] = dict(whole=_both(), micro=_both(3), short=_with_little_memory())
     found["stock"] = [_trained(learn) for learn in _beside_stock(lm_dls(_corpus(), 14, 24), SHAPE, 1e-9)]
     device = local_device()
@@ -125,7 +128,10 @@ def one_process() -> dict[str, object]:
 
 
 def graphs() -> dict[str, object]:
-    "The losses of both models with CUDA graphs and without, and how many steps of each were replayed."
+    """Train a language model and a classifier without CUDA graphs and then with them.
+
+    Returns the losses of each run, and how many steps of each model were replayed from a graph.
+    """
     found: dict[str, object] = {}
     for name, setting in ("eager", "0"), ("replayed", "1"):
         os.environ["ULMFIT_DIST_GRAPHS"] = setting
@@ -142,7 +148,10 @@ def graphs() -> dict[str, object]:
 
 # %% ../../nbs/api/cli/selftest.ipynb #4a4f01fa
 def speed() -> dict[str, object]:
-    "The trial that times a language model's step in stock fastai and in this library, in the device's best precision."
+    """Measure the seconds per language-model step in stock fastai and in this library.
+
+    Returns both times, the model's size, and the precision used, which is the best that the device supports.
+    """
     device = local_device()
     on_gpu = device.type == "cuda"
     size = "base" if on_gpu else "tiny"
@@ -165,14 +174,14 @@ def speed() -> dict[str, object]:
 
 # %% ../../nbs/api/cli/selftest.ipynb #a957c7b6
 def several_processes() -> list[float]:
-    "The trial that trains both models and returns their losses, to compare across numbers of processes."
+    "Train a language model and a classifier, and return their losses to compare across numbers of processes."
     return _both()
 
 
 def resumable(folder: str, die_at: int | None) -> dict[str, list[float]]:
-    """The trial that trains two epochs with checkpoints in `folder`, and returns the steps taken and the weights.
+    """Train a language model for two epochs with checkpoints in `folder`, and return its step numbers and weights.
 
-    If `die_at` is given, the process kills itself at that step.
+    If `die_at` is given, the process kills itself at that step, so that resuming can be tested.
     """
 
     def die(cb: Callback) -> None:

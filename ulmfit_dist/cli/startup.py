@@ -19,16 +19,16 @@ from ..base.environment import hidden_module
 
 # %% ../../nbs/api/cli/startup.ipynb #3edb93c1
 def _forget_deferred() -> None:
-    "Take the stand-ins out of `sys.modules`, so that later imports get the real modules."
+    "Remove every `DeferredModule` from `sys.modules`, so that later imports get the real modules."
     for name in [name for name, module in sys.modules.items() if isinstance(module, DeferredModule)]:
         del sys.modules[name]
 
 
 class DeferredModule(ModuleType):
-    "Stands in for a module in `sys.modules`, and imports the real one when something of it is first used."
+    "A placeholder in `sys.modules` that imports the real module when one of the module's attributes is first used."
 
     def __init__(self, name: str, functions: Sequence[str] = ()) -> None:
-        "`functions` are names that can be taken from it without importing it, until one of them is called."
+        "Stand in for the module `name`. Accessing one of `functions` does not import the module; calling one does."
         super().__init__(name)
         self.__spec__ = ModuleSpec(name, None)
         vars(self).update({function: partial(self._call, function) for function in functions})

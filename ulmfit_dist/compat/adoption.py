@@ -82,7 +82,10 @@ def _take_split(digests: list[list[bytes]], layout: Layout) -> list[list[int]]:
 
 # %% ../../nbs/api/compat/adoption.ipynb #d1ba1171
 def _rearrange(dls: DataLoaders, splits: list[list[int]]) -> None:
-    "Rearrange fastai's own loaders to hold `splits`, so that `get_preds` and `show_batch` agree with training."
+    """Move documents between the loaders of `dls` in place, so that `get_preds` and `show_batch` agree with training.
+
+    `splits` has one list for each loader, of indices into all the loaders' documents taken in order.
+    """
     for lists in zip(*(getattr(dl.dataset, "tls", [dl.dataset]) for dl in dls.loaders)):  # Texts, then targets
         items = [getattr(one, "items", one) for one in lists]
         pool = pd.concat(items) if isinstance(items[0], pd.DataFrame) else list(chain(*items))
@@ -96,9 +99,10 @@ def _rearrange(dls: DataLoaders, splits: list[list[int]]) -> None:
 
 # %% ../../nbs/api/compat/adoption.ipynb #654d6dab
 def adopt(dls: DataLoaders, layout: Layout, n_acc: int | None = None, earlier: Adoption | None = None) -> Adoption:
-    """Build this package's loaders over the documents of fastai's own `dls`, the same on every process.
+    """Build this package's loaders over the documents of fastai's own `dls`, and return them in an `Adoption`.
 
-    `n_acc` is that of the learner's `GradientAccumulation`. `earlier` is returned again if nothing has changed.
+    Every process gets rank 0's vocabulary and split. `n_acc` is that of the learner's `GradientAccumulation`. `earlier`
+    is the result of a previous call, and is returned if the loaders and settings are unchanged.
     """
     settings = (layout, n_acc, [(dl.bs, getattr(dl, "seq_len", None)) for dl in dls.loaders])
     if earlier and earlier.settings == settings and list(map(id, earlier.stock)) == list(map(id, dls.loaders)):

@@ -77,7 +77,7 @@ def _save_encoder(stock: Stock, learn: Learner, file: object) -> None:
 
 # %% ../../nbs/api/compat/patches.ipynb #cd4293cf
 def _without_run(state: dict[str, Any]) -> dict[str, Any]:
-    "A learner's attributes, less its `Resumable` and `EncoderHandoff`."
+    "A copy of the learner's attribute dict `state`, without its `Resumable` and `EncoderHandoff` callbacks."
     bound = (Resumable, EncoderHandoff)
     kept = {name: value for name, value in state.items() if not isinstance(value, bound)}
     return kept | {"cbs": L([cb for cb in state["cbs"] if not isinstance(cb, bound)])}

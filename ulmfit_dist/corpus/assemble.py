@@ -112,7 +112,7 @@ class ShardIndex:
                 self.originals.setdefault(shard.hashes[row], (shard.places[row], text if is_early else text[:301]))
 
     def _keep_validation_texts(self, shard: Shard, entries: np.ndarray) -> None:
-        "Keep the first texts that are set aside, and the first that are likely to be drawn for validation."
+        "Add raw texts of `shard` to the sample that `validation_sample` returns, up to a limit on its size."
         draws = draw(entries["hash"], self.seed)
         is_drawn = ~entries["valid"] & (draws < self.valid_share) | (draws == draws.min())
         for is_set_aside, chosen in (True, entries["valid"]), (False, is_drawn):
@@ -145,7 +145,7 @@ class ShardIndex:
             entries.tofile(self.path)
 
     def join_copies(self) -> None:
-        "Find the texts that occur in several spellings, so that all spellings land on one side of the split."
+        "Record the texts that have copies differing in case, spacing or the like, to keep the copies in one split."
         rounds = 1 + self.documents // MOST_COMPARED
         for turn in range(rounds):
             entries = np.concatenate([entries[entries["key"] % rounds == turn] for entries in self._entries()])
@@ -173,7 +173,7 @@ class ShardIndex:
         self.valid_from = min(self.documents - 1, max(1, round((1 - share) * self.documents)))
 
     def stratify(self, share: float) -> None:
-        "Move documents across the split so that each class gives `share` to validation. Labels must be settled."
+        "Adjust the split so that about `share` of each class is in validation. Call it once the labels are final."
         encoder = self.encoder
         counts = np.array(encoder.counts) * encoder.labelled
         if encoder.kind not in ("single", "multi") or not self.threshold or counts.sum() > MOST_STRATIFIED:

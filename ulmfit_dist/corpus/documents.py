@@ -39,7 +39,7 @@ MAX_DOCUMENT = 64_000_000  # Characters in one document; a long novel has three 
 
 
 def check_size(size: int, where: str) -> None:
-    "Refuse a document of `size` characters if that is over the limit."
+    "Raise `UlmfitError`, naming the location `where`, if a document's `size` is over `MAX_DOCUMENT` characters."
     if size > MAX_DOCUMENT:
         raise UlmfitError(
             f"{where} holds a document of more than {MAX_DOCUMENT:,} characters, which is the limit. "

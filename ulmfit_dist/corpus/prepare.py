@@ -87,7 +87,10 @@ def _from_object(tok: Any, lang: str, rules: dict[str, Any]) -> TextTokenizer:
 
 # %% ../../nbs/api/corpus/prepare.ipynb #79153ee0
 def plan_tokenizer(tokenizing: Tokenizing, like: object = None) -> TextTokenizer:
-    "The tokenizer that the options or `like` ask for. It has no vocabulary if that is still to be learned."
+    """Return the tokenizer of `like` (a corpus, bundle or tokenizer), or else the one that `tokenizing` asks for.
+
+    A tokenizer whose vocabulary must be learned from the text is returned without a vocabulary.
+    """
     tok = tokenizing.tok
     rules = tokenizing.rules
     ruled = rules_spec(rules)
@@ -141,13 +144,13 @@ class CorpusText(Protocol):
         "A digest of the files' names, sizes and times, and of the options; None for text that is not on disk."
 
     def settle_labels(self, index: ShardIndex, precedent: "Precedent", stored_classes: list[str]) -> None:
-        "Decide what the labels in `index` mean, once all documents have been read."
+        "Decide the kind of label and the list of classes, once all documents have been read into `index`."
 
     def facts(self) -> dict[str, object]:
-        "What the corpus's manifest records about the reading."
+        "The details of how the source was read, as a dict to store in the corpus's manifest."
 
     def short_place(self, where: str) -> str:
-        "A document's place without the folders above the source, which a corpus must not reveal."
+        "Shorten the document location `where` by dropping the folders above the source, to keep them private."
 
 # %% ../../nbs/api/corpus/prepare.ipynb #302945d9
 def _finished(path: Path, recipe: str | None) -> Corpus | None:
@@ -171,7 +174,7 @@ class Precedent(NamedTuple):
 
 
 def classes_of(like: object) -> list[str]:
-    "The classes of a corpus, a bundle or a run, or of its folder; none for anything else."
+    "The class names of `like`, which is a corpus, a bundle or the folder of either or of a run; otherwise `[]`."
     facts = getattr(like, "head", None) or getattr(like, "manifest", None)
     if is_path(like):
         files = [Path(like).expanduser() / name for name in ("corpus.json", "bundle.json", "bundle/bundle.json")]
@@ -399,7 +402,7 @@ def prepare(
 # %% ../../nbs/api/corpus/prepare.ipynb #dd7606c1
 @keywords("prepare")
 def prepare_corpus(
-    source: object,  # A path; a DataFrame or dataset; an iterable of strings, pairs or dicts; or a list of them
+    source: object,  # A path, a DataFrame, a dataset, or an iterable of texts, (text, label) pairs, dicts or paths
     path: PathLike,  # The corpus's folder: new, empty, or a corpus already
     *,
     valid: object = None,  # A source to validate on

@@ -40,7 +40,7 @@ from .tokenizers.vocab import hash_tokens
 
 # %% ../../nbs/api/corpus/shards.ipynb #059c69ef
 def check_corpus_folder(path: Path) -> None:
-    "Refuse to make a corpus at `path` if something else is there."
+    "Raise `UlmfitError` unless `path` is new, empty, or holds a finished or partly prepared corpus."
     if not path.exists():
         return
     if path.is_dir():
@@ -64,7 +64,7 @@ class StagingDir:
         self.keep: set[str] | None = None  # The names in `shards` that the finished corpus uses
 
     def lock(self) -> AbstractContextManager[None]:
-        "The lock for what only one run may do at a time."
+        "A context manager that locks the staging folder, for steps that only one run may take at a time."
         return locked(self.root / "lease")
 
     def tidy(self) -> None:
@@ -185,7 +185,10 @@ def tokenize_shard(tokenizer: TextTokenizer, texts: list[bytes], path: Path, wai
 
 
 def load_shard(path: Path) -> dict[str, Any]:
-    "The arrays of a saved shard, with its own `tokens` if it has any."
+    """Load the shard file `path` as a dict of arrays. A damaged file is deleted, and raises `DamagedError`.
+
+    If the shard has its own token list, which its ids index, that list is under the key `tokens`.
+    """
     try:
         with open(path, "rb") as file, np.load(file) as saved:
             arrays = dict(saved)
@@ -221,7 +224,7 @@ def _follow_parent() -> None:
 
 @contextmanager
 def heap_frozen() -> Iterator[None]:
-    "Keep the garbage collector from walking, again and again, the million objects that importing fastai made."
+    "Inside the block, the garbage collector skips all existing objects. This saves time once fastai is imported."
     ours = not gc.get_freeze_count()
     gc.freeze()
     try:

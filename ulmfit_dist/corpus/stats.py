@@ -23,12 +23,12 @@ _PIECE = 1 << 21  # Tokens or documents looked at together
 
 
 def _pieces(array: np.ndarray, overlap: int = 0) -> Iterator[np.ndarray]:
-    "`array` in pieces, each running `overlap` items into the next."
+    "Yield `array` in consecutive slices, each of which also includes the first `overlap` items of the next."
     return (array[start : start + _PIECE + overlap] for start in range(0, len(array) - overlap, _PIECE))
 
 
 def _lengths(split: Split) -> dict[str, Any]:
-    "The sizes of `split`, and how many of its documents have up to 1, 2, 4, 8… tokens."
+    "A dict of the document count, token count, longest document length and length histogram of `split`."
     bins, longest = np.zeros(40, np.int64), 0
     for lengths in map(np.diff, _pieces(split.offsets, 1)):
         bins += np.bincount(np.searchsorted(2 ** np.arange(40), lengths), minlength=40)
@@ -57,7 +57,7 @@ NGRAM, _SAMPLES = 13, 20_000
 
 
 def _roll(columns: Iterator[np.ndarray]) -> np.ndarray:
-    "A 64-bit hash of each run of ids, given the runs' first ids, their second ids and so on."
+    "A 64-bit hash of each of many n-grams of token ids. The i-th of `columns` holds the i-th id of every n-gram."
     hashes = next(columns).astype(np.uint64)
     for column in columns:
         hashes *= np.uint64(0x9E3779B97F4A7C15)

@@ -126,7 +126,10 @@ class Split(Sequence):
 
     @cached_property
     def labels(self) -> list[Any] | None:
-        "Each document's class, list of classes, number or list of numbers, or None; None in an unlabelled corpus."
+        """A list with each document's label, or None if the corpus has no labels.
+
+        A label is a class name, a list of class names, a number or a list of numbers. An unlabelled document has None.
+        """
         kind, classes = self.corpus.label_kind, self.corpus.classes
         if kind is None:
             return None
@@ -220,7 +223,10 @@ def is_among(hashes: np.ndarray, keys: np.ndarray, learned: np.ndarray) -> np.nd
 
 
 def lacks_record(learned: np.ndarray) -> bool:
-    "Whether `learned` is incomplete, because the model descends from a classifier that did not list its texts."
+    """Whether `learned`, the hashes of the texts that a model was trained on, is marked as incomplete.
+
+    It is incomplete when the model descends from a classifier that did not record its training texts.
+    """
     return bool((learned == UNRECORDED).any())
 
 
@@ -253,7 +259,7 @@ def originals_of(corpus: Corpus) -> dict[int, list[str]]:
 
 
 def corpus_of(stage: Path) -> Corpus | None:
-    "The corpus that the run in `stage` was trained on, if it is still to be found."
+    "Open the corpus that the run in the folder `stage` was trained on. Returns None if it cannot be found."
     curves = read_json(stage / "curves.json")
     places = [stage / path for path in (curves["corpus"], curves.get("corpus_outside")) if path]
     # An absolute path is stale once the run has moved, and the corpus is then among the run's own

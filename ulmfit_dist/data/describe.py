@@ -95,12 +95,12 @@ def seed_of_loader(dl: TfmdDL) -> int:
 
 
 def is_seeded() -> bool:
-    "Whether the program seems to have seeded torch. An unseeded torch picks 64 random bits, so a small seed was set."
+    "Whether torch seems to have been seeded: its seed fits in 32 bits, while an automatic seed has 64 random bits."
     return torch.initial_seed() < 1 << 32
 
 # %% ../../nbs/api/data/describe.ipynb #947e2f89
 def text_transform(dls: DataLoaders, name: str) -> Any:
-    "The transform `name` of a stock dataset's text pipeline, or None."
+    "The transform called `name`, such as 'tokenizer', in the training set of stock fastai `dls`; None if absent."
     found = getattr(dls.train_ds, name, None)
     return found[0] if isinstance(found, L) else found
 

@@ -37,7 +37,7 @@ class Layout:
 
     @property
     def shared(self) -> bool:
-        "Whether there are other processes."
+        "Whether the job has more than one process."
         return self.world_size > 1
 
     @property
@@ -54,7 +54,7 @@ class Layout:
         return -(-bs // self.world_size)
 
     def rows(self, bs: int) -> range:
-        "This process's rows of a batch whose rows cost the same; shares differ by one row at most."
+        "This process's range of rows when a batch of `bs` rows is divided as evenly as possible among processes."
         return range(bs * self.rank // self.world_size, bs * (self.rank + 1) // self.world_size)
 
     def deal(self, lengths: Sequence[int]) -> list[int]:

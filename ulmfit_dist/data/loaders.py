@@ -135,7 +135,7 @@ class DistributedLMDataLoader(KeyedLoader):
     It replaces fastai's `LMDataLoader`, and `lm_dls` builds one for each split of a corpus. `bs` counts rows over all
     GPUs: every process reads the same whole batch, and the learner computes only that process's rows, so the batches do
     not depend on the number of GPUs. Each row continues from one batch to the next, so that an LSTM can keep its hidden
-    state, and every token but the first is a target once an epoch.
+    state. In each epoch, every token of the text except the very first is predicted once.
     """
 
     types = (LMTensorText, TensorText)
@@ -162,7 +162,7 @@ class DistributedLMDataLoader(KeyedLoader):
         return self.stream.count(self.texts.n_tokens, self.bs, self.seq_len)
 
     def get_idxs(self) -> list[int]:
-        "The row indices in their own order. `get_preds` joins batches along time, so it has nothing to reorder."
+        "The indices 0 to `bs - 1` in order, so that fastai's `get_preds` does not reorder the rows."
         return list(range(self.bs))
 
     def arrays(self, start: int) -> Iterator[tuple[np.ndarray, ...]]:
@@ -223,7 +223,10 @@ class CorpusLoaders(DataLoaders):
 
 # %% ../../nbs/api/data/loaders.ipynb #721a9bc6
 def with_stream(dls: DataLoaders, stream: Stream) -> DataLoaders:
-    "`dls` with its language-model loaders batching by `stream`, such as `Blocks`. It is copied if that is a change."
+    """Return `dls` with its language-model loaders set to the batching scheme `stream`, such as `Blocks`.
+
+    The result is a copy, unless nothing needs to change. `dls` itself is never modified.
+    """
     if getattr(type(dls.train), "stream", None) is None or all(dl.stream == stream for dl in dls.loaders):
         return dls
     dls = type(dls)(*(dl.new() for dl in dls.loaders), path=dls.path, device=dls.device)
@@ -233,7 +236,7 @@ def with_stream(dls: DataLoaders, stream: Stream) -> DataLoaders:
 
 
 def check_enough_tokens(n_tokens: int, bs: int, name: str) -> None:
-    "Refuse a training text that cannot give every row a target."
+    "Raise `UlmfitError` if the text `name` has too few tokens to give each of `bs` rows a token to predict."
     if n_tokens <= bs:
         raise UlmfitError(
             f"{name} has {n_tokens} training tokens, too few for batches of {bs} rows. Add text, or lower bs (--bs)."

@@ -23,7 +23,10 @@ from .texts import IGNORE, as_corpus, as_tensor, texts_of
 
 # %% ../../nbs/api/data/plain.ipynb #fd825788
 def _layout(rank: int | None, world_size: int | None, bs: int) -> Layout:
-    "The `Layout` for `rank` and `world_size`, by default the process group's. Every process must get a row of `bs`."
+    """The `Layout` for `rank` and `world_size`, which default to those of the current process group.
+
+    Raises `UlmfitError` if the batch size `bs` is smaller than the number of processes.
+    """
     check_positive(bs=bs)
     current = Layout.current()
     layout = Layout(current.rank if rank is None else rank, world_size or current.world_size)
@@ -70,7 +73,7 @@ class LMBatches(IterableDataset):
             yield torch.from_numpy(x[rows]), torch.from_numpy(y[rows])
 
     def state_dict(self) -> dict[str, Any]:
-        "The position after the last batch given out."
+        "The settings, epoch and step that `load_state_dict` needs to resume after the last batch yielded."
         return {**self.key, "epoch": self.epoch, "step": self.step}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -144,7 +147,7 @@ class BucketBatchSampler(Sampler):
         self.batch_sizes: list[int] = np.diff(self.edges).tolist()  # Items in each step, over all processes
 
     def set_epoch(self, epoch: int) -> None:
-        "Choose the order; call it before each epoch, as with `DistributedSampler`."
+        "Set the epoch, which decides the batch order. Call this before each epoch, as with `DistributedSampler`."
         self.epoch = epoch
 
     def __len__(self) -> int:

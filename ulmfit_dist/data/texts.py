@@ -164,13 +164,13 @@ class Labels:
         return {"single": TensorCategory, "multi": TensorMultiCategory, "regression": torch.Tensor}[self.kind]
 
     def loss(self) -> BaseLoss:
-        "The loss that fastai uses for this kind."
+        "fastai's loss for this kind of label: cross-entropy, binary cross-entropy (multi-label) or MSE."
         if self.kind == "multi":
             return BCEWithLogitsLossFlat(thresh=self.threshold)
         return CrossEntropyLossFlat() if self.kind == "single" else MSELossFlat()
 
     def decode(self, target: torch.Tensor) -> Any:
-        "One document's target or decoded prediction, as something that fastai can show."
+        "Convert one document's `target` or decoded prediction to class names or numbers, in fastai's display types."
         if self.kind == "single":
             return Category(self.classes[int(target)])
         values = target.reshape(-1).tolist()
@@ -194,7 +194,7 @@ class Item:
 
     @property
     def label(self) -> object:
-        "Its class, classes or numbers; None if it has none."
+        "The document's label: a class, a list of classes, or one or more numbers. None if it has no label."
         return next(iter(self.dataset.decode(self.dataset[self.at])[1:]), None)
 
     def __repr__(self) -> str:
@@ -255,7 +255,10 @@ class TextDataset:
         return ctx
 
     def like(self, items: Iterable[Any], with_labels: bool = False) -> "TextDataset":
-        "A dataset of the same kind that holds `items`: strings, `Item`s, a data frame, or rows of one."
+        """A new dataset of `items`, with this dataset's tokenizer, classes and reading direction.
+
+        `items` may be strings, `Item`s, a data frame, or rows of a data frame.
+        """
         texts = Texts(None, self.texts.pad_id, self.texts.backwards, columns=self.texts.columns)
         table = items if isinstance(items, pd.DataFrame) else None
         items = [items] if isinstance(items, str) else list(items)

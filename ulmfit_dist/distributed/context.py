@@ -65,7 +65,10 @@ class StepContext:
         self.drawn = {}
 
     def inputs(self, ids: Tensor) -> tuple[Tensor, ...]:
-        "The model's arguments for some rows of the batch."
+        """The model's positional arguments for the token ids `ids`.
+
+        That is `(ids,)`, unless `target_len` is set: then the last `target_len` columns become a second argument.
+        """
         return (ids[:, : -self.target_len], ids[:, -self.target_len :]) if self.target_len else (ids,)
 
     @property
@@ -93,7 +96,11 @@ class StepContext:
         return self.tensors[key]
 
     def put(self, name: Hashable, values: np.ndarray | Tensor) -> Tensor:
-        "Copy `values` to the device without waiting. A static step copies them into the kept tensor `name`."
+        """Copy `values` to the device without blocking, and return the tensor there.
+
+        If `self.static` is set, as it is for CUDA graphs, every call with this `name`, shape and dtype reuses one
+        tensor.
+        """
         tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
         if not self.static:
             return tensor if tensor.is_cuda else sent_to(self.device, tensor)

@@ -45,7 +45,10 @@ from .watchdog import LONG_SILENCE, TICK, connect, deadline, this_watch, watchin
 
 # %% ../../nbs/api/distributed/group.ipynb #95ee620d
 def _tell_others(key: str, words: str) -> None:
-    "Write this rank's parting message under `key` in the job's store, if the store can still be reached."
+    """Tell the other ranks why this one is exiting, by writing `words` under `key` in the job's key-value store.
+
+    Does nothing if the store cannot be reached.
+    """
     with suppress(RuntimeError):
         connect(3).set(key, f"rank {global_rank()} {words}")
 
@@ -189,7 +192,7 @@ def broadcast_from_main(layout: Layout, tensors: Iterable[Tensor]) -> None:
 
 
 def all_gather_object(layout: Layout, value: Any) -> list[Any]:
-    "Every process's `value`, by rank."
+    "Gather `value` from every process, and return the values as a list in rank order."
     values = [value] * layout.world_size
     if layout.shared:
         with watching(LONG_SILENCE):

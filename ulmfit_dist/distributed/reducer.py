@@ -150,7 +150,10 @@ class Reducer:
     def begin(
         self, parameters: list[nn.Parameter], training: bool, extra: int = 0, reduction: ReductionPlan = ALONE
     ) -> Sums:
-        "Start a step by zeroing the loss, `extra` more numbers to sum and, in training, the gradients."
+        """Start a step: zero the loss and, in training, the gradients. Returns the `Sums` for this rank to add to.
+
+        `extra` is how many more numbers, besides the loss, are to be summed over the ranks.
+        """
         if self.exchange and self.exchange.sent:
             self._begin_again(self.exchange)
         elif training:
@@ -201,7 +204,7 @@ class Reducer:
         return bool(self.exchange and self.reduction.late and self.reduction.late[0] is parameter)
 
     def add_rows(self, table: Tensor, ids: Tensor, rows: Tensor) -> None:
-        "Add `rows` to the gradient of the embedding `table` at `ids`, even if the rest of it has been sent."
+        "Add `rows` to the gradient of the embedding `table` at `ids`, even after that gradient's all-reduce has begun."
         if self.reduction.late and self._is_late(table):
             add_rows(self.late_rows, torch.searchsorted(self.reduction.late[1], ids), rows)
         else:
@@ -223,9 +226,9 @@ class Reducer:
             yield
 
     def mark_final(self, parameter: Tensor) -> None:
-        """Note that the gradient of `parameter` is final and may be sent.
+        """Note that the gradient of `parameter` is final and may be sent to the other ranks.
 
-        A body that writes a gradient without autograd calls this itself, in the last backward pass.
+        Code that writes a gradient without autograd must call this during the step's last backward pass.
         """
         cast(Exchange, self.exchange).mark_final([parameter])
 

@@ -49,7 +49,7 @@ class ShardedOptimizerState:
         return share_of(parameter.numel(), self.layout.rank, self.layout.world_size)
 
     def takes(self, parameter: Tensor) -> bool:
-        "Whether `parameter` is sharded, which needs it to be large and contiguous."
+        "Whether the optimizer state of `parameter` is sharded. Only large, contiguous parameters are."
         return parameter.numel() >= max(LARGE, BLOCK * self.layout.world_size) and parameter.is_contiguous()
 
     def state_of(self, parameter: Tensor, whole: Moments, names: Collection[str]) -> Moments:

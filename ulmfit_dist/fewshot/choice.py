@@ -27,14 +27,17 @@ FEWEST_TRIED = 30  # With fewer texts, the default encoder is taken without a co
 
 
 def trial_sample(known: LabelledTexts) -> LabelledTexts:
-    "The labelled texts on which encoders are compared: one of each set of copies, and no more than the limits allow."
+    """Return a sample of `known`, without duplicates, on which to compare sentence encoders.
+
+    The sample is limited by `MOST_TRIED` texts and `MOST_TRIED_CHARACTERS` characters.
+    """
     rows = np.unique(known.keys, return_index=True)[1][:MOST_TRIED]  # Keys are hashes, so the lowest are a fair sample
     sizes = np.cumsum([len(known.texts[row]) for row in rows])
     return known.take(rows[: max(FEWEST_TRIED, int(np.searchsorted(sizes, MOST_TRIED_CHARACTERS)))])
 
 
 def _as_rows(targets: np.ndarray) -> np.ndarray:
-    "A row of numbers for each target, with classes as rows of 0 and 1."
+    "Return `targets` as a float matrix with a row for each text. Class numbers are one-hot encoded."
     return np.eye(targets.max() + 1)[targets] if targets.ndim == 1 else targets.astype(float)
 
 
@@ -59,7 +62,7 @@ def error_rate(outputs: np.ndarray, targets: np.ndarray, kind: str) -> float:
 
 
 def _left_out(embed: Embed, sample: LabelledTexts) -> np.ndarray:
-    "The leave-one-out outputs for `sample`, from the vectors that `embed` gives."
+    "Embed the texts of `sample`, and return a ridge regression's leave-one-out prediction for each."
     vectors = embed(sample.texts)
     return left_out_outputs(unit(vectors - vectors.mean(0)), sample.targets)
 

@@ -30,7 +30,7 @@ def cues_in(text: str) -> set[str]:
 
 # %% ../../nbs/api/fewshot/cues.ipynb #aa0e033c
 class _Correction(NamedTuple):
-    "A correction of a teacher's outputs: `trust` times those outputs, plus a ridge regression on some cues."
+    "Corrects a teacher's outputs: `trust` times the outputs, plus a ridge regression on counts from `cues_in`."
 
     columns: np.ndarray
     trust: float
@@ -79,7 +79,10 @@ def corrected(
     kind: str,
     teacher: TextTokenizer,
 ) -> np.ndarray:
-    "The teacher's `outputs`, corrected by any cues that cross-validation on `known` shows it to miss."
+    """Return the teacher's `outputs` for `asked`, corrected for cues (words, symbols, capitals) that it overlooks.
+
+    The outputs are returned unchanged unless a correction lowers the cross-validated error on `known`.
+    """
     parts = five_folds(known.keys)
     if len(set(parts)) < 5 or not asked:
         return outputs

@@ -69,7 +69,7 @@ def keep_texts(teachers: Teachers, documents: Iterable[Document]) -> None:
 # %% ../../nbs/api/fewshot/following.ipynb #91d409bf
 @dataclass
 class TaughtRun:
-    "The teacher, the classes and the texts of an earlier taught run, which a new run starts from."
+    "The teacher, classes and texts of an earlier run that used a teacher, loaded so that a new run can build on them."
 
     folder: Path
     size: str | None

@@ -79,7 +79,7 @@ class KeptEncoders:
         return on_main(join_group(), choose)
 
     def _load(self, position: int) -> Embed:
-        "Load the model at `position`, and note under what name its rows are kept."
+        "Load the encoder at `position`, record its cache key in `encoder.json`, and return its embedding function."
         from ulmfit_dist.data.loaders import blank_dls
         from ulmfit_dist.data.texts import Labels
         from ulmfit_dist.distributed.group import join_group

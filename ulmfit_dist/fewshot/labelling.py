@@ -135,7 +135,10 @@ def suggest_texts(
 
 # %% ../../nbs/api/fewshot/labelling.ipynb #7981fac5
 def out_of_fold(teacher: FrozenTeacher, known: LabelledTexts) -> np.ndarray:
-    "The teacher's outputs for each labelled text, when it learns from the other four fifths. Copies go together."
+    """Return the teacher's five-fold cross-validated outputs for each text of `known`. Duplicates share a fold.
+
+    If the unlabelled texts outnumber `known`, each output is averaged with those of its nearest unlabelled texts.
+    """
     outputs = np.zeros((len(known.texts), len(teacher.class_names)), np.float32)
     parts = five_folds(known.keys)
     for part in np.unique(parts):

@@ -82,7 +82,10 @@ SHARPNESS = 2.0  # The power that a model's probabilities are raised to, since o
 
 
 def _pseudo_labels(teachers: Teachers, taught: Taught, fold: Fold, texts: list[str]) -> np.ndarray:
-    "What the student is to learn for `texts`: the teacher's outputs, corrected by any cues that it misses."
+    """Return the student's soft targets for `texts`: the teacher's outputs, adjusted by `corrected`.
+
+    Single-label probabilities are also sharpened, unless the teacher is frozen.
+    """
     kind, known = teachers.labels.kind, teachers.known(fold.train, FEW_LABELS)
     is_frozen = isinstance(taught.teacher, FrozenTeacher)
     encoder = taught.outputs if is_frozen else next(iter(teachers.encoders), None)
@@ -97,9 +100,10 @@ def _pseudo_labels(teachers: Teachers, taught: Taught, fold: Fold, texts: list[s
 
 
 def _right_answers(teachers: Teachers, taught: Taught, fold: Fold) -> np.ndarray:
-    """Whether the teacher's bundle labels each held-out document correctly; empty unless labels are single.
+    """Return a boolean for each held-out document: whether the teacher's bundle labels it correctly.
 
-    The documents are those that `fold` holds out, or else validation documents.
+    The documents are those that `fold` holds out, or else up to 2,000 validation documents. The array is empty for
+    multi-label and regression tasks.
     """
     corpus = teachers.corpus
     split = corpus.train if len(fold.held) else corpus.valid
@@ -123,7 +127,11 @@ class Lesson(NamedTuple):
 def lesson_for(
     stage: Run, teachers: Teachers, fold: Fold, texts: DistillationTexts, student: Corpus, size: str | None
 ) -> Lesson:
-    "The lesson that `stage` has stored; or else a new one, from the teacher that learns the labels of `fold`."
+    """Return the `Lesson` (pseudo-labels and word vectors) for the student that trains on `fold`.
+
+    A matching lesson saved in `stage` is reused. Otherwise a teacher learns the fold's labels and makes a new one,
+    which is saved.
+    """
     ships = not len(fold.held)
     name = "tuned" if ships else stage.name
     made_from = [

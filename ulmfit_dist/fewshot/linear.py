@@ -31,7 +31,10 @@ class Head(NamedTuple):
 
 
 def _logistic(x: np.ndarray, targets: np.ndarray, n_classes: int, c: float, balance: bool) -> np.ndarray:
-    "A row of coefficients for each class, with the intercept last. A class without a document is never predicted."
+    """Fit a logistic regression, and return a row of coefficients for each class, with the intercept last.
+
+    A class that is absent from `targets` gets a very low intercept, so that it is not predicted.
+    """
     rows = np.zeros((n_classes, x.shape[1] + 1))
     rows[np.setdiff1d(np.arange(n_classes), targets), -1] = -30
     if len(set(targets)) > 1:
@@ -101,5 +104,5 @@ class LabelledTexts(NamedTuple):
 
 # %% ../../nbs/api/fewshot/linear.ipynb #203cee2e
 def five_folds(keys: np.ndarray) -> np.ndarray:
-    "A fold from 0 to 4 for each text. Copies have one key, and so one fold."
+    "Return a fold number from 0 to 4 for each of `keys`. Duplicate texts have equal keys, and so share a fold."
     return np.unique(keys, return_inverse=True)[1] % 5

@@ -170,7 +170,7 @@ class Mixture:
         self.bias = -discount * np.log(counts + 1)
 
     def _learn(self, rows: np.ndarray) -> tuple[Head, np.ndarray]:
-        "The head, and the spread probabilities of every text, from the labels of `rows`."
+        "Fit a linear head on the labelled `rows`, and return it with every text's probabilities after label spreading."
         head = named_head(self.x[rows], self.targets[rows], self.names, self.n_classes, self.penalty)
         return head, spread(head(self.x), self.graph, rows, self.targets[rows])
 
@@ -179,7 +179,7 @@ class Mixture:
         return np.stack([np.log(head + 1e-4), np.log(spread + 0.01 / self.n_classes), 2.5 * ngrams], -1)
 
     def _out_of_fold(self, parts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        "Each method's scores for labelled texts that it has not learned, and their targets."
+        "Return each method's cross-validated scores over the folds `parts`, and the targets of the scored texts."
         scores = np.zeros((len(parts), self.n_classes, len(METHODS)))
         is_scored = np.zeros(len(parts), bool)
         for part in np.unique(parts):

@@ -69,20 +69,26 @@ class ModelOutputs:
         self.of_texts: Embed = remembering(lambda texts: self.of_ids(bundle.tokenizer.encode(texts)))
 
     def compute(self, documents: list[np.ndarray]) -> np.ndarray:
-        "The rows for `documents` of token ids, computed by this process alone and not kept."
+        """Run the model on `documents` of token ids, in this process alone and without the cache.
+
+        Returns a row for each.
+        """
         if self.layer is None:
             return self.classifier.outputs(documents, 512, self.n_tokens).numpy()
         with half_precision(self.classifier.device, self.is_half):
             return self.classifier.vectors(documents, 512, self.n_tokens)
 
     def _computed_together(self, documents: list[np.ndarray]) -> np.ndarray:
-        "The rows for `documents`, whose batches the ranks share out."
+        "Run the model on `documents`, dividing the batches among the ranks, and return a row for each document."
         batches = batches_by_length([*map(len, documents)], 512, self.n_tokens)
         parts = shared_out(self.group, batches, lambda rows: torch.tensor(self.compute([documents[i] for i in rows])))
         return torch.cat(parts).float().numpy()[np.concatenate(batches).argsort()]
 
     def of_ids(self, documents: Sequence[np.ndarray]) -> np.ndarray:
-        "The rows for `documents` of token ids, from the disk where they are there. All ranks must call it together."
+        """Return the model's vector or outputs for each of `documents` of token ids, computing only those not cached.
+
+        All ranks must call this method together.
+        """
         keys = [*map(token_key, documents)]
         distinct = dict(zip(keys, documents))
         places = {key: i for i, key in enumerate(distinct)}

@@ -23,7 +23,7 @@ MOST_CHARACTERS = 10_000_000
 
 
 def within(texts: list[str], share: float) -> list[str]:
-    "The first `texts`, as many as fit in the fraction `share` of `MOST_DOCUMENTS` and `MOST_CHARACTERS`."
+    "Return the leading `texts` that fit within `share` times `MOST_DOCUMENTS` and `share` times `MOST_CHARACTERS`."
     sizes = np.cumsum([len(text) for text in texts])
     return texts[: min(int(share * MOST_DOCUMENTS), int(np.searchsorted(sizes, share * MOST_CHARACTERS, "right")))]
 
@@ -51,7 +51,10 @@ class Pool(NamedTuple):
 
 
 def pool_of(texts: Iterable[str | None], corpus: Corpus, seed: int) -> Pool:
-    "Sort `texts` into labelled and unlabelled ones by what `corpus` knows of them. Validation texts are left out."
+    """Return a `Pool` of the `texts` that have a training label in `corpus`, and a sample of the unlabelled ones.
+
+    Validation texts are left out.
+    """
     held = set(corpus.valid.hashes.tolist())
     known = set(corpus.train.hashes[corpus.train.labelled].tolist())
     wanted = set(sorted(known)[:MOST_DOCUMENTS])  # Hashes are spread evenly, so the lowest are a fair sample

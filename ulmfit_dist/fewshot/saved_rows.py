@@ -39,7 +39,7 @@ class SavedRows(NamedTuple):
         return sorted(self.folder.glob(f"{self.mark}-*.safetensors"))
 
     def read(self, keys: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-        "A row for each of the distinct `keys`, and which of them were found."
+        "Return the cached row for each of the distinct `keys` (zeros if missing), and a 0/1 array of which were found."
         places = {key: i for i, key in enumerate(keys)}
         rows = np.zeros((len(keys), self.width), np.float32)
         found = np.zeros(len(keys), np.uint8)

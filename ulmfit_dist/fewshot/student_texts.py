@@ -96,7 +96,10 @@ class DistillationTexts(NamedTuple):
 
 
 def distillation_texts(pool: Pool, corpus: Corpus, fold: Fold, plan: TeacherPlan, seed: int) -> DistillationTexts:
-    "The texts for the student that trains on `fold`. None of them comes from what the fold holds out."
+    """Choose the `DistillationTexts` for the student of `fold`: labelled texts, unlabelled ones and altered copies.
+
+    The texts that the fold holds out are neither included nor copied.
+    """
     share = FOLD_SHARE if len(fold.held) else 1.0
     labelled = [pool.labelled[key] for key in corpus.train.hashes[fold.train].tolist() if key in pool.labelled]
     real = within(pool.unlabelled, share)

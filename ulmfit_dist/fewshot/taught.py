@@ -162,7 +162,7 @@ def _student_data(
     language_model: object,
     spec: ClassifierSpec,
 ) -> ClassifierData:
-    "What a student starts from and trains on: the labels of `fold`, and the pseudo-labels of its `lesson`."
+    "Return a student's `ClassifierData`: its starting model, the labels of `fold` and the pseudo-labels of `lesson`."
     start = word_start(corpus, lesson.tensors, spec) if teachers.plan.from_words else language_model
     real = split_of(corpus, fold, spec.backwards)
     split = taught_split(real, corpus.tokenizer.encode(texts.asked), lesson, labels_learned(teachers.start))
@@ -170,7 +170,10 @@ def _student_data(
 
 # %% ../../nbs/api/fewshot/taught.ipynb #94e5c70a
 def _teacher_result(teachers: Teachers, right: Tensor) -> Result:
-    "The `bundle`, `bytes` and `way` of the run's teacher, and its `accuracy`, given which of its answers were `right`."
+    """Summarise the teacher: its `bundle` path, size in `bytes`, `way` of learning (such as 'frozen') and `accuracy`.
+
+    `right` marks the held-out documents that the teacher labelled correctly. If it is empty, there is no `accuracy`.
+    """
     folder = teachers.run.folder / "bundle"
     size = on_main(teachers.run.group, lambda: folder_size(folder))
     accuracy = {"accuracy": float(right.double().mean())} if len(right) else {}
@@ -195,7 +198,10 @@ def _expected_seconds(
 
 # %% ../../nbs/api/fewshot/taught.ipynb #ff57e53f
 def kept_pool(run: Run, digest: str | None, draw_pool: Callable[[], Pool]) -> Pool:
-    "The pool that `run` has kept for the inputs with this `digest`; or else a new one, which is then kept."
+    """Return the `Pool` of texts that `run` has saved for inputs with this `digest`, or else call `draw_pool`.
+
+    A run that has not begun saves the new pool in `teacher/pool.json`, if there is a digest.
+    """
     file = run.folder / "teacher" / "pool.json"
     kept = read_json(file) if run.has_begun and is_json_with(file, "inputs") else {}
     if digest and kept.get("inputs") == digest:

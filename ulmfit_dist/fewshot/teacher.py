@@ -70,6 +70,9 @@ class FrozenTeacher:
 
     @cached_property
     def head(self) -> Head:
-        "A linear layer on the encoder's own vectors, with what was learned. It is the head of the teacher's bundle."
+        """The fitted teacher as one linear layer on the encoder's raw vectors, to be saved in the teacher's bundle.
+
+        For a `Mixture`, the layer is an approximation.
+        """
         exact = self.mixture.as_head() if self.mixture else self._head
         return Head(exact.weight.astype(np.float32), exact.bias.astype(np.float32), self.kind)

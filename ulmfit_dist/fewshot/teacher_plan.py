@@ -66,7 +66,7 @@ def default_models(profile: DatasetProfile, lang: str = "en") -> list[TeacherMod
 
 
 def models_for(asked: object, profile: DatasetProfile, lang: str = "en") -> list[TeacherModel]:
-    "Download the models that `--teacher` asks for. There are none for a bundle."
+    "Download the models that the `--teacher` value `asked` names, and return them. A bundle gives an empty list."
     if asked == "auto":
         return default_models(profile, lang)
     if isinstance(asked, str) and is_transformer(asked):

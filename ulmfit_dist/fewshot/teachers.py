@@ -94,7 +94,7 @@ class Teachers:
 
     @cached_property
     def encoders(self) -> list[ModelOutputs]:
-        "The frozen sentence encoders among which the labels choose; none, if the teacher is another kind of model."
+        "A `ModelOutputs` for each candidate sentence encoder; empty if the teacher is not a sentence encoder."
         if not settings_of_start(self.start):
             return []
         dls = blank_dls(self.corpus.tokenizer, self.labels, self.spec.seed)
@@ -110,7 +110,11 @@ class Teachers:
 
     @cached_property
     def class_names(self) -> list[str]:
-        "The text that an encoder reads for each class; empty for one that has no label and is not in --classes."
+        """Each class's name and description, as a text for the encoder to embed.
+
+        The text is empty for a class that has no labelled example and is not in --classes, and for every class of a
+        multi-label or regression task.
+        """
         classes = self.corpus.classes
         if self.labels.kind != "single":
             return [""] * len(classes)
@@ -128,7 +132,7 @@ class Teachers:
         return LabelledTexts(texts, np.asarray(split.targets)[rows], split.keys[rows])
 
     def chosen(self, known: LabelledTexts) -> int:
-        "The position among `encoders` of the one that suits the labels of `known`."
+        "Return the index in `encoders` of the encoder whose vectors best predict the labels of `known`."
         best = best_encoder([encoder.of_texts for encoder in self.encoders], known)
         return on_main(self.run.group, lambda: best)
 
@@ -144,9 +148,10 @@ class Teachers:
         return Taught(teacher.fit(known), encoder)
 
     def tuned(self, name: str, fold: Fold) -> Taught:
-        """A model that is fine-tuned in the stage `name` on the labels that `fold` trains on.
+        """Fine-tune a teacher in the stage `name` on the training labels of `fold`, and return it as a `Taught`.
 
-        With few labels it is the model that those labels choose. With more it is the default, which is quicker.
+        With at most `QUICKLY_TUNED` labels, the candidate that best predicts them is fine-tuned. With more, the default
+        model is, which is quicker.
         """
         start = self.start
         if len(self.encoders) > 1 and len(all_of(self.corpus).train) <= QUICKLY_TUNED:
@@ -208,7 +213,10 @@ class Teachers:
         return ways[self.corpus.fingerprint]
 
     def taught(self, name: str, fold: Fold) -> Taught:
-        "The teacher that has learned the labels that `fold` trains on. If it is fine-tuned, its stage is `name`."
+        """Return the teacher for `fold`: frozen, fine-tuned or used as given, according to `way`.
+
+        Any fine-tuning runs in the stage folder `name`.
+        """
         if self.way == "frozen":
             return self.frozen(fold)
         kept = self.run.folder / "bundle"

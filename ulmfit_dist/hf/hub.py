@@ -58,7 +58,10 @@ def _signed(card: str) -> str:
 
 
 def _metadata(bundle: Bundle, repo_id: str) -> str:
-    "The card's header, in the fields that the Hub searches and shows. JSON is also YAML, and keeps values as text."
+    """Return the model card's YAML header: the library, task, tags, language and scores that the Hub shows.
+
+    The language and scores are written as JSON, which is valid YAML and keeps strings from being misread.
+    """
     task = "text-classification" if bundle.head else "fill-mask" if bundle.kind == "masked" else "text-generation"
     lines = ["library_name: ulmfit_dist", f"pipeline_tag: {task}", "tags: [fastai, ulmfit]"]
     if bundle.training.get("language"):

@@ -172,9 +172,9 @@ def blocks_of(model: nn.Module) -> nn.ModuleList:
 
 
 def positions_of(hf: "PreTrainedModel") -> int | None:
-    """The most tokens that `hf` can read at once, or None if its configuration gives no limit.
+    """The most tokens that the model `hf` can read at once, or None if its configuration gives no limit.
 
-    Rows of the position table up to the padding's are not counted, since RoBERTa does not use them.
+    Position embeddings up to and including `padding_idx` are not counted, since RoBERTa does not use them for text.
     """
     positions = getattr(hf.config, "max_position_embeddings", None)
     table = getattr(getattr(hf.base_model, "embeddings", None), "position_embeddings", None)
@@ -307,7 +307,10 @@ def sentence_settings(name: str) -> dict[str, Any]:
 
 
 def _may_be_half_cached(name: str, config: dict[str, Any]) -> bool:
-    "Whether a model with no head, as sentence encoders are, may have been cached without its `modules.json`."
+    """Whether the model `name` could be a sentence encoder whose `modules.json` was never downloaded.
+
+    This is so if the model has no head, the Hub is in offline mode, and the cache has no record of that file.
+    """
     is_bare = any(re.search("(?<!Head)Model$", kind) for kind in config.get("architectures") or [])
     is_offline = constants.HF_HUB_OFFLINE and not Path(name).expanduser().is_dir()
     return is_bare and is_offline and try_to_load_from_cache(name, "modules.json") is None

@@ -24,7 +24,10 @@ def _snapshot(name: str, revision: str | None = None) -> Path | None:
 
 
 def _load(name: str) -> None:
-    "Load all the files of the model `name`. The weights come last, so a cache that has them has all the rest."
+    """Load the settings, tokenizer and weights of the model `name`, so that any missing files are downloaded.
+
+    The weights come last, so a cache that has the weights has all the other files too.
+    """
     sentence_settings(name)
     pretrained_tokenizer(name)
     load_transformer(name, auto="AutoModel")
@@ -40,9 +43,10 @@ def fetch(name: str, megabytes: int | None = None) -> str | None:
 
 
 def at_revision(name: str, revision: str | None) -> str:
-    """The name 'hf:FOLDER' of a cached `revision` of the model `name`, or 'hf:NAME' if `revision` is None.
+    """Return 'hf:FOLDER', where FOLDER holds `revision` of the model `name` in Hugging Face's cache.
 
-    A model that the cache lacks is downloaded, and it is an error if that gives another revision.
+    If `revision` is None, return 'hf:NAME'. If the cache lacks the revision, the model is downloaded, and an error is
+    raised if the Hub gives a different revision.
     """
     if revision is None:
         return f"hf:{name}"

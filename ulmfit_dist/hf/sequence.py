@@ -59,7 +59,7 @@ class Framing:
     pad_id: int
 
     def lengths(self, ids: Tensor) -> Tensor:
-        "How many tokens each row has before its end and its padding."
+        "The length of each row of `ids`, not counting its trailing end-of-text token and padding."
         is_text = (ids != self.pad_id) & (ids != self.end_id)
         return (is_text * torch.arange(1, ids.shape[1] + 1, device=ids.device)).amax(1)
 
@@ -135,9 +135,10 @@ class SequenceClassifier(nn.Module):
 
     @property
     def poolings(self) -> list[str]:
-        """The pooling modes whose vectors are concatenated.
+        """The names of the pooling modes whose vectors are concatenated to represent a text.
 
-        A model without `windows` has only one: 'cls', 'max' or 'lasttoken', and the mean for any other setting.
+        With `windows` set, the `pooling` setting may list several, joined by '+'. Otherwise there is one mode: 'cls',
+        'max' or 'lasttoken' if the setting names it, or else 'mean'.
         """
         way = self.sentence.get("pooling", "mean")
         if self.windows and isinstance(way, str):
@@ -148,7 +149,10 @@ class SequenceClassifier(nn.Module):
         return self.windows and ids.shape[1] > self.framing.room
 
     def _over_windows(self, read: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
-        "Apply `read` to each document's windows, `len(ids)` at a time, and average the results by document."
+        """Return the output of `read` for each document in `ids`, averaged over the windows of a long document.
+
+        A window is a piece short enough for the model. `read` gets at most `len(ids)` windows at a time.
+        """
         if not self.needs_windows(ids):
             return read(ids)
         windows, means = self.framing.windows(ids)
@@ -181,9 +185,9 @@ def _mixed(matrix: Tensor, rows: Tensor) -> Tensor:
 
 
 class _WindowedDocuments:
-    """A `DocumentBody` that splits long documents into windows and averages their features.
+    """Computes a classifier's features in a step by splitting long documents into windows and averaging over them.
 
-    The windows are run as the rows of an inner body, which `make` creates.
+    It implements `DocumentBody`, and runs the windows as the rows of another `DocumentBody`, which `make` creates.
     """
 
     def __init__(

@@ -93,7 +93,10 @@ def causal_groups(model: nn.Module) -> list[list[nn.Parameter]]:
 
 # %% ../../nbs/api/hf/transformer.ipynb #304b0dfa
 def fit_to_corpus(hf: "PreTrainedModel", vocab_size: int, seq_len: int, reserved: int = 0) -> None:
-    "Grow the embedding to `vocab_size`, and refuse blocks longer than the model's positions."
+    """Grow the embedding of `hf` to `vocab_size` rows, after checking that the model can read `seq_len` tokens.
+
+    Raises an error if `seq_len` is below 2, or above the model's context length less `reserved` positions.
+    """
     limit = positions_of(hf)
     positions = limit and limit - reserved
     if seq_len < 2:

@@ -19,12 +19,12 @@ MOST_PASSES = 100  # A time budget is not spent on more passes than this
 
 
 def size_for_reading(n_read: float) -> str:
-    "The size of AWD-LSTM that makes the best use of its time, if it is to read `n_read` tokens in all its passes."
+    "The name of the AWD-LSTM size that best suits training on `n_read` tokens, counted over all epochs."
     return [size for size, needed in TOKENS_NEEDED.items() if n_read >= needed][-1]
 
 
 def default_size(n_tokens: int) -> str:
-    "The size of AWD-LSTM for a corpus of `n_tokens`, where the user gives no budget."
+    "The name of the default AWD-LSTM size for a corpus of `n_tokens` tokens, assuming five epochs of training."
     return size_for_reading(5 * n_tokens)
 
 # %% ../../nbs/api/lm/defaults.ipynb #63bdd7e8
@@ -117,7 +117,7 @@ class LMDefaults:
         return max(1, min(most, round(enough / self.n_tokens)))
 
     def batch(self, n_read: float | None = None) -> Batch:
-        "The batch for reading `n_read` tokens; by default, for one pass."
+        "The batch size and sequence length for training on `n_read` tokens in all; by default, for one epoch."
         return batch_for(self.n_tokens, n_read or self.n_tokens, self.bs, self.seq_len)
 
     def steps_in(self, epochs: int, batch: Batch) -> int:
@@ -128,7 +128,10 @@ class LMDefaults:
         return self.for_steps(self.steps_in(epochs, batch), batch, earlier_steps)
 
     def for_steps(self, steps: int, batch: Batch, earlier_steps: int = 0) -> LMRecipe:
-        "The recipe for `steps`, which may follow `earlier_steps` on the same text."
+        """Return the training settings (`LMRecipe`) for a fit of `steps` optimizer steps with the shape `batch`.
+
+        `earlier_steps` is how many steps the model has already trained on the same text.
+        """
         all_steps = earlier_steps + steps
         # A short continuation gets a lower rate: it has too few steps to recover from the full one
         gentler = min(1.0, steps / max(1, earlier_steps)) ** 0.5

@@ -102,7 +102,10 @@ def describe_recipe(learn: Learner, recipe: LMRecipe, speed: Speed | None) -> st
 
 # %% ../../nbs/api/lm/fit.ipynb #2e2ca994
 def _recorded_plan(runner: Runner, seconds: float) -> tuple[int, Batch] | None:
-    "The steps and batch that an earlier run of this script chose for this fit, or None if no checkpoint has them."
+    """Return the number of steps and the batch shape that a checkpoint recorded for this fit, or None if none did.
+
+    Raises an error if the checkpoint's time budget was not `seconds`.
+    """
     resumable = last_of(runner.learn, Resumable)
     if resumable is None:
         return None
@@ -126,7 +129,7 @@ def _recorded_plan(runner: Runner, seconds: float) -> tuple[int, Batch] | None:
 # %% ../../nbs/api/lm/fit.ipynb #ce278137
 def fit_lm(
     learn: Learner,  # A language model: ours or stock fastai's, new or pretrained
-    epochs: int | None = None,  # Passes over the text; by default enough for the model's size, and one of a large text
+    epochs: int | None = None,  # Passes over the text; by default several if it is small, and one if it is large
     steps: int | None = None,  # Or optimizer steps, which may end in the middle of a pass
     time: str | float | timedelta | None = None,  # Or a time to fill, such as '8h' or '20m'; a number is seconds
     lr: float | None = None,  # The learning rate on the plateau; by default it follows the model and the budget

@@ -31,7 +31,10 @@ def spelling_features(token: str) -> list[str]:
 
 # %% ../../nbs/api/lm/spelling.ipynb #e6f9dd81
 def spelling_groups(vocab: Sequence[str]) -> csr_matrix:
-    "A matrix of ones with a row for each spelling feature that several tokens have, and a column for each token."
+    """Return a sparse 0/1 matrix that says which tokens of `vocab` share each spelling feature, such as a suffix.
+
+    It has a row for each feature that at least two tokens have, and a column for each token.
+    """
     members = defaultdict(list)
     for i, token in enumerate(vocab):
         for feature in spelling_features(token) if token != "xxfake" else ():

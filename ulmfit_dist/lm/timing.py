@@ -165,7 +165,10 @@ def recipe_for_time(
     earlier_steps: int = 0,  # Steps already trained on this text; `defaults` then fixes the batch
     roughly: bool = False,  # Whether short trials will do, as for comparing sizes
 ) -> tuple[LMRecipe, Speed]:
-    "The longest recipe that ends by `deadline`, and the speed that was measured. It may have no steps at all."
+    """Measure the training speed, and return the longest `LMRecipe` that ends by `deadline`, with that speed.
+
+    The recipe has zero steps if there is no time for even one.
+    """
 
     def time_left() -> float:
         return min(all_gather_object(runner.group, deadline - time.monotonic()))

@@ -90,7 +90,7 @@ class StartWords(TextCallback):
 
 # %% ../../nbs/api/lm/training.ipynb #fdef06a0
 def validation_batches(learn: Learner, recipe: LMRecipe) -> tuple[int, int]:
-    "How many batches each validation before the last one reads, and how many the last one reads."
+    "Return two limits on the number of validation batches: one for validations during the fit, one for the last."
     valid: DistributedLMDataLoader = learn.dls.valid
     batch_tokens = valid.bs * valid.seq_len
     last = min(valid.whole_pass, math.ceil(max(250_000, recipe.steps * recipe.batch.n_tokens / 50) / batch_tokens))
@@ -125,7 +125,7 @@ class PlateauSchedule(ParamScheduler):
 
 # %% ../../nbs/api/lm/training.ipynb #04e4b4e2
 def use_batch(runner: Runner, batch: Batch) -> None:
-    "Make the learner train on batches of this shape from now on."
+    "Set the batch size and sequence length of the learner's training loader to those of `batch`."
     learn = runner.learn
     if runner.adoption is None:
         learn.dls = type(learn.dls)(

@@ -35,7 +35,10 @@ N_CONTEXTS = 2000  # Only this many of the commonest words are counted as neighb
 
 
 def _neighbour_table(ids: np.ndarray, n_words: int) -> sparse.csr_matrix:
-    "A row for each word, which says how typical each common word is one and two places to either side of it."
+    """Return a sparse matrix of weighted co-occurrence counts in the text `ids`, with a row for each word.
+
+    Each common word has four columns, for occurring one or two places before or after the row's word.
+    """
     commonest = np.argsort(-np.bincount(ids, minlength=n_words), kind="stable")[:N_CONTEXTS]
     column = np.full(n_words, -1)
     column[commonest] = np.arange(len(commonest))

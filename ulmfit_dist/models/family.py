@@ -71,7 +71,7 @@ class Description:
 
     @property
     def encoder(self) -> dict[str, Tensor]:
-        "The weights of the first part of a sequential model, such as an `AWD_LSTM`, under its own keys."
+        "The encoder's state dict: the weights of `model[0]`, with the prefix `0.` or `0.module.` removed."
         return {re.sub(r"^0\.(module\.)?", "", name): t for name, t in self.weights.items() if name.startswith("0.")}
 
 # %% ../../nbs/api/models/family.ipynb #e894ad38
@@ -107,7 +107,7 @@ class Footprint(NamedTuple):
 
 
 class Traits(NamedTuple):
-    "What a trial on a few rows found out about a model, above all whether its batch can be split."
+    "The result of testing a model on a few rows: mainly whether its batches can be split into micro-batches."
 
     cut: Cut = Cut.ANY
     reason: str = ""  # Why its batch cannot be split freely
@@ -166,7 +166,10 @@ class DocumentBody(Protocol):
         "The batch's features, with zeros in the rows of other ranks."
 
     def backward(self, grad: Tensor, scale: Tensor | None) -> None:
-        "Backpropagate `grad`, the gradient of the features, along with that of AR and TAR times `scale`."
+        """Backpropagate `grad`, the gradient of the features, through the encoder.
+
+        The gradients of fastai's activation penalties (AR and TAR) are added, multiplied by the loss scale `scale`.
+        """
 
     def head(self, features: Tensor) -> object: ...
 
@@ -197,7 +200,11 @@ def penalty_gradients(dropped: Tensor, raw: Tensor, weights: Tensor) -> tuple[Te
 
 
 def backward_through(top: Tensor, grad: Tensor, output: TokenOutput, weights: Tensor | None) -> None:
-    "Backpropagate `grad` from `top` and, if `weights` are given, AR and TAR from `output`, all in one pass."
+    """Backpropagate `grad` from the tensor `top`, together with fastai's activation penalties, in one pass.
+
+    The penalties (AR and TAR) are on the activations in `output`. `weights` comes from `penalty_weights`, and None
+    leaves the penalties out.
+    """
     pairs = [(top, grad)]
     if weights is not None and output.raw is not None and output.dropped is not None:
         pairs += zip((output.dropped, output.raw), penalty_gradients(output.dropped, output.raw, weights))
@@ -264,14 +271,14 @@ class Family(Generic[M]):
         "Prepare `model` for training on loaders that pad with `pad_id`. Raise an error if it is not supported."
 
     def examine(self, model: M, ids: Tensor, context: StepContext) -> Traits:
-        "Try `model` on a few rows of `ids`, to find out whether its batch can be split."
+        "Return the `Traits` that say whether the model's batches can be split. A subclass may test this on `ids`."
         return Traits()
 
     def footprint(self, model: M, seq_len: int) -> Footprint:
         raise NotImplementedError
 
     def identity(self, model: M) -> dict[str, object]:
-        "The settings of the model's shape by name, so that an error about a mismatch can say which one differs."
+        "A dict of the model's architecture settings, which is compared between processes and with a checkpoint."
         return {}
 
     def fixed(self, model: M) -> set[str]:
@@ -293,7 +300,10 @@ class Family(Generic[M]):
         return model.eval()
 
     def capture(self, model: M, description: Description) -> str | None:
-        "Put the weights of `model` in `description`. Return why it could not be rebuilt from that, or None."
+        """Store the weights of `model` in `description`, and check that `build` can recreate the model's layers.
+
+        Returns None if it can, and otherwise a message that says why not.
+        """
         description.weights = weights_of(model)
         try:
             with torch.device("meta"), _WithoutRandomWeights():
@@ -339,22 +349,28 @@ class TokenFamily(Family[M]):
     writes = True  # Whether it can continue a text; if not, only some of a batch's tokens are targets
 
     def stream(self, model: M) -> Stream:
-        "The kind of stream that lays the corpus out in the rows of this model's batches."
+        "The `Stream` class that arranges the corpus's tokens into batch rows for this model. The default is `Lanes`."
         return Lanes
 
     def body(self, model: M, context: StepContext) -> TokenBody:
         raise NotImplementedError
 
     def decoder(self, model: M) -> nn.Linear | None:
-        "The layer that takes the body's features to logits; None if they are logits already."
+        "The linear layer that maps the model's features to logits, or None if the features are logits already."
         return None
 
     def lookup(self, model: M) -> nn.Embedding | None:
-        "The embedding layer, if the body uses only its rows for the batch's ids; otherwise None."
+        """The input embedding layer, or None unless the model reads only its rows for the batch's token ids.
+
+        Several processes can then exchange the gradients of those rows alone.
+        """
         return None
 
     def reader(self, model: M) -> Callable[[list[int]], Tensor]:
-        "A function for generating text: it takes the ids that it has not yet read, and returns the next logits."
+        """Return a stateful function for generating text with `model`.
+
+        The function takes the token ids added since its last call, and returns the logits of the next token.
+        """
         raise NotImplementedError
 
 
@@ -367,7 +383,7 @@ class DocumentFamily(Family[M]):
         raise NotImplementedError
 
     def vectors(self, model: M, context: StepContext, ids: Tensor) -> Tensor:
-        "A vector for each document: by default, what its head is given."
+        "Return one embedding vector for each document in `ids`. By default it is the input of the classifier's head."
         body = self.body(model, context)
         body.load(ids, len(ids), 0)
         return body.forward().flatten(1)

@@ -42,7 +42,7 @@ def rnn_parts(output: Any, context: StepContext) -> TokenOutput:
 
 
 def logits_in(output: object, context: StepContext) -> TokenOutput:
-    "Split a language model's output with `rnn_parts`, and check that its logits have three dimensions."
+    "A language model's output as a `TokenOutput`. Raises an error unless the logits are (rows, tokens, vocabulary)."
     parts = rnn_parts(output, context)
     if not isinstance(parts.features, Tensor) or parts.features.ndim != 3:
         raise UlmfitError(
@@ -52,7 +52,10 @@ def logits_in(output: object, context: StepContext) -> TokenOutput:
 
 
 def whole_penalty(context: StepContext, output: TokenOutput, scale: Tensor | None) -> Tensor | None:
-    "The AR and TAR weights for the rows of `output`, or None if neither applies. As in fastai, padding counts."
+    """Each position's weight in fastai's activation penalties (AR and TAR) on `output`, times the loss scale `scale`.
+
+    Returns None if neither penalty applies. As in fastai, padding positions are penalised too.
+    """
     raw = output.raw
     if raw is None or not (context.alpha or context.beta):
         return None

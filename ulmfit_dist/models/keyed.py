@@ -152,10 +152,10 @@ def checkpoint_contexts() -> tuple[AbstractContextManager[object], AbstractConte
 # %% ../../nbs/api/models/keyed.ipynb #5c72079b
 @contextmanager
 def _restored(module: nn.Module) -> Iterator[Callable[[], bool]]:
-    """Restore the module's buffers and attributes on exit.
+    """A context for test runs of `module`, which restores its buffers and attributes on exit.
 
-    It yields a function that says whether a buffer has changed. Inside the block, weight matrices that are all zero
-    hold other values.
+    It yields a function that says whether a buffer has changed. Inside the block, all-zero weight matrices are filled
+    with nonzero values, since they would hide what the earlier layers do.
     """
     attributes = [(part, vars(part).copy(), part._buffers.copy()) for part in module.modules()]
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
@@ -190,7 +190,11 @@ _UNKEYED = "draws random numbers that cannot be keyed by row, as the dropout ins
 def _judge(
     run: Callable[[Tensor, Sequence[int]], Tensor], x: Tensor, together: Tensor, changed: Callable[[], bool]
 ) -> tuple[Cut, str]:
-    "Decide how a batch may be split, and why, by comparing the output `together` for three rows with more runs."
+    """Return how a batch may be split, as a `Cut`, and the reason for any restriction.
+
+    `together` is the model's output for the three rows `x` as one batch. It is compared with calls of `run` on those
+    rows again, in another batch and one at a time. `changed` says whether a buffer of the model has changed.
+    """
     if changed():
         return Cut.NONE, "keeps running statistics, as BatchNorm does, somewhere other than in a head"
     if not _same(together, run(x, range(3))):
@@ -206,9 +210,10 @@ def _judge(
 
 @torch.no_grad()
 def try_out(module: nn.Module, call: Callable[[Tensor], Tensor], batch: Tensor, context: StepContext) -> Traits:
-    """Run `call` on three rows of `batch`, together and apart, to find out whether its batch can be split.
+    """Test whether a model's batches can be split, and return the answer as `Traits`.
 
-    `call` runs `module`, whose buffers and attributes are restored afterwards.
+    `call` runs `module`. It is called on three rows of `batch`, together and one at a time, and the outputs are
+    compared. The module's buffers and attributes are restored afterwards.
     """
     context = replace(context, bs=3, cut=Cut.ANY, half=None)
     drew = []

@@ -53,7 +53,7 @@ def encoder_of(model: SequentialRNN) -> AWD_LSTM:
 
 
 def architecture(encoder: Mapping[str, Tensor]) -> dict[str, Any]:
-    "The arguments of the `AWD_LSTM` that has the weights `encoder`, read from their shapes."
+    "Read `emb_sz`, `n_hid`, `n_layers` and `bidir` from `encoder`, the state dict of an `AWD_LSTM`."
     bidir = "rnns.0.module.weight_ih_l0_reverse" in encoder
     return dict(
         emb_sz=encoder["encoder.weight"].shape[1],
@@ -84,7 +84,7 @@ MANY = 10  # From this many classes on, a small classifier trains longer and at 
 
 
 def _slower(n_weights: int) -> float:
-    "The factor that lowers a learning rate tuned at size `tiny` for a larger model, towards fastai's for `base`."
+    "The factor, at most 1, that scales a learning rate tuned at size `tiny` to an LSTM of `n_weights` weights."
     return min(1.0, (150_000 / n_weights) ** 0.3)
 
 
@@ -159,5 +159,5 @@ def taught_stages(n_weights: int, steps_per_epoch: int) -> list[Stage]:
 
 
 def head_width(n_outputs: int) -> int:
-    "The width of a classifier's hidden layer: fastai's 50, or more where that would squeeze many classes."
+    "The width of a classifier's hidden layer: 8 units for each output, but at least fastai's 50 and at most 512."
     return max(50, min(512, 8 * n_outputs))

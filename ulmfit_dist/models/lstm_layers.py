@@ -163,7 +163,10 @@ class Encoder:
         state: RecurrentState,  # The hidden state of those rows
         chunk: int = 0,  # Which piece of a long document
     ) -> tuple[Tensor, RecurrentState]:
-        "The last layer's output, and the state after it. Hooks on the encoder and its layers fire."
+        """Run the LSTM on `ids` from the hidden `state`, and return the last layer's output and the new state.
+
+        Forward hooks on the `AWD_LSTM` and its LSTM layers are still called.
+        """
         state = list(state)
 
         def layer(i: int, x: Tensor, hidden: RecurrentState) -> tuple[Tensor, tuple[Tensor, Tensor]]:

@@ -36,7 +36,10 @@ def left_aligned(ids: Tensor, pad_id: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def window_start(length: int, seq_len: int, max_len: int | None) -> int:
-    "The first position that is pooled: the start of the first chunk within `max_len` of the end."
+    """The first position that is pooled in a document of `length` tokens, read in chunks of `seq_len`.
+
+    It is the start of the first chunk that begins within `max_len` tokens of the end, or else of the last chunk.
+    """
     skipped = 0 if max_len is None else -(-max(0, length - max_len) // seq_len)
     return min(skipped, (length - 1) // seq_len) * seq_len
 
@@ -115,7 +118,7 @@ class ChunkReader(ABC):
 
     @abstractmethod
     def _gradient(self, span: _Span, grad: Tensor) -> Tensor:
-        "The gradient of a span's states, from that of the features."
+        "Given `grad`, the gradient of the features, return the gradient of the LSTM's outputs for `span`."
 
     def load(self, ids: Tensor, micro_bs: int, kept_tokens: int, static: bool = False) -> Hashable:
         seq_len = self.body.bptt
@@ -149,7 +152,10 @@ class ChunkReader(ABC):
         return (len(x), *((span.name, len(span.members), len(span.heights), span.width) for span in self.spans))
 
     def _plan_spans(self, group: int, members: np.ndarray, lengths: np.ndarray) -> None:
-        "Add the spans in which `members` are read as far as their `lengths`."
+        """Cut the documents `members` into runs of consecutive chunks, and append each to `self.spans` as a `_Span`.
+
+        `lengths` gives the number of tokens to read from each document, longest first.
+        """
         span = None
         for start in range(0, lengths[0], self.body.bptt):
             height = int((lengths > start).sum())
@@ -311,7 +317,7 @@ class Windows(ChunkReader):
         return (self.ends - self.firsts)[:-1].tolist()
 
     def _describe(self, span: _Span, pooled: np.ndarray) -> dict[str, np.ndarray]:
-        "Where the span's positions lie in `states`. Those outside the window go to a spare last one."
+        "Map each position of `span` to its index in the document's window. Other positions get one spare last index."
         at = np.arange(span.start, span.start + span.width) - self.firsts[span.members, None]
         return {"places": np.where(pooled, at, max(self.sizes))}
 

@@ -81,5 +81,5 @@ def family_named(name: str) -> AnyFamily:
 
 
 def starter(task: Task, start: object) -> AnyFamily | None:
-    "The family that can make a model for `task` from `start`."
+    "The first model family that can build a model for `task` from the starting model `start`, or None."
     return next((family for family in _families() if family.task is task and family.starts_from(start)), None)

@@ -70,7 +70,11 @@ def transfer(
     backwards: bool = False,
     counts: np.ndarray | None = None,  # How often each token occurs in that text, to report the coverage
 ) -> None:
-    "Give `model` the bundle's encoder and, between language models, its decoder."
+    """Copy the encoder weights of `bundle` into `model`, and the decoder's too if both are language models.
+
+    Embedding and decoder rows are matched by token to the vocabulary of `tokenizer`. Raises an error if the
+    architecture, the tokenizer settings or the reading direction differ.
+    """
     check_same_text(bundle, tokenizer, backwards)
     encoder, weights = encoder_of(model), bundle.encoder
     changed = differences(architecture(weights), architecture(weights_of(encoder)), "there", "here")
@@ -133,7 +137,7 @@ def fits_labels(start: object, labels: Labels) -> bool:
 
 @torch.no_grad()
 def copy_head(old: list[nn.Module], old_labels: Labels, new: list[nn.Module], labels: Labels) -> None:
-    "Give the layers `new` of a head the weights of `old`, with the last one's rows matched by class."
+    "Copy the weights of the head layers `old` into the layers `new`, matching the output layer's rows by class."
     for source, target in zip(old[:-1], new[:-1]):
         target.load_state_dict(source.state_dict())
     known = match_classes(labels.classes, old_labels.classes)

@@ -92,13 +92,16 @@ class Classifier:
         return retried(run, make_room)
 
     def logits(self, documents: list[np.ndarray], bs: int = 64, n_tokens: int = TOKENS) -> np.ndarray:
-        "Each direction's logits for documents of token ids."
+        "Return the logits for `documents` of token ids, with the shape (directions, documents, classes)."
         if not documents:
             return np.zeros((len(self.models), 0, len(self.labels.classes)), np.float32)
         return self._each(self._logits, documents, bs, n_tokens)
 
     def vectors(self, documents: list[np.ndarray], bs: int = 64, n_tokens: int = TOKENS) -> np.ndarray:
-        "A vector for each of one or more documents, with the directions side by side."
+        """Return a vector for each of `documents`, which must not be empty.
+
+        Forward and backward vectors are concatenated.
+        """
         return np.concatenate(list(self._each(self.family.vectors, documents, bs, n_tokens)), 1)
 
     def outputs(self, documents: list[np.ndarray], bs: int = 64, n_tokens: int = TOKENS) -> Tensor:
@@ -129,9 +132,10 @@ def without(text: str, words: Collection[str]) -> str:
 
 # %% ../../nbs/api/predict/classify.ipynb #aa38fd30
 def falls(postprocessor: Postprocessor, logits: np.ndarray) -> np.ndarray:
-    """How much the prediction for the first document weakens in each of the others, which each lack a word.
+    """Return how much the prediction weakens as each word is removed from a text.
 
-    This is the fall in log-odds, or for regression the absolute change in the values.
+    `logits` are for the whole text, followed by versions that each lack one word. The result is the drop in log-odds
+    for each version, or for regression the absolute change in the values.
     """
     outputs = postprocessor.outputs(logits[:, :1])[0]
     scores = logits.mean(0, dtype=np.float64) / postprocessor.temperature

@@ -51,7 +51,7 @@ class EncoderModule(nn.Module):
     pad_id: int
 
     def mask(self, ids: Tensor) -> Tensor:
-        "Which positions come before the padding."
+        "Return a boolean tensor shaped like `ids`, which is False at the padding that ends each row."
         is_text = ids.as_subclass(Tensor) != self.pad_id
         return is_text.flip(1).cumsum(1).flip(1) > 0
 
@@ -167,7 +167,10 @@ class TokenStates(NamedTuple):
 
 
 def _as_classifier(start: Bundle | str) -> Bundle:
-    "A classifier with the encoder of `start`, since that can read a text of any length. Its head is never used."
+    """Return a classifier bundle with the encoder of `start`, because a classifier can read a text of any length.
+
+    The classifier's head is never used.
+    """
     if isinstance(start, Bundle) and start.labels:
         return start
     tokenizer = (

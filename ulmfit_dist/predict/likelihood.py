@@ -76,7 +76,10 @@ class LanguageModelScorer:
 
     @torch.no_grad()
     def _batch(self, windows: list[np.ndarray]) -> list[np.ndarray]:
-        "The loss of each token but the first in each of `windows`, which come from the longest to the shortest."
+        """Return the loss of every token after the first, for each of `windows`.
+
+        The windows must be sorted longest first.
+        """
         ids = pad_sequence([torch.from_numpy(window.copy()) for window in windows], True).to(self.device)
         lengths = torch.tensor([len(window) - 1 for window in windows])
         losses = torch.zeros(len(windows), ids.shape[1] - 1, device=self.device)
@@ -93,7 +96,10 @@ class LanguageModelScorer:
         return [row[:length] for row, length in zip(losses.double().cpu().numpy(), lengths)]
 
     def _token_losses(self, sequences: list[np.ndarray], bs: int) -> list[np.ndarray]:
-        "The loss of each token but the first in each of `sequences`, with `bs` windows at a time, or as many as fit."
+        """Return the loss of every token after the first, for each of `sequences`.
+
+        Sequences are cut into windows of `seq_len` tokens and run `bs` at a time. `bs` is halved if memory runs out.
+        """
         starts = [range(0, len(ids) - 1, self.seq_len) for ids in sequences]
         windows = [ids[start : start + self.seq_len + 1] for ids, own in zip(sequences, starts) for start in own]
         found: dict[int, np.ndarray] = {}

@@ -47,7 +47,10 @@ class Postprocessor:
         return np.exp(scaled - total).mean(0).astype(np.float32)
 
     def result(self, outputs: np.ndarray, min_probability: float | None = None) -> Result:
-        "One document's `label` and `probability`. A label under `min_probability` is withheld."
+        """Turn one document's `outputs` into a dictionary of its `label` and `probability`.
+
+        A label below `min_probability` becomes None, or is left out of a multi-label list.
+        """
         if self.kind == "single":
             best = int(outputs.argmax())
             probability = round(float(outputs[best]), 6)
@@ -77,7 +80,7 @@ class Postprocessor:
 
 # %% ../../nbs/api/predict/postprocess.ipynb #f88022fd
 class KnownWords:
-    "Tells whether a document of ids has any word of the vocabulary."
+    "Detects documents that contain no word of the vocabulary, only unknown tokens, markers or punctuation."
 
     def __init__(self, vocab: Sequence[str], special_ids: Collection[int | None]) -> None:
         tokens = [token.removeprefix("▁") for token in vocab]

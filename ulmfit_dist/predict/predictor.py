@@ -105,7 +105,7 @@ class Predictor:
         return groups_of_documents(documents_in(texts, reader))
 
     def _encode(self, group: list[Document]) -> dict[int, np.ndarray]:
-        "The ids of the documents that have text, by their places."
+        "Tokenize the documents of `group` that have text, and return their token ids keyed by index in `group`."
         texts = {i: document.text for i, document in enumerate(group) if document.text is not None}
         return dict(zip(texts, self._bundle.tokenizer.encode(texts.values())))
 
@@ -150,7 +150,10 @@ class Predictor:
 def _predictions(
     source: Bundle | PathLike, texts: object, asked: Predicting, reading: Reading
 ) -> tuple[Iterator[Result], list[str]]:
-    "A classifier's labels or a language model's scores for `texts`, as they come, with the fields that they have."
+    """Load the model `source`, and return an iterator of its results for `texts` with the results' field names.
+
+    A classifier gives labels, and a language model gives scores.
+    """
     bundle = load_model(source)
     if bundle.labels:
         return Predictor(bundle)._results(texts, asked, reading), _fields(asked)
@@ -159,7 +162,10 @@ def _predictions(
 
 @keywords("predict")
 def predict_source(bundle: PathLike, source: PathLike, *, predicting: Predicting, reading: Reading) -> None:
-    "The command `predict`. Under a launcher, only the first process does anything."
+    """Run the command `predict`: print a line of JSON for each row of `source`, or write the results to --out.
+
+    Under a distributed launcher, only the first process does the work.
+    """
     if not is_main():
         return
     rows = source_of(source)

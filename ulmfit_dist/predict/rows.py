@@ -71,7 +71,7 @@ def _loose_documents(texts: Iterable[object]) -> Iterator[Document]:
 
 
 def documents_in(given: object, reader: Reader) -> Iterator[Document]:
-    "The documents of a text, of several, of a table in memory or of a file."
+    "Return an iterator of the `Document`s in `given`: one text, an iterable of texts, a table or a file."
     names_file = isinstance(given, str) and (reader.reading.given & FILE_OPTIONS or reader.reading.kept)
     is_table = any(hasattr(given, name) for name in ("itertuples", "features", "to_batches"))
     if names_file or is_table or isinstance(given, os.PathLike | Mapping | Source):
@@ -144,7 +144,7 @@ def _write_csv(rows: Iterable[Result], fields: list[str], path: Path) -> None:
 
 # %% ../../nbs/api/predict/rows.ipynb #3642c057
 def _widened(kind: pa.DataType, cells: list[object]) -> pa.DataType | None:
-    "A type that holds both `kind` and `cells`, if there is one."
+    "Return an Arrow type that can hold both values of the type `kind` and `cells`, or None if there is no such type."
     with suppress(pa.ArrowException, OverflowError):
         schemas = [pa.schema({"cells": one}) for one in (kind, pa.array(cells).type)]
         return pa.unify_schemas(schemas, promote_options="permissive").types[0]
@@ -182,7 +182,10 @@ def _receipt(path: Path) -> Path:
 
 
 def _earlier_results(path: Path) -> list[str]:
-    "The digest of the results at `path`, if there are any. Anything else there is refused."
+    """Return a list with the digest of the results file at `path`, or an empty list if the file is missing or empty.
+
+    Raises an error if this package did not write the file, or if the file has changed since.
+    """
     if not path.exists() or path.is_file() and not path.stat().st_size:
         return []
     written = read_json(_receipt(path))["digests"] if is_json_with(_receipt(path), "digests") else []
@@ -208,7 +211,7 @@ def results_file(path: PathLike) -> Iterator[Path]:
 
 # %% ../../nbs/api/predict/rows.ipynb #92dc0922
 def _is_read_from(path: Path, member: object) -> bool:
-    "Whether the file `path` is the `member` of a source, or a table in it."
+    "Whether `path` is the same file as the input `member`, or is a table file inside the folder `member`."
     with suppress(OSError, ValueError):  # A text is no path, and a replaced standard input may have no descriptor
         if isinstance(member, File):
             return os.path.samestat(path.stat(), os.fstat(sys.stdin.fileno()))
@@ -219,7 +222,11 @@ def _is_read_from(path: Path, member: object) -> bool:
 
 
 def check_out(path: PathLike, endings: Collection[str], source: object = None, flag: str = "--out") -> None:
-    "Refuse to write a file of another kind than `endings`, over what is being read, or over a file of the user's."
+    """Raise an error unless the output file `path` has one of `endings` and is safe to write.
+
+    It must not be part of `source`. Unless it is an HTML report, a non-empty existing file must hold unchanged earlier
+    results.
+    """
     path = Path(path)
     if path.suffix.lower() not in endings or path.is_dir():
         raise UlmfitError(f"Cannot write {path}. Name a file that ends in {' or '.join(endings)} as {flag}.")

@@ -30,7 +30,7 @@ from ..models.sampling import continued_ids, prompt_ids
 
 # %% ../../nbs/api/predict/writing.ipynb #af828f15
 def _lstm_ids(bundle: Bundle, model: nn.Module, prompt: str, sampling: Sampling) -> list[int]:
-    "The ids that a model which is no transformer adds to `prompt`, in the order of the text."
+    "Generate with a model that is not a transformer, and return only the new token ids, in reading order."
     temperature, adjust = sampling.temperature, None
     if sampling.top_k or sampling.top_p or sampling.repetition_penalty:
         processors = import_module("transformers.generation.logits_process")  # Which takes a second

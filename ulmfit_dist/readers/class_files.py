@@ -82,7 +82,10 @@ def _names_and_descriptions(rows: Rows, is_table: bool, where: str) -> Rows:
 
 
 def _from_records(records: list[Record], where: str) -> Rows:
-    "The names and descriptions in a table. JSON and other formats with named columns have no header among their rows."
+    """Return a row with the name and any description of each class in the `records` of a class file.
+
+    If the columns have names, as in JSON, those are the header. Otherwise a header is looked for among the rows.
+    """
     keys = list(dict.fromkeys(key for record in records for key in record.cells))
     rows = _cleaned(([record.cells.get(key) for key in keys] for record in records), where)
     if all(isinstance(key, int) for key in keys):

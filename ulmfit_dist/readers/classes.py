@@ -35,14 +35,14 @@ MAX_TARGETS = 20_000_000_000  # Documents times classes in a multi-label corpus,
 
 
 def _cells(label: Label) -> list[str]:
-    "The names or numbers in `label`."
+    "Return the strings in `label` as a flat list, whether `label` is a string, a list, a dict by column or None."
     if isinstance(label, dict):
         return [cell for inner in label.values() for cell in _cells(inner)]
     return [] if label is None else [label] if isinstance(label, str) else label
 
 
 def _respelled(label: Label, spellings: Mapping[str, str | None]) -> Label:
-    "`label` with its cells replaced as `spellings` says."
+    "Return `label` with each of its strings replaced by that string's entry in `spellings`, where there is one."
     if isinstance(label, dict):
         return {name: spellings.get(cell, cell) if isinstance(cell, str) else cell for name, cell in label.items()}
     if isinstance(label, list):
@@ -88,7 +88,10 @@ def _with_lists(labels: list[Label], kind: str | None) -> list[Label]:
 
 # %% ../../nbs/api/readers/classes.ipynb #cdbeb186
 def _with_rows(labels: list[Label], kind: str | None, column: str) -> list[Label]:
-    "`labels`, with equally long lists of numbers (multi-hot rows or regression targets) as dicts by column."
+    """Return `labels` with each list of numbers turned into a dict, as if each position were a label column.
+
+    This applies only if all are equally long multi-hot rows or regression targets. Other labels are unchanged.
+    """
     present = [label for label in labels if label is not None]
     widths = {len(label) if isinstance(label, list) else 0 for label in present}
     values = set(map(as_number, _distinct_cells(present)))
@@ -171,7 +174,10 @@ class LabelEncoder:
         self.follows = False  # Whether `classes` starts with the `known` classes that `settle` was given
 
     def number(self, labels: Iterable[Label], places: Iterable[str] = ()) -> np.ndarray:
-        "Count `labels` and return the number of each, giving new labels new numbers. `places` are for messages."
+        """Return an array with the integer id of each of `labels`, giving new labels new ids and updating the counts.
+
+        `places` says where each label was read, for error messages.
+        """
         numbers = []
         for label, place in zip(labels, chain(places, repeat("The source"))):
             key = label if label is None or isinstance(label, str) else (repr(label),)
@@ -336,7 +342,7 @@ def _settle_values(encoder: LabelEncoder, labels: list[Label], column: str) -> N
 
 
 def _names_in(label: Label, place: str) -> list[str]:
-    "The classes that a document belongs to."
+    "Return the class names in one document's `label`. From a dict of 0/1 columns, these are the columns with a 1."
     if not isinstance(label, dict):
         return _cells(label)
     odd = [cell for cell in label.values() if cell is not None and as_number(cell) not in (0, 1)]

@@ -45,7 +45,7 @@ def _unescaped(cell: object) -> object:
 
 
 def label_of(cell: object, delim: str | None, where: str) -> str | list[str] | None:
-    "A cell as a label, or as a list of them."
+    "Convert a table's `cell` to a label, or to a list of labels if it is a list or a delimiter `delim` is given."
     cell = cell.tolist() if hasattr(cell, "tolist") else cell
     if isinstance(cell, (list, tuple, set)):
         return [*map(tidy_label, filter(None, (text_of(item, where) for item in cell)))]
@@ -102,7 +102,10 @@ def _are_repeats(names: Sequence[Key]) -> bool:
 
 
 def _first_usual(usual: Sequence[str], names: Sequence[Key], where: str, flag: str) -> list[Key]:
-    "The column among `names` that has the first of the `usual` names, if any has. Two spellings of it are refused."
+    """Find the column in `names` that matches the earliest of the `usual` names, and return it in a list.
+
+    The list is empty if none matches. Two spellings of that name, such as `Text` and `text`, raise an error.
+    """
     found = next(filter(None, ([name for name in names if plain_name(name) == one] for one in usual)), [])
     spellings = list(dict.fromkeys(str(name).strip() for name in found))
     if len(spellings) > 1:
@@ -121,7 +124,7 @@ def _all_among(wanted: Sequence[Key], names: Sequence[Key]) -> list[Key]:
 
 # %% ../../nbs/api/readers/columns.ipynb #c9fd14c1
 def as_trained(reading: Reading, columns: Mapping[str, Any] | None) -> Reading:
-    "`reading`, with the `columns` that a model or a corpus recorded as its defaults, for reading a similar table."
+    "Return the options `reading`, set to default to the text and label `columns` that a model or corpus recorded."
     columns = columns or {}
     return replace(
         reading,
@@ -133,7 +136,10 @@ def as_trained(reading: Reading, columns: Mapping[str, Any] | None) -> Reading:
 
 
 def _for_our_table(reading: Reading, names: list[Key]) -> Reading:
-    "`reading`, with column positions adapted to a table from `suggest` or `audit`, which has texts, then labels."
+    """Return the options `reading`, adapted to a table that the command `suggest` or `audit` wrote.
+
+    Columns given by position refer to the original source, so they are replaced by names from this table's `names`.
+    """
     texts, labels = columns_in(reading.text_col), columns_in(reading.label_col)
     own = names[: names.index(SUGGESTED)]
     if any(str(name).lstrip("-").isdecimal() for name in texts):  # Those positions are the source's
@@ -155,7 +161,7 @@ class Columns:
     only_labels: list[str | None] = field(default_factory=list)  # See `plain_records`
 
     def _label_keys(self, names: list[Key], first: Record) -> list[Key]:
-        "The label columns. A single one is joined by any other columns that repeat its name."
+        "Return the keys of the label columns. If one column is chosen, any others that repeat its name are included."
         keys = self._named_label_keys(names, first)
         if len(keys) != 1:
             return keys
@@ -179,7 +185,7 @@ class Columns:
             raise
 
     def choose(self, head: list[Record]) -> tuple[list[Key], list[Key]]:
-        "The keys of the text and of the labels, in a table whose first records are `head`."
+        "Return the keys of the text columns and of the label columns, judging by the table's first records, `head`."
         lengths: Counter[Key] = Counter()
         for record in head:
             lengths.update({name: len(cell) if isinstance(cell, str) else 0 for name, cell in record.cells.items()})
@@ -216,7 +222,7 @@ class Columns:
         return texts, labels
 
     def documents(self, records: Iterator[Record]) -> Iterator[Document]:
-        "A document for each of `records`."
+        "Yield a `Document` with the text and the label of each of a table's `records`."
         records = with_dialogue_text(records, self.reading, self.note)
         records = plain_records(records, self.reading, self.note, self.only_labels)
         head = list(islice(records, 100))
@@ -258,7 +264,7 @@ class Columns:
             yield Document(text, label, False, where, kept_cells(record.cells, keep), audit)
 
     def _audit(self, record: Record, label: Label, label_keys: list[Key]) -> Audit:
-        """The round and the earlier label of an audit's `record`, and whether a person has changed that label.
+        """Return an `Audit` for a row that `audit` wrote: its round, its earlier label, and whether `label` differs.
 
         In a table without the column `audited_label`, every row counts as a correction.
         """

@@ -18,9 +18,9 @@ from .label_cells import meaning_of
 
 # %% ../../nbs/api/readers/corrections.ipynb #18abebe4
 def _last_labels(copies: Sequence[Document], rows: Sequence[Document], note: Note) -> list[Label] | None:
-    """The corrected labels of one text, or None if no correction applies.
+    """Return the labels that the latest applicable round of corrections gives one text, or None if none applies.
 
-    `copies` are the text's documents in the source, and `rows` are its rows in the audit tables.
+    `copies` are the text's documents in the source, and `rows` are its rows in the tables that `audit` wrote.
     """
     had = {meaning_of(copy.label) for copy in copies}
     had.add(frozenset().union(*had))  # A table may have a row for each of a text's labels

@@ -30,7 +30,7 @@ _ROLES = {"human": "user", "gpt": "assistant"}  # As ShareGPT names them
 
 
 def turns_in(cell: object) -> list[dict[str, str]]:
-    "The `role` and the `content` of each turn, if `cell` holds a conversation; otherwise none."
+    "Return the conversation in `cell` as dicts of `role` and `content`, or an empty list if it holds none."
     cell = parsed(cell)
     turns = []
     for turn in cell if isinstance(cell, list) else []:
@@ -61,7 +61,7 @@ def _dialogue_keys(first: Record, reading: Reading) -> list[Key]:
 
 
 def _text_of(record: Record, keys: list[Key], reading: Reading) -> str:
-    "The conversation, or the joined parts, in the columns `keys` of `record`."
+    "Return the columns `keys` of `record` as one text: a conversation written out, or else the cells joined."
     cells = [record.cells.get(key) for key in keys]
     turns = [turn for cell in cells for turn in turns_in(cell)]
     if turns and reading.write_chat:

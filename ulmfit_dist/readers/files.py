@@ -109,7 +109,7 @@ def open_bytes(file: File) -> Iterator[IO[bytes]]:
 
 
 def local_file(path: str, name: str | None = None) -> File:
-    "The file at `path`."
+    "Return a `File` for `path` on disk, without opening it. `name` defaults to the path's last component."
     return File(name or os.path.basename(path), path, lambda: io.BufferedReader(io.FileIO(path)))
 
 # %% ../../nbs/api/readers/files.ipynb #c3154e7b
@@ -238,7 +238,10 @@ def _is_output(folder: str) -> bool:
 
 
 def walk(root: str, prefix: str = "", above: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
-    "The name and path of each file under `root`, in no particular order."
+    """Yield the relative name and the path of each file under `root`, in no particular order.
+
+    Hidden files are skipped, and so are subfolders that this library wrote.
+    """
     real = os.path.realpath(root)
     if real in above or os.path.isdir(os.path.join(root, STAGING_DIR)) or above and _is_output(root):
         return
@@ -255,7 +258,7 @@ def walk(root: str, prefix: str = "", above: tuple[str, ...] = ()) -> Iterator[t
 
 # %% ../../nbs/api/readers/files.ipynb #2341d0ab
 def open_zip(stream: IO[bytes], where: str) -> zipfile.ZipFile:
-    "The zip archive in `stream`, unless it is encrypted or expands beyond the limit."
+    "Open `stream` as a `ZipFile`. Raises an error if the archive is encrypted or expands to an implausible size."
     try:
         zipped = zipfile.ZipFile(stream)
     except (ValueError, NotImplementedError) as error:

@@ -73,7 +73,7 @@ _PARTS |= {"training": "train", "testing": "test", "eval": "val", "evaluation": 
 
 
 def part_named(name: str) -> str:
-    "The part of a split that a word in `name` stands for, such as 'train' for `training_set.csv`; '' if none."
+    "The data set split that a word in `name` indicates, such as 'train' for `training_set.csv`; '' if none does."
     parts = [_PARTS[word] for word in _words(name) if word in _PARTS]
     return "unsup" if set(parts) == {"train", "unsup"} else parts[0] if parts else ""
 
@@ -89,7 +89,10 @@ def _is_split(parts: Iterable[str]) -> bool:
 
 # %% ../../nbs/api/readers/folders.ipynb #aad61b1b
 def _top_parts(names: list[str], tables: set[str]) -> list[str]:
-    "The split part of each path in `names`, judged by the first component of the path; '' where it has none."
+    """Return the split (such as 'train') that the first component of each path in `names` indicates, or '' for none.
+
+    `tables` are the file extensions of table formats.
+    """
     tops = [name[: name.find("/") + 1] or name for name in names]
     named = {top: part_named(top) for top in set(tops)}
     folders = [top for top in named if top.endswith("/")]
@@ -105,7 +108,7 @@ def _top_parts(names: list[str], tables: set[str]) -> list[str]:
 
 
 def _parts(names: list[str], tables: set[str]) -> list[tuple[str, str]]:
-    "For each path in `names`, its split part and its path relative to the folder that holds the split."
+    "For each path in `names`, return its split (such as 'train', or '') and its path from where the splits branch."
     parts = _top_parts(names, tables)
     found = dict(zip(names, zip(parts, names)))
     tops = {name[: name.find("/") + 1] for name in names}
@@ -225,7 +228,11 @@ def _without_stale_shards(files: list[File]) -> list[File]:
 def _list(
     path: str, any_suffix: bool, role_of: RoleOf, stack: ExitStack, note: Note
 ) -> tuple[list[File], dict[File, File], list[File]]:
-    "List a folder or an archive: its data files, their files of labels, and the tables from `suggest` or `audit`."
+    """List the files in the folder or archive `path` by purpose.
+
+    Returns the data files, a dict from each file of texts to its separate file of labels, and the tables that the
+    commands `suggest` and `audit` wrote.
+    """
     found = [local_file(full, name) for name, full in walk(path)] if os.path.isdir(path) else [local_file(path)]
     ours = [file for file in found if role_of(file) in (Role.SUGGESTIONS, Role.AUDIT)]
     files = _data_files(_without_stale_shards([file for file in found if file not in ours]), any_suffix, role_of)

@@ -236,7 +236,7 @@ _SIGNS = {*_ANSWER_COLUMNS, "answer", "cats"}  # Tables without any are passed o
 
 
 def _questions(cells: Cells) -> list[tuple[str, str, object]]:
-    "The tool, the question and the answers, for each question in a record."
+    "Return (labelling tool, question, answers) for each annotation question in the `cells` of an exported record."
     return [(tool, *item) for tool, shape in SHAPES.items() for item in shape(cells).items()]
 
 
@@ -295,7 +295,7 @@ class _Unpacker:
         return [key for key in cells if plain_name(key) in (*LABEL_NAMES, *self.asked)]
 
     def look_for_only_label(self, records: list[Record]) -> None:
-        "Detect a yes-or-no task, in which all the judged `records` have one label and some reject it."
+        "Set `only_label` if `records` are a yes-or-no task: all judged rows have the same label, and some reject it."
         verdicts = [(_verdict(record.cells.get(self.verdict_key)), record.cells) for record in records]
         asked = [cells[key] for verdict, cells in verdicts if verdict for key in self._label_keys(cells)]
         is_one = (

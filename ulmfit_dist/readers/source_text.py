@@ -114,7 +114,10 @@ class SourceText:
             yield document
 
     def first_reading(self, scratch: Path) -> Iterator[Document]:
-        "Start the first pass over the documents, caching them in `scratch` if rereading is slow or impossible."
+        """Return an iterator for the first pass over the documents.
+
+        If the source is slow or impossible to read again, all the documents are first cached in `scratch`.
+        """
         documents = iter(self)
         batch = list(islice(documents, 100))
         if all(source.rereadable for source in self.sources) and not self.reader.slow:
@@ -165,7 +168,7 @@ class SourceText:
             encoder.check_not_ids(precedent.has_pool)
 
     def facts(self) -> dict[str, object]:
-        "How many rows were skipped, and which columns were read. A model remembers those columns."
+        "Return a dict with the number of rows `skipped` and the `columns` that were read, for a model to remember."
         reading = self.reader.reading
         columns: dict[str, object] = {"label_delim": reading.label_delim}
         for side, keys in self.reader.columns.items():
@@ -174,7 +177,7 @@ class SourceText:
         return {"skipped": self.n_skipped, "columns": columns}
 
     def short_place(self, where: str) -> str:
-        "A document's place without the folders above its source, since a corpus may be moved or shared."
+        "Return the document location `where` without the folders above its source, so that a corpus can be shared."
         folders = [os.path.dirname(path.rstrip(os.sep)) + os.sep for source in self.sources for path in source.stored]
         return reduce(str.removeprefix, folders, where)
 
@@ -188,7 +191,7 @@ def for_tokenizer(reading: Reading, tokenizer: TextTokenizer) -> Reading:
 def source_text(
     source: object, valid: object, reading: Reading, tokenizer: TextTokenizer, tokenizing: Tokenizing
 ) -> SourceText:
-    "The text of whatever a user passed as `source` and `valid`, read in the way that `tokenizer` needs."
+    "Wrap the user's `source` and validation source `valid` in a `SourceText` that reads them to suit `tokenizer`."
     held_out = None if valid is None else Source.of(valid, "The validation source")
     text = SourceText(Source.of(source), held_out, for_tokenizer(reading, tokenizer), tokenizer.uses_rules, tokenizing)
     text.keeps_indentation = isinstance(tokenizer, HubTokenizer | CharacterTokenizer) or tokenizer.spec["kind"] == "bpe"

@@ -73,7 +73,7 @@ def _parts_of(source: object) -> list[object]:
 
 # %% ../../nbs/api/readers/sources.ipynb #757821a5
 def _exactly(cells: Mapping[Key, object]) -> list[object]:
-    "A row's column names and cells for hashing. Arrays become lists, since a long array prints abbreviated."
+    "Return a row's (column name, cell) pairs for hashing. Arrays become lists, since a long array's repr is cut."
     return [(name, cell.tolist() if hasattr(cell, "tolist") else cell) for name, cell in cells.items()]
 
 
@@ -103,7 +103,7 @@ class Source:
 
     @property
     def stored(self) -> list[str]:
-        "The members that are paths of regular files or folders."
+        "The paths in this source that name regular files or folders, as opposed to pipes and in-memory tables."
         return [
             part for part in self.members if isinstance(part, str) and (os.path.isfile(part) or os.path.isdir(part))
         ]
@@ -258,7 +258,10 @@ class Reader:
             yield from corrected(documents, rows, is_all, self.note)
 
     def _entries(self, member: object, where: str, role_of: RoleOf, is_alone: bool, stack: ExitStack) -> list[Entry]:
-        "The files or tables in one member of a source. An audit table that `is_alone` is read as plain data."
+        """Return an `Entry` for each file or table in `member`, which is one path or in-memory object of a source.
+
+        If `member` is the whole source (`is_alone`), a table that `audit` wrote is read as data, not as corrections.
+        """
         if is_splits(member):
             return [Entry(f"split {name!r}", rows, part_named(str(name))) for name, rows in member.items()]
         if not isinstance(member, str):
@@ -270,7 +273,7 @@ class Reader:
         return _without_notes(self, entries)
 
     def documents(self, entry: Entry) -> Iterator[Document]:
-        "The documents of one file, or of one table in memory."
+        "Yield the documents of `entry`, which is one file or one in-memory table."
         for document in self._documents(entry):
             yield document._replace(label=None) if entry.part == "unsup" and document.label == "-1" else document
 
@@ -421,7 +424,7 @@ def _lists_classes(reader: Reader, texts: File, labels: File) -> bool:
 
 # %% ../../nbs/api/readers/sources.ipynb #f5734ae3
 def once(tell: Note = say) -> Note:
-    "A function that passes each message on to `tell`, the first time only."
+    "Return a function that passes messages on to `tell`, dropping any message that it has already passed on."
     told: set[str] = set()
 
     def note(message: str) -> None:

@@ -131,7 +131,10 @@ def _halves(corpus: Corpus, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _metric_on(run: Run, corpus: Corpus, rows: np.ndarray) -> dict[str, float | None]:
-    "The usual metric of the run's bundle on the validation documents `rows`; None if there are none."
+    """Score the run's bundle on the validation `rows`, and return the accuracy or mean squared error by name.
+
+    The value in the dictionary is None if `rows` is empty.
+    """
     name = {"single": "accuracy", "multi": "accuracy_multi", "regression": "mse"}[str(corpus.label_kind)]
     if not len(rows):
         return {name: None}

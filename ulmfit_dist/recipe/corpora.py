@@ -118,7 +118,10 @@ class Preparer:
         return Corpora(general, text, labelled)
 
     def teachers_corpus(self, run: Run, tokenizer: TextTokenizer) -> Corpus:
-        "The labelled documents, with the same split, in the tokens of the teacher's `tokenizer`."
+        """Return the corpus of labelled documents as the teacher's `tokenizer` reads them, preparing it if necessary.
+
+        It has the same training and validation split as the student's corpus.
+        """
         trained_on = run.trained_on(TRAINED_IN["teacher-labelled"])
         stored = self.provenance.stored(run, "teacher-labelled")
         if stored and stored.tokenizer.spec == tokenizer.spec:

@@ -71,7 +71,10 @@ def all_of(corpus: Corpus) -> Fold:
 
 
 def _shuffled_places(corpus: Corpus, rows: np.ndarray, seed: int) -> np.ndarray:
-    "For each of `rows`, the place of its text in a seeded order that goes class by class. Copies share a place."
+    """Return a position for each of `rows` in a seeded shuffle, which is grouped by class for single labels.
+
+    Duplicates of a text get the same position.
+    """
     _, firsts, copies = np.unique(corpus.train.keys[rows], return_index=True, return_inverse=True)
     order = corpus.train.hashes[rows[firsts]].argsort()[rng_of(seed, "folds").permutation(len(firsts))]
     if corpus.label_kind == "single":

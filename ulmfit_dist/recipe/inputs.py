@@ -22,9 +22,9 @@ def text_reader(reading: Reading, mark_fields: bool) -> Reader:
 
 
 def first_that_reads(source: Source, attempts: Sequence[Reading]) -> Reading:
-    """The first of the reading options `attempts` that can read `source`.
+    """Return the first of the reading options `attempts` with which `source` can be read.
 
-    If none can, raises the first one's error. A source that can be read only once is not tried, and gets the first.
+    If all fail, the first error is raised. For a source that can be read only once, `attempts[0]` is returned untested.
     """
     if not source.rereadable:
         return attempts[0]
@@ -66,16 +66,16 @@ class Inputs:
             )
 
     def own_texts(self, mark_fields: bool) -> Iterator[Document]:
-        "The documents of the source and of `valid`, whatever their labels."
+        "Yield every document of `source` and then of `valid`, with or without a label."
         yield from text_reader(self.reading, mark_fields).read(self.source, "both")
         if self.valid:
             held = text_reader(replace(self.reading, folders=None), mark_fields).read(self.valid)
             yield from (document._replace(valid=True) for document in held)
 
     def unlabelled_parts(self) -> Iterator[tuple[Source, Reading]]:
-        """Yield each member of `unlabelled` with the options that read it.
+        """Yield each member of `unlabelled`, such as a file, as a `Source` with the options for reading it.
 
-        If a member lacks the labelled source's text column and `unlabelled_col` is not set, its own is detected.
+        If a member lacks the labelled source's text column and `unlabelled_col` is not set, the column is detected.
         """
         reading = replace(
             self.reading, folders=None, format=None, text_col=self.unlabelled_col or self.reading.text_col
@@ -92,7 +92,7 @@ class Inputs:
             yield source, settled
 
     def target_texts(self, mark_fields: bool) -> Iterator[str | None]:
-        "Yield the texts to fine-tune on: those of the source that do not validate, and then the unlabelled ones."
+        "Yield the texts for fine-tuning: those of `source` not marked for validation, then those of `unlabelled`."
         documents = text_reader(self.reading, mark_fields).read(self.source, "both")
         yield from (document.text for document in documents if not document.valid)
         for source, settled in self.unlabelled_parts():

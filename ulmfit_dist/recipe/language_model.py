@@ -105,7 +105,7 @@ class LMStage:
         return self.learner(size, self.spec.bs, drop_mult=1.0 if drop_mult is None else drop_mult)
 
     def is_sampled(self, learn: Learner) -> bool:
-        "Whether it trains on the sampled softmax, which by default only an AWD-LSTM does."
+        "Whether `learn` trains with a sampled softmax. Unless `spec.fast` is set, only an AWD-LSTM does."
         return family_of(learn).is_fastai if self.spec.fast is None else self.spec.fast
 
     def defaults(self, learn: Learner) -> LMDefaults:
@@ -144,7 +144,11 @@ def _size_for_time(stage: LMStage, deadline: float) -> str:
 
 
 def _choose_size(stage: LMStage, deadline: float | None) -> str | None:
-    "The size of a new AWD-LSTM, for the stage's budget. A starting model keeps its own."
+    """Return the name of the AWD-LSTM size that suits the stage's time, steps or epochs.
+
+    A size that the user set is returned as it is. Otherwise the result is None if the stage starts from an existing
+    model.
+    """
     spec, n_tokens = stage.spec, stage.corpus.train.n_tokens
     if spec.size or stage.start_from is not None:
         return spec.size
@@ -208,7 +212,10 @@ def _flags_to_repeat(stage: LMStage, learn: Learner, size: str | None, recipe: L
 
 # %% ../../nbs/api/recipe/language_model.ipynb #7b2b4ff4
 def _settle_recipes(stage: LMStage, runner: Runner, size: str | None, deadline: float | None) -> list[LMRecipe]:
-    "The stage's recipes: those that it has recorded, and a new one if there is more to do, which is also announced."
+    """Return the stage's `LMRecipe`s (training plans): the recorded ones, and a new one if more training is due.
+
+    A new recipe is recorded in the run and described to the user.
+    """
     run, learn = stage.run, runner.learn
     recorded = run.decided.recipes.setdefault(stage.corpus.fingerprint, [])
     recipes = [LMRecipe(**one) for one in recorded]
@@ -259,7 +266,7 @@ def _train_by_recipe(stage: LMStage, deadline: float | None) -> Result:
 
 # %% ../../nbs/api/recipe/language_model.ipynb #bb7ec38c
 def one_cycle_defaults(n_tokens: int, seq_len: int) -> dict[str, float]:
-    "The `bs`, and the learner's arguments, for fastai's schedules on that much text."
+    "The default `bs`, `drop_mult` and `wd` for one-cycle training on a corpus of `n_tokens` tokens."
     drop_mult = 0.1 if n_tokens > 10**7 else 0.3 if n_tokens > 10**6 else 1.0
     return dict(bs=usual_batch_size(n_tokens, seq_len), drop_mult=drop_mult, wd=0.01)
 
@@ -307,7 +314,10 @@ def _language_of(corpus: Corpus) -> str | None:
 
 
 def _with_text_scores(result: Result, corpus: Corpus, run: Run) -> Result:
-    "`result` with bits per byte and perplexity per word in front. The bundle records them too, for its model card."
+    """Return `result` with bits per byte and perplexity per word added, where they can be computed.
+
+    The scores and the corpus's language are also written into the bundle, for its model card.
+    """
     scores = {}
     is_masked = read_json(run.folder / "bundle" / "bundle.json")["kind"] == "masked"  # Its loss is no likelihood
     if result.get("valid_loss") is not None and "per_token" in corpus.manifest and not is_masked:

@@ -68,7 +68,10 @@ def converted_record(old: Json, version: int) -> Json:
 
 # %% ../../nbs/api/recipe/migration.ipynb #f7c102e6
 def record_without_file(folder: Path, new: Json, stages: Sequence[Path]) -> Json:
-    "The record for a run in `folder` that has trained but has no `run.json`, given the `new` one of this command."
+    """Rebuild the record of a run in `folder` that has trained but has no `run.json`.
+
+    The result is `new`, the current command's record, with the defaults of the release that began the run.
+    """
     files = [file for file in folder.glob("**/checkpoints/*/checkpoint.json") if is_json_with(file, "position")]
     checkpoints = [read_json(file) for file in files]
     if any("steps" in one["position"].get("settings", {}) for one in checkpoints):  # Only `fit_lm` records steps

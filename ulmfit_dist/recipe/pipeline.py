@@ -61,7 +61,7 @@ class FitSpec:
 
     @property
     def first(self) -> Direction:
-        "The direction whose settings the folds and the teacher follow."
+        "The first of `directions`. The cross-validation folds and the teacher use its settings."
         return self.directions[0]
 
 # %% ../../nbs/api/recipe/pipeline.ipynb #3d07cad3
@@ -189,7 +189,11 @@ def train_language_models(direction: Direction, plan: FitPlan, corpora: Corpora)
 
 
 def train_classifiers(direction: Direction, plan: FitPlan, corpora: Corpora, data: ClassifierData) -> Result:
-    "Train a classifier on `data`, and one more for each round of self-training. The last is the direction's own."
+    """Train a classifier on `data`, then one more for each round of self-training, and return the last result.
+
+    The last classifier is saved in the folder of `direction`, and earlier ones in its `round0`, `round1`, ...
+    subfolders.
+    """
     spec, head = direction.classify, direction.start.head
     first, *others = [*(direction.run.stage(f"round{i}") for i in range(plan.rounds)), direction.run]
     say(f"Training the classifier in {first.folder}.")

@@ -55,7 +55,7 @@ class TeacherPlan:
 
     @property
     def name(self) -> str:
-        "What `--teacher` would be for this plan; 'given' for a bundle."
+        "The teacher's name: 'auto' if there are several candidates, the model's name if one, or 'given' for a bundle."
         return "auto" if len(self.models) > 1 else self.models[0].name if self.models else "given"
 
 # %% ../../nbs/api/recipe/plan.ipynb #3ad0d4d7
@@ -142,7 +142,7 @@ class Start(NamedTuple):
 
     @property
     def classifier(self) -> Bundle | None:
-        "The model, if it has a head that has learned labels."
+        "The starting model if it is a classifier bundle, and otherwise None."
         return self.model if isinstance(self.model, Bundle) and self.model.labels else None
 
 
@@ -176,7 +176,7 @@ def make_plan(
     holds_out: bool,  # Whether --valid, --valid-pct or --patience asks for validation documents
     has_bare_names: bool = False,  # Whether a class of --classes has no label, so that only its name can teach it
 ) -> FitPlan:
-    "Decide what must be known before the text is tokenized."
+    "Return a `FitPlan` with the choices needed before tokenizing: teacher, subwords and cross-validation."
     # Each fold trains a classifier again, which is far quicker where it starts from a teacher's words
     most_for_folds = 2000 if teacher and teacher.from_words else 300
     least_for_folds = 0 if has_bare_names else 2 * MOST_FOLDS  # With unlabelled classes, all labels must train

@@ -30,7 +30,7 @@ MADE_FROM = f"{STAGING_DIR}/made_from.json"
 
 
 def made_from(folder: Path) -> dict[str, str] | None:
-    "The digest of the inputs of the corpus in `folder`, with the fingerprint that it then had; None if unrecorded."
+    "Return the digest of the `inputs` and the `corpus` fingerprint recorded in the corpus `folder`, or None."
     return read_json(folder / MADE_FROM) if is_json_with(folder / MADE_FROM, "inputs", "corpus") else None
 
 
@@ -52,7 +52,7 @@ class Provenance:
         return {"inputs": self.digest, "corpus": corpus.fingerprint}
 
     def stored(self, run: Run, name: str) -> Corpus | None:
-        "The run's corpus `name`, if the run has begun, and if that corpus is whole and was made from these inputs."
+        "Open the corpus `name` of a resumed `run`. Returns None if it is missing, damaged or made from other inputs."
         with suppress(UlmfitError):
             corpus = Corpus(run.folder / "corpora" / name)
             mark = made_from(corpus.path)
@@ -62,7 +62,10 @@ class Provenance:
         return None
 
     def record(self, *corpora: Corpus | None) -> None:
-        "Note that `corpora` come from these inputs. Call it once all are made, so that a refusal changes nothing."
+        """Write the digest of the inputs into the folder of each of `corpora`, so that a restart can reuse them.
+
+        Call it after all the corpora are prepared, so that nothing is recorded if preparing one of them fails.
+        """
         for corpus in filter(None, corpora):
             is_writable = os.access(corpus.path / STAGING_DIR, os.W_OK)
             if (
@@ -76,7 +79,7 @@ class Provenance:
 
 # %% ../../nbs/api/recipe/provenance.ipynb #1556d8ef
 def _documents_of(corpus: Corpus) -> set[tuple[int, str]]:
-    "The hash and the label of each document of `corpus`, on either side of its split."
+    "The set of (text hash, label) pairs of the training and validation documents of `corpus`."
     splits = corpus.train, corpus.valid
     return {pair for split in splits for pair in zip(split.hashes.tolist(), map(repr, split.labels or repeat(None)))}
 
@@ -93,9 +96,10 @@ def _is_untouched(source: Source, corpus: Corpus) -> bool:
 
 
 def unmarked_corpora_fit(run: Run, inputs: Inputs, has_all_texts: bool) -> bool:
-    """Whether `run` began on corpora that record no digest, and whose documents match `inputs`.
+    """Whether `run` can resume on stored corpora that lack a digest of their inputs.
 
-    The corpus `text` is compared only if `has_all_texts`, since otherwise it holds just a sample.
+    The stored documents are compared with those of `inputs`. The corpus named `text` is compared only if
+    `has_all_texts`, since otherwise it holds just a sample.
     """
     folder = run.folder / "corpora"
     if not run.has_begun or made_from(folder / "labelled") or not all(source.rereadable for source in inputs.sources):

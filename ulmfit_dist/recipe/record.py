@@ -103,7 +103,7 @@ G = TypeVar("G", bound=Options)
 
 
 def _plain(value: dict[str, Any]) -> dict[str, Any]:
-    "`value` as JSON. A tokenizer or a rule has only its name here; the corpus's fingerprint covers what it does."
+    "Return a copy of `value` that JSON can store. An object such as a tokenizer or a rule is replaced by its name."
 
     def simpler(part: object) -> object:
         if isinstance(part, np.generic | np.ndarray):
@@ -172,7 +172,7 @@ class Run:
 
     @property
     def decided(self) -> StageRecord:
-        "This stage's part of the record, to read and to fill in."
+        "This stage's `StageRecord`, created if it is missing. Changes to it are stored by `save`."
         return self.record.stages.setdefault(self.name, StageRecord())
 
     def stage(self, name: str) -> "Run":
@@ -197,7 +197,7 @@ class Run:
             _write(self.top, self.record)
 
     def trained_on(self, stages: Iterable[str]) -> str | None:
-        "The fingerprint of the corpus of the first of `stages` that has saved anything."
+        "Return the corpus fingerprint of the first of `stages` that has saved any training, or None if none has."
 
         def look() -> str | None:
             begun = [self.folder / name for name in stages if has_curves(self.folder / name)]

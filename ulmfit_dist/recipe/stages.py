@@ -71,7 +71,10 @@ def gentler(stage: Stage, steps_per_epoch: int) -> Stage:
 
 
 def settle_epochs(run: Run, stages: list[Stage]) -> None:
-    "Record any epochs that the command asks for beyond `stages`, the schedule that `--epochs` counts."
+    """If `--epochs` exceeds the epochs of `stages` plus those already added, record the difference as added epochs.
+
+    Raises `MismatchError` if `--epochs` is lower than that total.
+    """
     if run.epochs is None:
         return
     so_far = sum(stage.epochs for stage in stages) + sum(run.record.added)
@@ -82,9 +85,9 @@ def settle_epochs(run: Run, stages: list[Stage]) -> None:
 
 
 def added_stages(run: Run, last: Stage, steps_per_epoch: int) -> list[Stage]:
-    """The extra fits for epochs that were added to a finished run, each a gentler copy of the fit `last`.
+    """Return a `Stage` for each time that epochs were added to a finished run: `last`, at a lower learning rate.
 
-    Only the final model of each direction and the folds get them.
+    The list is empty unless `run` is a direction's final model or a cross-validation fold.
     """
     if not re.fullmatch(r"\.|backward|fold\d+", run.name):
         return []

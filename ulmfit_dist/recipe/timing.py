@@ -45,7 +45,10 @@ def _language_model_seconds(stage: LMStage) -> float:
 
 
 def _classifier_seconds(direction: Direction, corpus: Corpus, n_documents: int, is_student: bool) -> float:
-    "The seconds that a classifier should take for `n_documents` like those of `corpus`, which need have no labels."
+    """Estimate the seconds to train a classifier on `n_documents`, by timing a few steps on the texts of `corpus`.
+
+    The steps use dummy labels, so `corpus` may be unlabelled.
+    """
     spec, start = direction.classify, direction.start.model
     bs = spec.bs or classifier_defaults(n_documents, 2, None)["bs"]
     texts = replace(texts_of(corpus, "train", spec.backwards), targets=np.arange(len(corpus.train)) % 2)
@@ -73,7 +76,10 @@ def expected_training_seconds(
     n_documents: int,  # How many documents a classifier trains on
     n_folds: float,  # The cost of all the folds, as a multiple of training one classifier
 ) -> float | None:
-    "The seconds that the language models and the classifiers of `fit` should take; None if it is not worth measuring."
+    """Estimate the seconds to train all the language models and classifiers of `fit`.
+
+    Returns None for a resumed run, or for a corpus of fewer than `FEWEST_TOKENS` tokens.
+    """
     general, text, _ = corpora
     if fit.run.has_begun or (general or text).train.n_tokens < FEWEST_TOKENS:
         return None

@@ -37,7 +37,7 @@ from .verdicts import trust_verdict, verdict
 
 # %% ../../nbs/api/report/evaluation.ipynb #6ae356d9
 def _settle_labels(encoder: LabelEncoder, model: Postprocessor, name: str) -> None:
-    "Read the labels in `encoder` as those of `model`."
+    "Map the labels collected in `encoder` to the classes of `model`, and raise an error if they cannot be scored."
     if model.kind == "single":  # Among numbers, 'NA' is no label, unless the model has such a class
         classes = set(model.classes)
         missing = missing_among(classes | {label for label in encoder.labels if isinstance(label, str)}) - classes
@@ -60,7 +60,7 @@ MOST_COMPARED = 30_000  # Documents that the baseline labels
 
 
 def _texts_learned(bundle: Bundle) -> np.ndarray:
-    "The texts whose labels shaped the classifier `bundle`: those that it trained on, and those that set thresholds."
+    "Return the hashes of the texts whose labels `bundle` was trained on or used to choose its thresholds."
     chosen_on = bundle.thresholds_from
     if chosen_on is None and "thresholds" in (bundle.head or {}):  # Not every stored bundle lists those
         corpus = bundle.corpus()
@@ -69,7 +69,10 @@ def _texts_learned(bundle: Bundle) -> np.ndarray:
 
 
 def _training_texts(bundle: Bundle) -> tuple[list[str], np.ndarray] | None:
-    "The texts and single labels that `bundle` was trained on, while it lies in its run and that has kept them all."
+    """Return the training texts and targets of a single-label `bundle`, for fitting the TF-IDF baseline.
+
+    Returns None unless the bundle's corpus is available and has kept all its labelled training texts in full.
+    """
     corpus = bundle.corpus()
     if corpus is None or corpus.label_kind != "single" or not 0 < len(corpus.train.labelled) <= FEW_ORIGINALS:
         return None
@@ -82,6 +85,7 @@ def _training_texts(bundle: Bundle) -> tuple[list[str], np.ndarray] | None:
 def _evaluate_classifier(
     bundle: Bundle, source: Source, reading: Reading, asked: Predicting
 ) -> tuple[Evaluation, Scorer | None]:
+    "Score a classifier on `source`, and return the evaluation with its `Scorer` (None if nothing was scored)."
     classifier = Classifier(bundle)
     postprocessor = classifier.postprocessor
     reader = reader_for(bundle, reading)
@@ -139,7 +143,12 @@ def evaluate_bundle(
     reading: Reading,
     predicting: Predicting,
 ) -> Evaluation:
-    "The scores of `bundle` on `source`, but for texts whose labels it has learned."
+    """Score a saved classifier or language model on a test set, and return the scores with their 95% intervals.
+
+    It replaces fastai's `validate` on a `test_dl`, and needs no learner. A classifier is compared with simple
+    baselines, and is not scored on texts whose labels it has learned. A language model is scored in bits per byte
+    and by its perplexity, with a warning if it was trained on some of the texts.
+    """
     model = load_model(bundle)
     rows = source_of(source)
     if predicting.target_precision and (not model.labels or model.labels.kind == "regression"):
@@ -169,7 +178,7 @@ def evaluate_source(bundle: str, source: str, json: bool = False, **options: obj
 
 
 def format_evaluation(result: Mapping) -> str:
-    "`result` for a person to read."
+    "Format the `result` of `evaluate_bundle` as text for the terminal."
     if not result["scored"]:
         return "No document was scored."
     opening = [f"{result['scored']:,} documents", *(result[key] for key in ("verdict", "trust") if key in result)]

@@ -76,7 +76,7 @@ def _causal_scores(bundle: Bundle, groups: Iterable[list[str]], asked: Predictin
 
 
 def evaluate_language_model(bundle: Bundle, source: Source, reading: Reading, asked: Predicting) -> Evaluation:
-    "The scores of the language model `bundle` on all the text of `source`, with what may make them look too good."
+    "Return the scores of the language model `bundle` on `source`, with warnings if they may be too optimistic."
     reading = for_tokenizer(replace(reading, label_col=False), bundle.tokenizer)
     documents = (one for one in Reader.of(reading, bundle.tokenizer.uses_rules, once()).read(source) if one.text)
     identities: list[tuple[int, int]] = []

@@ -18,7 +18,7 @@ from sklearn.svm import LinearSVC
 
 # %% ../../nbs/api/report/ngrams.ipynb #0927e525
 def ngram_features(texts: Sequence[str], n_classes: int) -> Callable[[Sequence[str]], csr_matrix]:
-    "A function from texts to their features, which are the n-grams that `texts` have."
+    "Fit TF-IDF on the word and character n-grams of `texts`, and return a function from any texts to features."
     if not texts:
         return lambda others: csr_matrix((len(others), 1))
     words = r"[\u0e00-\u0eff\u3040-\u9fff]|[^\W\u0e00-\u0eff\u3040-\u9fff]{2,}"  # Without spaces, each character
@@ -37,7 +37,10 @@ def ngram_features(texts: Sequence[str], n_classes: int) -> Callable[[Sequence[s
 
 
 def ngram_scores(features: csr_matrix, targets: np.ndarray, n_classes: int, others: csr_matrix) -> np.ndarray:
-    "A margin for each class, for each row of `others`: about 1 for the right class, and -1 for the rest."
+    """Fit a linear SVM on `features` and `targets`, and return its margin for each class, for each row of `others`.
+
+    A class that is absent from `targets` scores -1.
+    """
     scores = np.full((others.shape[0], n_classes), -1.0)
     present = np.unique(targets)
     scores[:, present] = 0
@@ -50,6 +53,7 @@ def ngram_scores(features: csr_matrix, targets: np.ndarray, n_classes: int, othe
 
 # %% ../../nbs/api/report/ngrams.ipynb #42ac963b
 def tfidf_guesses(texts: list[str], targets: np.ndarray, held: list[str]) -> np.ndarray:
+    "Train the TF-IDF baseline on `texts` and `targets`, and return its predicted class for each text of `held`."
     n_classes = targets.max() + 1
     features = ngram_features(texts, n_classes)
     scores = ngram_scores(features(texts), targets, n_classes, features(held))

@@ -20,7 +20,7 @@ from .scores import Scorer
 
 # %% ../../nbs/api/report/page.ipynb #036787d6
 def shown(value: object) -> str:
-    "A number, a label or a list of them, for a person to read."
+    "Format a number, a label or a list of them as a string for display."
     if isinstance(value, list):
         return ", ".join(map(shown, value)) or "none"
     if isinstance(value, float):
@@ -29,13 +29,13 @@ def shown(value: object) -> str:
 
 
 def columns_text(rows: Sequence[Sequence[str]]) -> str:
-    "A table for the terminal."
+    "Format `rows` of strings as a plain-text table with aligned columns."
     widths = [max(map(len, column)) for column in zip(*rows)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 # %% ../../nbs/api/report/page.ipynb #8c7b27da
 def _breakable(value: object) -> Markup:
-    "`value`, escaped, with places to break a line between the words of a name or the parts of a path."
+    "Return `value` as escaped HTML that may wrap after underscores and slashes, and between camel-case words."
     return Markup("<wbr>").join(re.split(r"(?<=[_/\\])|(?<=[a-z])(?=[A-Z])", shown(value)))
 
 
@@ -215,7 +215,7 @@ In each, the prediction differs from the label. Read the text to see which of th
 
 # %% ../../nbs/api/report/page.ipynb #00aab0f4
 def threshold_text(found: Mapping) -> str:
-    "What a scorer has `found` for a target precision."
+    "Describe the result of `Scorer.threshold_for` in words: the --min-probability that reaches a target precision."
     if found["min_probability"] is None:
         return f"No --min-probability gives a precision of {found['target']:.1%} on these documents."
     precision, coverage = (
@@ -238,7 +238,7 @@ def measure_rows(result: Mapping) -> list[list[str]]:
 
 
 def _share(part: int, whole: int) -> str:
-    "A percentage with the counts behind it."
+    "Format `part` of `whole` as in '75.0% (3 of 4)', or as 'none' if `whole` is 0."
     return f"{part / whole:.1%} ({part:,} of {whole:,})" if whole else "none"
 
 
@@ -253,7 +253,10 @@ def _cutoff_rows(scorer: Scorer) -> list[list[object]]:
 
 
 def _class_rows(classes: Sequence[Sequence | Mapping], counts: Sequence[Sequence[int]]) -> list[list[object]]:
-    "A table's row for each of a scorer's `classes` and `counts`, the weakest first, and those without documents last."
+    """Return table rows of each class's name, precision, recall and F1, from `Scorer.by_class` and `class_counts`.
+
+    The lowest F1 comes first, and classes without documents come last.
+    """
     rows = []
     for scores, (n_right, n_given) in zip(classes, counts):
         name, _, _, f1, n = scores.values() if isinstance(scores, Mapping) else scores
@@ -262,7 +265,7 @@ def _class_rows(classes: Sequence[Sequence | Mapping], counts: Sequence[Sequence
 
 # %% ../../nbs/api/report/page.ipynb #4aac195f
 def check_report_path(path: Path) -> None:
-    "Refuse to write a report over anything but a report."
+    "Raise an error if `path` exists and is not an HTML report that this package wrote."
     if path.exists() and not (
         path.is_file() and b'<link rel="icon" href="data:,"><style>\nbody { font:' in path.read_bytes()
     ):
@@ -278,7 +281,7 @@ def write_page(
     verdict: Sequence[str] = (),  # The sentences that the page opens with
     samples: Sequence[str] = (),  # What the language model that gave the `result` has written
 ) -> Path:
-    "Write the page of a run or of an evaluation."
+    "Write a self-contained HTML report of a run or an evaluation to `path`, and return the path."
     template = jinja2.Template(
         TEMPLATE, autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )

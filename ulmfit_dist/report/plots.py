@@ -19,7 +19,7 @@ from ..resume.history import PLACE
 
 # %% ../../nbs/api/report/plots.ipynb #fae03fdb
 def _panel(title: str, xlabel: str, ylabel: str = "") -> Axes:
-    "A plot of its own, small enough to be read on a phone."
+    "Return the axes of a new figure that is small enough to read on a phone."
     axes = Figure(figsize=(3.6, 2.9), layout="constrained").subplots()
     axes.set_title(title, parse_math=False)
     axes.set(xlabel=xlabel, ylabel=ylabel)
@@ -29,7 +29,7 @@ def _panel(title: str, xlabel: str, ylabel: str = "") -> Axes:
 
 
 def training_curves(stage: dict[str, Any]) -> dict[str, Axes]:
-    "Plots of the loss, the main metric and the learning rate, each under the sentence that describes it."
+    "Plot a stage's loss, main metric and learning rate, and return the axes keyed by their alt text."
     epochs = stage["epochs"]
     steps, losses, rates = zip(*stage["points"]) if stage["points"] else ((), (), ())
     scored = [row for row in epochs if row.get("valid_loss") is not None]
@@ -60,7 +60,10 @@ def training_curves(stage: dict[str, Any]) -> dict[str, Axes]:
 
 # %% ../../nbs/api/report/plots.ipynb #2f4a6f82
 def evaluation_plots(scorer: Scorer) -> dict[str, Axes]:
-    "The plots of a classifier's evaluation, each under the sentence that describes it."
+    """Plot reliability and accuracy against coverage, and return the axes keyed by their alt text.
+
+    For regression, there is one plot of predicted against actual values.
+    """
     if scorer.kind == "regression":
         axes = _panel("Predicted against actual", "actual", "predicted")
         axes.axline((float(scorer.targets.mean()),) * 2, slope=1, linestyle="--", color="grey")
@@ -81,7 +84,7 @@ def evaluation_plots(scorer: Scorer) -> dict[str, Axes]:
 
 # %% ../../nbs/api/report/plots.ipynb #d884847b
 def as_png(axes: Axes) -> str:
-    "The plot as a PNG file in base 64, which a page can hold in itself."
+    "Return the figure of `axes` as a base64-encoded PNG, to embed in an HTML page."
     file = io.BytesIO()
     cast(Figure, axes.figure).savefig(file, format="png", dpi=180)
     return base64.b64encode(file.getvalue()).decode()

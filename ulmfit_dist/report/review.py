@@ -27,7 +27,7 @@ from ..resume.history import PLACE, read_metrics
 
 # %% ../../nbs/api/report/review.ipynb #93790d6a
 def _scores(held_out: HeldOut, corpus: Corpus, temperature: float) -> dict[str, Any]:
-    "The scores and the mistakes on `held_out` documents, with the `temperature` of the model that ships."
+    "Return a report's scores and worst mistakes for the `held_out` predictions, calibrated with `temperature`."
     postprocessor, logits, targets, rows = held_out
     postprocessor = replace(postprocessor, temperature=temperature)
     scorer = Scorer(postprocessor, corpus.classes, postprocessor.outputs(logits), targets)
@@ -58,6 +58,7 @@ def _scores(held_out: HeldOut, corpus: Corpus, temperature: float) -> dict[str, 
 
 
 def _stage(name: str, folder: Path) -> dict[str, Any]:
+    "Collect the epochs, curves, model summary and held-out scores of the training stage in `folder`."
     stage = {"name": name, "epochs": read_metrics(folder), **read_json(folder / "curves.json")}
     bundle = read_bundle(folder) if has_manifest(folder / "bundle", "bundle") else None
     corpus = corpus_of(folder)
@@ -87,7 +88,10 @@ def _stage(name: str, folder: Path) -> dict[str, Any]:
 
 # %% ../../nbs/api/report/review.ipynb #4a0de3cf
 def review_run(run: PathLike) -> dict[str, Any]:
-    "Each stage of `run` with its epochs, curves and model, and what its corpus and its bundle add to those."
+    """Collect the data for a report on `run`, and return a dictionary of its `path` and its `stages`.
+
+    Each stage has its epochs and curves and, where available, its corpus statistics, model summary and scores.
+    """
     rounds = sorted((folder.name for folder in Path(run).glob("round*")), key=lambda name: (len(name), name))
     order = ["teacher/tuned", "pretrain", "finetune", *rounds, ""]
     names = [str(Path(way, stage)) for way in ("", "backward") for stage in order]
@@ -102,7 +106,7 @@ def review_run(run: PathLike) -> dict[str, Any]:
 
 # %% ../../nbs/api/report/review.ipynb #88609db3
 def headline(stage: dict[str, Any]) -> list[str]:
-    "A stage's result in sentences, each figure beside what it should be compared with."
+    "Return sentences that summarise a `stage` from `review_run`: its length, last metrics and baselines."
     if not stage["epochs"]:
         return ["No epoch has finished yet."]
     last = stage["epochs"][-1]
@@ -131,7 +135,7 @@ def headline(stage: dict[str, Any]) -> list[str]:
 
 
 def warnings_of(stage: dict[str, Any]) -> list[str]:
-    "What makes a language model's perplexity, or a classifier's score, look better than it is, or not good enough."
+    "Return the warnings for a `stage` from `review_run`: why its score may mislead, and advice if the score is poor."
     stats = stage.get("stats", {})
     if "scores" not in stage:
         return stats.get("warnings", [])
@@ -141,7 +145,7 @@ def warnings_of(stage: dict[str, Any]) -> list[str]:
 
 
 def format_review(review: dict[str, Any]) -> str:
-    "`review` for a person to read."
+    "Format the result of `review_run` as text for the terminal."
     parts = [[s["name"], *headline(s), *(f"Warning: {line}" for line in warnings_of(s))] for s in review["stages"]]
     return "\n".join("\n  ".join(part) for part in parts)
 
@@ -165,7 +169,7 @@ def verdict_of(stage: dict[str, Any]) -> list[str]:
 
 
 def write_report(review: dict[str, Any], path: Path) -> Path:
-    "Write the page for `review`, over nothing but an earlier one."
+    "Write the result of `review_run` to `path` as HTML, and return the path. Only an earlier report is overwritten."
     check_report_path(path)
     stages = [stage | {"headline": headline(stage), "warnings": warnings_of(stage)} for stage in review["stages"]]
     last = [stage for stage in stages if not stage["name"].startswith("backward")][-1]

@@ -32,7 +32,10 @@ Measure = Callable[[np.ndarray, np.ndarray], float]
 
 
 def reliability(confidence: np.ndarray, right: np.ndarray) -> np.ndarray:
-    "For each bin that is not empty, a row of its share of the cases, their mean `confidence` and how often `right`."
+    """Bin predictions by `confidence`, and return a row for each non-empty bin.
+
+    A row has the bin's share of the predictions, their mean confidence, and the fraction of them that are `right`.
+    """
     bins = np.clip(np.ceil(confidence.ravel() * N_BINS).astype(int) - 1, 0, N_BINS - 1)
     counts, claimed, hits = (np.bincount(bins, weights) for weights in (None, confidence.ravel(), right.ravel()))
     used = counts > 0
@@ -40,7 +43,10 @@ def reliability(confidence: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 def even_reliability(confidence: np.ndarray, right: np.ndarray) -> np.ndarray:
-    "For a plot: the mean `confidence` and how often `right`, in bins that are joined until each has 20 cases."
+    """Return the points of a reliability plot as two rows: each bin's mean `confidence`, and its accuracy.
+
+    Neighbouring bins are merged until each has at least 20 predictions, if there are that many.
+    """
     shares, claimed, hits = reliability(confidence, right).T
     starts = [0]
     for i in range(1, len(shares)):
@@ -50,6 +56,7 @@ def even_reliability(confidence: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 def calibration_error(confidence: np.ndarray, right: np.ndarray) -> float:
+    "The expected calibration error: the gap between `confidence` and accuracy, averaged over bins by their size."
     shares, claimed, hits = reliability(confidence, right).T
     return float(shares @ np.abs(claimed - hits))
 
@@ -79,13 +86,16 @@ MOST_CELLS = 200_000  # In a resampling
 
 
 def interval(accuracy: float, n_documents: int) -> list[float]:
-    "Wilson's 95% interval."
+    "Return the Wilson 95% confidence interval, as [low, high], of an `accuracy` measured on `n_documents`."
     found = binomtest(round(accuracy * n_documents), n_documents).proportion_ci(method="wilson")
     return [round(float(found.low), 4), round(float(found.high), 4)]
 
 
 def bootstrap(measure: Measure, first: np.ndarray, second: np.ndarray) -> tuple[float | None, list[float] | None]:
-    "`measure` of two arrays with a row for each document, and its interval; None where it is not defined."
+    """Return `measure(first, second)` and its 95% bootstrap interval, or (None, None) if the value is not finite.
+
+    Both arrays have a row for each document.
+    """
     size = min(len(first), max(100, MOST_CELLS // first[0].size))
     samples = (rng_of("bootstrap", i).integers(len(first), size=size) for i in range(RESAMPLINGS))
     with warnings.catch_warnings():
@@ -100,7 +110,7 @@ def bootstrap(measure: Measure, first: np.ndarray, second: np.ndarray) -> tuple[
 
 # %% ../../nbs/api/report/scores.ipynb #fc06f1be
 class Scorer:
-    "What a classifier made of labelled documents."
+    "Computes metrics, per-class scores and mistakes from a classifier's `outputs` and the true `targets`."
 
     def __init__(
         self,
@@ -130,7 +140,7 @@ class Scorer:
             self.claims = self.confidence, self.right
 
     def measures(self) -> dict[str, object]:
-        "Each measure, and their `intervals`."
+        "Return the metrics by name, with their 95% confidence intervals under the key `intervals`."
         found = {name: bootstrap(one, self.targets, self.predicted) for name, one in MEASURES[self.kind].items()}
         if self.kind != "regression":
             found = {"accuracy": (self.accuracy, interval(self.accuracy, len(self.targets))), **found}
@@ -139,7 +149,12 @@ class Scorer:
         return {name: value for name, (value, _) in found.items()} | {"intervals": intervals}
 
     def threshold_for(self, target: float) -> dict[str, object]:
-        "The lowest `min_probability` at which the labels that are given have the precision `target`; None if none."
+        """Find the lowest probability threshold at which the predicted labels reach the precision `target`.
+
+        The returned dictionary has the threshold as `min_probability`, which is None if no threshold is enough.
+        Otherwise it also has the precision, the coverage, and `safe_min_probability`, the lowest threshold (if any)
+        whose whole confidence interval reaches `target`.
+        """
         claimed, right = self.claims
         documents = np.arange(len(claimed))
         if self.kind == "multi":
@@ -168,7 +183,7 @@ class Scorer:
         )
 
     def by_class(self) -> list[dict[str, object]]:
-        "The precision, the recall, the F1 and the number of documents of each class; for regression, of none."
+        "Return a dictionary for each class, with its precision, recall, F1 and document count. Regression gives `[]`."
         if self.kind == "regression":
             return []
         # scikit-learn takes a single column of zeros and ones for two classes
@@ -180,7 +195,7 @@ class Scorer:
         ]
 
     def class_counts(self) -> list[list[int]]:
-        "For each class, the number of documents that were rightly given it, and the number that were given it at all."
+        "Return [correct predictions, all predictions] for each class."
         if self.kind == "multi":
             given, right = self.predicted.sum(0), (self.predicted * self.targets).sum(0)
         else:
@@ -189,11 +204,15 @@ class Scorer:
         return np.stack([right, given], 1).astype(int).tolist()
 
     def confusion(self) -> np.ndarray:
-        "Of single labels: a row for each true class, and a column for each predicted one."
+        "Return the single-label confusion matrix, with a row for each true class and a column for each predicted one."
         return metrics.confusion_matrix(self.targets, self.predicted, labels=range(len(self.classes)))
 
     def mistakes(self, original: Callable[[int], Sequence[str]], most: int) -> list[dict[str, object]]:
-        "The most confident wrong answers, or the furthest off: `where` each is, its `text`, `actual` label and result."
+        """Return up to `most` wrong predictions, beginning with the most confident or the furthest from the target.
+
+        Each has `where`, `text`, the `actual` label, and the predicted `label` and `probability`. `original(row)` must
+        return a document's location and text.
+        """
         if self.kind == "single":
             errors = self.confidence * ~self.right
         else:
@@ -219,7 +238,7 @@ MOST_HELD_OUT = 5000  # Validation documents, of which a larger set gives a seed
 
 
 class HeldOut(NamedTuple):
-    "What a model made of documents that it has not trained on."
+    "A classifier's logits for documents that it was not trained on, with their targets."
 
     postprocessor: Postprocessor
     logits: np.ndarray  # As (directions, documents, classes)
@@ -228,7 +247,10 @@ class HeldOut(NamedTuple):
 
 
 def predict_held_out(run: Path, corpus: Corpus, valid_rows: np.ndarray, held: Sequence[np.ndarray]) -> HeldOut | None:
-    "For the rows that each fold `held`, or without folds for `valid_rows`. A fold whose files are gone is left out."
+    """Return the logits of each fold's classifier for its `held` rows, or without folds the run's for `valid_rows`.
+
+    A fold whose files are gone is skipped. Returns None if there is nothing to predict.
+    """
     parts = [(run, corpus.valid, valid_rows)] if len(valid_rows) and not held else []
     for number, rows in enumerate(held):
         fold = run / f"fold{number}"
@@ -251,6 +273,11 @@ ENOUGH_CASES = 20
 
 
 def fit_thresholds(outputs: np.ndarray, targets: np.ndarray) -> list[float]:
+    """Return the probability threshold that maximises F1 for each class of a multi-label task.
+
+    Classes with fewer than `ENOUGH_CASES` positive examples share the threshold that is best over all classes.
+    """
+
     def best(outputs: np.ndarray, present: np.ndarray) -> float:
         def f1(threshold: float) -> float:  # scikit-learn's would take minutes on a thousand classes
             chosen = outputs > threshold
@@ -263,7 +290,7 @@ def fit_thresholds(outputs: np.ndarray, targets: np.ndarray) -> list[float]:
 
 # %% ../../nbs/api/report/scores.ipynb #762ede16
 def held_out_decisions(outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    "1 for each label that applies, and 0 for the others."
+    "Turn multi-label probabilities into 0/1 predictions, with thresholds chosen by five-fold cross-validation."
     decisions = (outputs > 0.5).astype(outputs.dtype)  # For a lone document, which has no others to go by
     parts = np.arange(len(outputs)) % 5
     for held in (parts == part for part in np.unique(parts) if len(outputs) > 1):
@@ -275,7 +302,10 @@ Evaluation = dict[str, Any]
 
 
 def cautions_of(trained_on: int, of_those: str, unseen: list[str], left_out: int) -> Evaluation:
-    "The keys of an evaluation that say which documents were not scored fairly, with a warning for each kind."
+    """Return an evaluation's `warnings`, with its fields `trained_on`, `unseen_labels` and `left_out`.
+
+    `of_those` is the clause that ends the warning about documents that the model was trained on.
+    """
     warnings = [
         trained_on and f"{trained_on:,} of these documents were trained on, {of_those}.",
         unseen and f"The model has never seen the label(s) {some_of(unseen)}, which count as mistakes.",

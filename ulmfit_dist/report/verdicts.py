@@ -25,6 +25,7 @@ def is_scores(file: Path) -> bool:
 
 
 def score_lines(scores: Mapping[str, Any]) -> list[str]:
+    "Describe a fit's `scores` in sentences: its accuracy, the baselines' and any teacher's."
     low, high = scores["interval"]
     lines = [
         f"Accuracy {scores['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%}), by {scores['scored_by']} on "
@@ -39,12 +40,12 @@ def score_lines(scores: Mapping[str, Any]) -> list[str]:
 
 
 def _beats(accuracy: float, other: float) -> bool:
-    "Training measures in float32 and the baselines in float64, so equal counts need not give equal numbers."
+    "Whether `accuracy` exceeds `other` by more than the rounding error between float32 and float64."
     return accuracy > other + 1e-6
 
 
 def advice(scores: Mapping[str, Any]) -> list[str]:
-    "What to try, if the model loses to a baseline."
+    "Return advice on what to try if the model loses to TF-IDF or does not beat the commonest class; else `[]`."
     no_better = not _beats(scores["accuracy"], scores["commonest"])
     loses = _beats(scores["tfidf"], scores["accuracy"])
     if scores.get("balance") and (no_better or loses):
@@ -71,7 +72,10 @@ def advice(scores: Mapping[str, Any]) -> list[str]:
 
 # %% ../../nbs/api/report/verdicts.ipynb #39306f38
 def verdict(accuracy: float, low: float, baselines: Mapping[str, float]) -> str:
-    "How an `accuracy`, whose interval begins at `low`, compares with the better of `tfidf` and `commonest`."
+    """Return a sentence that compares `accuracy` with the best of `baselines`.
+
+    `low` is the lower end of the accuracy's confidence interval.
+    """
     names = {"tfidf": "TF-IDF on the same labels", "commonest": "always giving the commonest class"}
     best = max(baselines, key=baselines.__getitem__)
     if _beats(accuracy, baselines[best]):
@@ -87,7 +91,10 @@ FEWEST_JUDGED = 30  # Documents
 
 
 def trust_verdict(claimed: np.ndarray, came_true: np.ndarray) -> str:
-    "A sentence on whether the probabilities `claimed`, with a row for each document, agree with what `came_true`."
+    """Return a sentence on whether the predicted probabilities `claimed` are well calibrated.
+
+    `claimed` has a row for each document, and `came_true` marks the predictions that were right.
+    """
     if len(claimed) < FEWEST_JUDGED:
         return f"With only {len(claimed)} document(s), it cannot be told whether the probabilities can be trusted."
     error = calibration_error(claimed, came_true)

@@ -60,7 +60,7 @@ def remove_checkpoint(folder: Path) -> None:
 
 
 def _is_checkpoint(folder: Path) -> bool:
-    "Whether this package wrote `folder` under that name, though it may be damaged now."
+    "Whether `folder` is a checkpoint, possibly damaged, that this package wrote and that has not been renamed."
     if not re.fullmatch(r"[0-9]{8}", folder.name) or not has_manifest(folder, "checkpoint"):
         return False
     if is_json_with(folder / "checkpoint.json", "format_version", "digest"):
@@ -96,7 +96,10 @@ class Checkpoints:
         return found
 
     def save(self, position: dict[str, Any], identity: dict[str, Any], **parts: object) -> Path:
-        "Add a checkpoint made of `model` and `state`, and only then drop older ones."
+        """Write a new checkpoint, then delete the older ones that are not needed. Returns the new folder.
+
+        Each keyword in `parts`, such as `model` or `state`, is saved as one safetensors file.
+        """
         for leftover in self.root.glob(f".{'[0-9]' * 8}{PARTIAL}"):
             shutil.rmtree(leftover, ignore_errors=True)
         numbers = itertools.count(max((int(folder.name) for folder in self._folders()), default=0) + 1)
@@ -133,7 +136,7 @@ class Checkpoints:
             raise DamagedError(f"{file} is missing or damaged.")
 
     def read(self, folder: Path, name: str) -> Any:
-        "The part `name` of a checkpoint."
+        "Verify and load the part `name`, such as `model` or `state`, of the checkpoint in `folder`."
         self._verify(folder, name)
         return unpack(self.manifest(folder)[name]["tree"], load_tensors(folder / f"{name}.safetensors"))
 
@@ -192,7 +195,11 @@ class Writer:
         self.name: str | None = None
 
     def write(self, work: Callable[[T], str], value: T) -> None:
-        "Call `work` on a copy of `value` in the background. Without room for a copy, call it at once and wait."
+        """Call `work` on a copy of `value` in a background thread, after the previous write has finished.
+
+        If there is no memory for a copy, `work(value)` runs in the calling thread. `work` returns the checkpoint's
+        name.
+        """
         self.wait()
         copy = _copied(value, self.budgeted)
         if copy is None:

@@ -26,7 +26,7 @@ from .checkpoint import Checkpoints
 
 # %% ../../nbs/api/resume/folder.ipynb #fc012444
 def check_run_folder(folder: Path) -> None:
-    "Refuse to train into `folder` if that would replace anything of the user's."
+    "Raise an error if saving a run in `folder` would overwrite a file that this package did not write."
     for path in *reversed(folder.parents), folder, folder / "checkpoints":
         if path.exists() and not path.is_dir():
             raise not_ours(path)

@@ -53,7 +53,7 @@ class EncoderHandoff(TextCallback, TrackerCallback):
     def __init__(
         self,
         path: PathLike,  # The bundle's folder: new, empty, or a bundle already
-        monitor: str | None = None,  # Such as 'valid_loss' or 'accuracy', over all fits; None keeps the last model
+        monitor: str | None = None,  # Keep the best model by this metric, across all fits; None keeps the latest
         comp: np.ufunc | None = None,  # `np.less` if lower is better, or `np.greater`; needed for your own metrics
     ) -> None:
         followed = monitor or "train_loss"

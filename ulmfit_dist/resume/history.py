@@ -23,7 +23,7 @@ PLACE = "epoch", "fit", "step", "seconds", "partial"  # The keys of a line that 
 
 
 def _number(value: SupportsFloat) -> float | None:
-    "A metric's value, if it is one finite number."
+    "`value` as a float, or None if it is not a single finite number."
     try:
         return float(value) if math.isfinite(value) else None
     except (TypeError, ValueError):
@@ -80,6 +80,6 @@ class History:
 
 # %% ../../nbs/api/resume/history.ipynb #3484caf6
 def read_metrics(run: PathLike) -> list[dict[str, Any]]:
-    "The lines of a run's `metrics.jsonl`; none before its first epoch has ended."
+    "Read `metrics.jsonl` in the folder `run` as a list of dicts, which is empty until the first epoch has ended."
     file = Path(run) / "metrics.jsonl"
     return [json.loads(line) for line in file.read_text(encoding="utf-8").splitlines()] if file.is_file() else []

@@ -52,7 +52,10 @@ def diverged(what: str) -> DivergedError:
 
 
 def check_loss(learn: Learner, loss: float, per_token: bool) -> None:
-    "Refuse to go on from a step whose `loss` is not finite or has exploded."
+    """Raise a divergence error if `loss` is not finite, or has grown far above the fit's first loss.
+
+    A non-finite training loss is allowed under fp16 loss scaling, which skips that update.
+    """
     scaler = getattr(learn, "scaler", None)
     if learn.training and not math.isfinite(loss) and scaler and scaler.is_enabled():
         return
@@ -69,7 +72,7 @@ def check_loss(learn: Learner, loss: float, per_token: bool) -> None:
 
 
 def check_weights(model: nn.Module) -> None:
-    "Refuse to save weights that no useful model has."
+    "Raise a divergence error if a weight is not finite or reaches `LARGEST_WEIGHT` in size, or a buffer has a NaN."
     extremes = [bound for p in model.parameters() if p.numel() for bound in p.detach().aminmax()]
     largest = float(torch.stack(extremes).abs().max())
     if not largest < LARGEST_WEIGHT or any(buffer.isnan().any() for buffer in model.buffers()):
@@ -228,7 +231,7 @@ class Saver:
         self.suspect = per_token and loss > WORSE_THAN_CHANCE
 
     def note_steps(self) -> None:
-        "Add to the history the steps whose loss has arrived. On a GPU it comes a step late."
+        "Copy the recorder's new losses and learning rates to the history. On a GPU, each loss is recorded a step late."
         recorder = self.runner.learn.recorder
         for loss, lr in zip(recorder.losses[self.n_noted :], recorder.lrs[self.n_noted :]):
             self.history.add_step(loss, lr)

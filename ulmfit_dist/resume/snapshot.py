@@ -50,7 +50,10 @@ def _stateful(learn: Learner) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
 
 
 def take_results(learn: Learner) -> dict[str, Any]:
-    "Collect what outlives a fit: the weights, which are frozen, and the recorder's and callbacks' state."
+    """Return a dict of the learner's state that is still needed after a fit ends.
+
+    It holds the weights, each parameter's `requires_grad`, and the state of the recorder and the callbacks.
+    """
     recorder = learn.recorder
     lists = {name: getattr(recorder, name) for name in ("iters", "values", "metric_names")}
     curves = dict(lrs=torch.tensor(recorder.lrs, dtype=torch.float64), losses=torch.tensor(recorder.losses))
@@ -202,7 +205,11 @@ def _words(code: CodeType) -> set[str]:
 
 
 def _code_of(function: object) -> str | list[str]:
-    "A digest of the names and constants in a function of the user's. Its bytecode would differ between Pythons."
+    """A short hash of the names and constants in `function`, to detect that the user has edited it.
+
+    Bytecode is not hashed, since it differs between Python versions. Returns [] for the functions of fastai and
+    PyTorch, and for anything that is not a Python function.
+    """
     if not isinstance(function, FunctionType) or str(function.__module__).startswith(("fast", "torch")):
         return []
     defaults = [part for part in function.__defaults__ or () if isinstance(part, str | Real)]
@@ -210,7 +217,7 @@ def _code_of(function: object) -> str | list[str]:
 
 
 def _parts(value: object) -> dict[str, object]:
-    "What decides the behaviour of a loss or an optimizer's step, by name."
+    "A dict of the arguments, attributes and code hash that define `value`, a loss or an optimizer's step function."
     if isinstance(value, partial):
         return {"function": value.func, "args": value.args, **value.keywords}
     if isinstance(value, FunctionType):

@@ -63,7 +63,7 @@ class AccumulateGradients(TextCallback):
 
 
 class StepOptions(TextCallback):
-    "Holds the `optimizer_bits`, `reduce_precision` and `shard_optimizer` of `lm_learner` and `clas_learner`."
+    "A callback that stores the learner's `optimizer_bits`, `reduce_precision` and `shard_optimizer` options."
 
     def __init__(
         self, optimizer_bits: int = 32, reduce_precision: str = "fp32", shard_optimizer: bool | None = None

@@ -62,7 +62,10 @@ class DocumentStep(Step):
         return list(self.context.reducer.gradients.values())
 
     def _take_back(self, output: Tensor, wanted: list[Tensor]) -> None:
-        "Backpropagate `output` to the tensors in `wanted`. On rank 0 alone, the parameters get gradients too."
+        """Backpropagate from `output`, setting `.grad` on the tensors in `wanted`.
+
+        Only rank 0 also accumulates gradients in the parameters, so that the sum over the ranks counts them once.
+        """
         inputs = [tensor for tensor in wanted if tensor.requires_grad]
         for tensor in inputs:
             tensor.retain_grad()

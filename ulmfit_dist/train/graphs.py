@@ -68,7 +68,10 @@ class Graphs:
         self.replays = 0  # Steps that needed no eager stage
 
     def select(self, shape: Hashable) -> None:
-        "Begin a batch. `shape` is the key of its graphs, and must cover all that the stages' Python code depends on."
+        """Begin a batch by choosing the CUDA graphs that are stored under the key `shape`.
+
+        The key must include every value that affects the stages' Python code, since a replay does not run that code.
+        """
         self.shape = shape if self.enabled and self.context.static else None
         for draw_shape, site in getattr(self.captures.get(self.shape), "draws", ()):
             self.context.uniform(draw_shape, *site)
@@ -103,7 +106,7 @@ class Graphs:
         return changed
 
     def end(self, stages: Sequence[Stage]) -> None:
-        """Finish a batch, and capture `stages` if its shape has been seen before.
+        """Finish a batch, and capture `stages` as CUDA graphs if the batch's shape has been seen but not yet captured.
 
         The batch's autograd graphs must have been freed.
         """

@@ -55,7 +55,11 @@ def synchronise(runner: Runner, **facts: object) -> None:
 
 # %% ../../nbs/api/train/loop.ipynb #fc0c80be
 def _check_trainable(runner: Runner) -> None:
-    "Raise an error if the learner's callbacks or optimizer would make it train wrongly without any sign."
+    """Raise an error for a setup that would silently train wrongly.
+
+    The two cases are `GradientAccumulation` with this package's loaders, and an optimizer with trainable parameters
+    that are not in the model.
+    """
     learn = runner.learn
     if last_of(learn, GradientAccumulation) and not runner.adoption:
         raise UlmfitError(

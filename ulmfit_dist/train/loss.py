@@ -49,7 +49,7 @@ def smoothing_of(loss_func: LossFunction) -> float | None:
 
 
 def class_weights_of(loss_func: LossFunction) -> np.ndarray | None:
-    "The weight of each word in a weighted cross-entropy."
+    "The per-class `weight` of `loss_func` as an array, or None unless it is a weighted cross-entropy."
     inner = _inner(loss_func)
     return inner.weight.cpu().numpy() if type(inner) is nn.CrossEntropyLoss and inner.weight is not None else None
 
@@ -238,7 +238,10 @@ class Decoder:
 
     @property
     def _scores_in_blocks(self) -> bool:
-        "Whether this is a CPU's validation over so many words that their logits would not stay in its cache."
+        """Whether to compute the loss `WORD_BLOCK` words at a time, so that the logits stay in the CPU's cache.
+
+        This applies only to validation on a CPU, with a large vocabulary, a decoder bias and no label smoothing.
+        """
         is_validating = not (self.context.training or self.context.on_gpu or self.smoothing)
         return is_validating and self.bias is not None and self.n_words > 2 * WORD_BLOCK
 
@@ -261,7 +264,7 @@ class Decoder:
 
     @property
     def _gives_chances(self) -> bool:
-        "Whether `_to_gradient` leaves the targets' probabilities in `losses`, which saves it a pass over the logits."
+        "Whether `_to_gradient` writes each target's probability to `losses` in place of its loss, which is faster."
         return self.context.training and not self.smoothing and not self.kernel
 
     def _to_gradient(self, logits: Tensor, y: Tensor, weights: Tensor, losses: Tensor, top: Tensor | None) -> None:
@@ -349,7 +352,10 @@ class SampledDecoder(Decoder):
         self.chances = chances.numpy()
 
     def draw(self, y: np.ndarray) -> None:
-        "Choose the step's `words`. That is done on the host, which must know how many there are."
+        """Set `self.words` to the ids that this step decodes: the targets `y` and a random sample of other words.
+
+        The sample is drawn on the CPU, because its size decides the shapes of the step's tensors.
+        """
         chances = self.chances.copy()
         chances[y.clip(0)] = 1
         generator = torch.Generator().manual_seed(seed_of(*self.context.key, "candidates"))

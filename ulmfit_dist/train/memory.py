@@ -35,7 +35,7 @@ ACTIVATIONS = 10**9  # Bytes of activations that a classifier keeps on a CPU whe
 
 @dataclass
 class MemoryEstimate:
-    "The bytes that training a model takes."
+    "An estimate of the memory needed to train a model, in bytes, broken down by use."
 
     weights: int
     training: int  # Gradients and Adam's two averages
@@ -84,7 +84,10 @@ def estimate_memory(
 
 
 def flags_that_fit(needs: MemoryEstimate, tokens: int, room: int) -> str:
-    "A sentence that names the flags with which `tokens` at a time would fit in `room`, if there are any."
+    """A sentence for an error message, naming the command-line flags that would each save enough memory.
+
+    Enough means that training on `tokens` tokens at a time fits in `room` bytes. Returns "" if no flag is enough.
+    """
     flags = [flag for flag, saved in needs.savings.items() if saved and needs.total(tokens) - saved <= room]
     return f"It would fit with {', or with '.join(flags)}. " if flags else ""
 
@@ -133,7 +136,7 @@ class Plan:
         return Plan(*map(min, astuple(self), astuple(limit)))
 
     def shrunk(self, seq_len: int, recomputes: bool) -> "Plan":
-        "The plan to try after running out of memory."
+        "Return a plan that needs less memory, to try after running out. Raises `NoRoomError` if there is none."
         if self.captures or self.chunk_logits > LOGITS:  # These only buy speed, so they go first
             return Plan(self.micro_bs, self.kept_tokens)
         if self.micro_bs == 1 and not (recomputes and self.kept_tokens):
@@ -209,7 +212,7 @@ class Planner:
     recorded_room: int | None = None  # The memory measured in the checkpoint that the fit resumed from
 
     def prepare(self, shape: BatchShape, frozen: str, needs: Callable[[], MemoryEstimate]) -> None:
-        "Make the plan for the next step, unless there is one for its shape."
+        "Select the memory plan for the next step, making one if this `shape` and `frozen` state have none yet."
         self.shape = shape
         self.key = f"{shape.rows} rows of {shape.seq_len}, {shape.cut.name}, captures {shape.captures}, {frozen}"
         if self.key not in self.plans:

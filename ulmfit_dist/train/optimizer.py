@@ -238,7 +238,7 @@ SIZE = 0.1  # The root mean square of an update, in learning rates
 
 
 def _direction(grad: Tensor, momentum: Tensor | float) -> tuple[Tensor, Tensor]:
-    "The new momentum, and the update that it gives."
+    "Return Muon's new momentum for `grad`, and the orthogonalised Nesterov update for the weight matrix."
     momentum = grad + MOMENTUM * momentum
     return momentum, orthogonalised(grad + MOMENTUM * momentum)
 

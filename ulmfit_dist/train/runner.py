@@ -113,12 +113,12 @@ class Runner:
 
     @property
     def real_fit(self) -> FitState | None:
-        "The fit in progress, unless it is `lr_find`. There is none inside `validate` or `get_preds`."
+        "The state of the fit in progress, or None outside a fit and during `lr_find`, `validate` or `get_preds`."
         return self.fit if self.fit and not self.fit.searching else None
 
     @contextmanager
     def during(self, fit: FitState | None) -> Iterator[None]:
-        "Inside the block, `fit` is the one in progress."
+        "Set `self.fit` to `fit` inside the block, and restore the previous value afterwards."
         outer = self.fit
         self.fit = fit
         try:
@@ -127,7 +127,7 @@ class Runner:
             self.fit = outer
 
     def attach(self) -> None:
-        "Let the model's family prepare the model for the learner's loaders, by giving it their padding id."
+        "Prepare the model for the learner's loaders, by calling `Family.attach` with the loaders' padding id."
         dl = self.learn.dls.train
         family_of(self.learn).attach(
             self.learn.model, dl.texts.pad_id if isinstance(dl, KeyedLoader) and dl.stock is None else None

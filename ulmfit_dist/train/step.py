@@ -69,7 +69,7 @@ class Step:
 
     @property
     def captures(self) -> bool:
-        "Whether a CUDA graph may replay the step. Once one has failed, no step of the fit tries again."
+        "Whether this step may be captured as a CUDA graph. After a graph has failed, this is False for the whole fit."
         self.planner.graphs_work &= self.graphs.enabled
         return self.is_capturable and self.planner.graphs_work
 
@@ -96,7 +96,7 @@ class Step:
         return self.planner.attempt(planned)
 
     def predict(self) -> object:
-        "The model's output, as `get_preds` wants it."
+        "Run the model on the current batch, and return its output for `get_preds`."
         raise NotImplementedError
 
     def forward(self, targets: tuple[Tensor, ...]) -> tuple[object, tuple[Tensor, ...]]:

@@ -53,7 +53,10 @@ class LazyLogits:
             return self.decoder(self.features)
 
     def fix(self, whole: bool) -> None:
-        "Decode now, before the weights change: the logits if `whole`, or else only their `argmax`."
+        """Compute and store the logits' `argmax` before the optimizer changes the decoder's weights.
+
+        With `whole`, the full logits are stored too.
+        """
         if whole or self.features is None:
             self.top = self.real.argmax(-1)
         else:
@@ -115,7 +118,11 @@ class LossOptions:
 
 # %% ../../nbs/api/train/token_step.ipynb #e5edd680
 def reduction_plan_for(step: "TokenStep", sample: np.ndarray | None, overlaps: bool) -> ReductionPlan:
-    "Plan the all-reduce of a language model's gradients: when each can be sent, and which rows are enough."
+    """Return the `ReductionPlan` for summing a language model's gradients over the ranks.
+
+    The plan gives the order in which gradients are sent, and the embedding and decoder rows that need sending. `sample`
+    holds the word ids that the sampled softmax drew, or is None for the full softmax.
+    """
     model, family, context = step.model, step.family, step.context
     if not (context.training and context.layout.shared):
         return ReductionPlan()

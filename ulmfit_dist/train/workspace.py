@@ -57,7 +57,7 @@ class Workspace:
     parts: tuple[list[nn.Module], list[nn.Parameter]] | None = None  # Cached from the model for one pass
 
     def release(self) -> None:
-        "Give back the memory of the steps and the gradients."
+        "Free the cached step objects and the gradient buffer."
         self.steps.clear()
         self.reducer.release()
 
@@ -133,9 +133,9 @@ def _context(learn: Learner, key: tuple[int, ...], ids: Tensor, layout: Layout, 
 
 # %% ../../nbs/api/train/workspace.ipynb #b01c1c04
 def _examine(learn: Learner, family: AnyFamily, ids: Tensor, context: StepContext, micro_bs: int | None) -> Traits:
-    """Find how the model and the loss allow a batch to be split.
+    """Test the model and the loss, and return the `Traits` that say how a batch may be split into micro-batches.
 
-    Raises an error if the processes or `micro_bs` need a split that would change the result.
+    Raises an error if several processes or `micro_bs` need a split that would change the result.
     """
     traits = family.examine(learn.model, ids, context)
     subject = "This model"

@@ -53,7 +53,7 @@ TEXT = Rule("some text", lambda value: isinstance(value, str) and bool(value))
 
 # %% ../../../nbs/api/base/options/fields.ipynb #0e58310e
 def parse_size(size: int | float | str) -> int:
-    "Bytes, from a number of them or from text such as '3GB' or '512 MiB'."
+    "Convert `size`, a number of bytes or text such as '3GB' or '512 MiB', to a whole number of bytes."
     found = re.fullmatch(r"(\d+\.?\d*|\.\d+) *(?:([kmgt])(i?))?b?", str(size).strip().lower())
     if not found or not float(found[1]):
         raise UlmfitError(f"Cannot read {size!r} as an amount of memory. Write it like 3GB or 800MB.")
@@ -139,11 +139,11 @@ R = TypeVar("R")
 
 
 class UnknownKeywordError(UlmfitError, TypeError):
-    "A keyword that the function does not have."
+    "The error raised when a function is given a keyword argument that it does not accept."
 
 
 def groups_of(function: Callable[..., object]) -> dict[str, type[Options]]:
-    "The parameters of `function` that are groups of options."
+    "Map the name of each parameter of `function` that is annotated with an `Options` subclass to that class."
     kinds = {name: one.annotation for name, one in inspect.signature(inspect.unwrap(function)).parameters.items()}
     return {name: kind for name, kind in kinds.items() if type(kind) is type and issubclass(kind, Options)}
 

@@ -62,10 +62,10 @@ _QUOTE = Rule(
 )
 _SHARE = number("a share from 0 up to 1, such as 0.1 for a tenth", lambda share: 0 <= share < 1)
 
-# %% ../../../nbs/api/base/options/groups.ipynb #011cd235
+# %% ../../../nbs/api/base/options/groups.ipynb #e18edf05
 @dataclass(frozen=True)
 class Reading(Options):
-    "How a source becomes documents and labels."
+    "Options for reading documents and labels from the input."
 
     text_col: Column | None = option(
         None, "a table's text column or dotted path, or several", metavar="COLUMN", repeats=True
@@ -86,7 +86,8 @@ class Reading(Options):
     label_delim: str | None = option(None, "what separates several labels in one cell", metavar="TEXT", only=_LABELLED)
     no_class: str | None = option(
         None,
-        "of several labels, the one that means none of the classes; '' for an empty cell or list, otherwise unlabelled",
+        "for multi-label data, the label which means that no class applies; pass '' to read an empty cell or list in "
+        "that way, which otherwise is unlabelled",
         metavar="LABEL",
         only=_LABELLED,
     )
@@ -122,23 +123,24 @@ _LANGUAGE = Rule("a code such as en or sv", lambda code: bool(re.fullmatch(r"\w{
 
 @dataclass(frozen=True)
 class Tokenizing(Options):
-    "How documents become ids."
+    "Options for turning text into token ids."
 
     tok: object = option(
         "spacy",
         "spacy, sentencepiece, bpe, char, hf:NAME, whitespace for text that is already tokenized or, from Python, a "
-        "tokenizer; a taught fit takes its teacher's subwords",
+        "tokenizer; with a teacher, fit uses the teacher's subwords",
     )
     lang: str = option("en", "spaCy's code for the language", _LANGUAGE)
     max_vocab: int = option(
         60000,
-        "the most tokens in the vocabulary; a taught fit takes 20000",
+        "the most tokens in the vocabulary; with a teacher, fit takes 20000",
         whole(10)._replace(wanted="a whole number that leaves room beside the 9 special tokens"),
         "N",
     )
     min_freq: int = option(
         3,
-        "how often a word must occur to be in it; fit takes 2, or 1 with a teacher, and leaves out private words",
+        "how often a word must occur to enter the vocabulary; fit takes 2, or 1 with a teacher, and also leaves out "
+        "addresses, long numbers and words of fewer than three documents",
         whole(),
         "N",
     )
@@ -192,14 +194,15 @@ SEQ_LEN = 72  # fastai's, for whatever has no reason to choose another
 _BITS = Rule("8 or 32", lambda bits: bits in (8, 32), int)
 _ROWS = whole(1, 10**6)
 
-# %% ../../../nbs/api/base/options/groups.ipynb #e6fd5405
+# %% ../../../nbs/api/base/options/groups.ipynb #61cb590c
 @dataclass(frozen=True)
 class Training(Options):
-    "How a model is trained. What has no default here follows the model and the data."
+    "Options for training; those without a default are chosen to suit the model and the data."
 
     size: str | None = option(
         None,
-        "tiny, mini, small or base; by default that of the starting model, or what suits the text; in classify, base",
+        "tiny, mini, small or base; by default that of the starting model, or what suits the text; the command "
+        "classify takes base",
         _SIZE,
     )
     epochs: int | None = option(
@@ -280,7 +283,7 @@ class Training(Options):
     micro_bs: int | str = option("auto", "rows at a time on each process", _MICRO_BS, "ROWS", result=False)
     max_memory: int | str | None = option(None, "a budget for each process, such as 3GB", _MEMORY, "SIZE", result=False)
     shard_optimizer: bool | None = option(
-        None, "share Adam's state out among the processes; by default where memory is short", SWITCH, result=False
+        None, "split Adam's state among the processes; by default only when memory is short", SWITCH, result=False
     )
     log: str | None = option(None, "tensorboard or wandb", one_of("tensorboard", "wandb"), result=False)
     save_every: int | None = option(
@@ -294,10 +297,10 @@ class Training(Options):
             flags = " and ".join(map(flag_of, budgets))
             raise UlmfitError(f"{flags} each say how long to train. Pass one of them.")
 
-# %% ../../../nbs/api/base/options/groups.ipynb #3ea41ad3
+# %% ../../../nbs/api/base/options/groups.ipynb #a44afea6
 @dataclass(frozen=True)
 class Labelling(Options):
-    "Which texts a person should look at."
+    "Options that choose the texts for a person to label or to check."
 
     n: int = option(50, "the most rows to give", whole(1, 10**5), "N", flag="-n")
     keep: Column | None = option(
@@ -314,10 +317,10 @@ class Labelling(Options):
     )
     seed: int = option(0, "decides the sample of a large pool, and the clusters", SEED)
 
-# %% ../../../nbs/api/base/options/groups.ipynb #063a0daf
+# %% ../../../nbs/api/base/options/groups.ipynb #f62d1a48
 @dataclass(frozen=True)
 class Recipe(Options):
-    "The stages of `fit`. Its epochs, lr, drop_mult and wd are the classifier's."
+    "Options for the stages of `fit`, where epochs, lr, drop_mult and wd apply to the classifier."
 
     bidirectional: bool = option(False, "train both directions and average them", SWITCH)
     self_training: int | None = option(
@@ -341,10 +344,10 @@ class Recipe(Options):
     )
     lm_lr: float | None = option(None, "its peak learning rate there", _RATE, "LR")
 
-# %% ../../../nbs/api/base/options/groups.ipynb #013ea2a1
+# %% ../../../nbs/api/base/options/groups.ipynb #9b1d4895
 @dataclass(frozen=True)
 class Sampling(Options):
-    "How text is generated."
+    "Options for generating text with a language model."
 
     n_tokens: int = option(50, "the most tokens to add", whole(), "N", flag="--tokens")
     temperature: float = option(
@@ -367,10 +370,10 @@ class Sampling(Options):
     no_stop: bool = option(False, "go on after the model has ended its text", SWITCH)
     no_prompt: bool = option(False, "give only the new text, without the prompt", SWITCH)
 
-# %% ../../../nbs/api/base/options/groups.ipynb #7ab3e6ef
+# %% ../../../nbs/api/base/options/groups.ipynb #9d48cd51
 @dataclass(frozen=True)
 class Predicting(Options):
-    "How documents are labelled or scored."
+    "Options for labelling or scoring documents with a trained model."
 
     bs: int = option(64, "documents at a time", whole(), "ROWS", result=False)
     keep: Column | None = option(
@@ -407,10 +410,10 @@ class Predicting(Options):
         None, "write a .csv, .jsonl or .parquet file instead of printing", metavar="FILE", only=("predict",)
     )
 
-# %% ../../../nbs/api/base/options/groups.ipynb #e18edf05
+# %% ../../../nbs/api/base/options/groups.ipynb #41154b37
 @dataclass(frozen=True)
 class Forecast(Options):
-    "The language model whose memory is predicted."
+    "Options that describe a language model, to estimate the memory that it needs."
 
     size: str = option("base", "tiny, mini, small or base", _SIZE)
     vocab: int = option(60000, "words", whole(2), "N")

@@ -37,7 +37,7 @@ def repair(text: str) -> str:
 
 
 def _undo_rules(text: str) -> str:
-    "Readable text from text that has been through fastai's rules."
+    "Make `text` readable by undoing fastai's rules: restore capitals and repeats, and drop marks such as `xxbos`."
     # The rule for a repeated character puts spaces around it, which seldom belong inside a number or after a letter
     text = re.sub(r"(xxrep \d+ \d) (?=[.,]|\d|xxrep \d+ \d)", r"\1", text)
     text = re.sub(r"(\d) ?([.,]?) (?=xxrep \d+ \d)", r"\1\2", text)
@@ -78,7 +78,7 @@ class _TokenizerData:
 
     @property
     def rules(self) -> list[Callable[[str], str]] | None:
-        "The rules applied before cutting, or None for fastai's default ones."
+        "The functions that preprocess a text before it is tokenized, or None for fastai's default rules."
         return [find_code(name) for name in self.spec["rules"]] if "rules" in self.spec else None
 
     def __reduce__(self) -> tuple:
@@ -101,13 +101,13 @@ class TextTokenizer(_TokenizerData):
         return np.split(ids.astype(np.int64), np.cumsum(lengths)[:-1])
 
     def ids_of(self, tokens: Iterable[str]) -> np.ndarray:
-        "The id of each of `tokens`, which is that of `xxunk` for an unknown one."
+        "The vocabulary id of each of `tokens`. An unknown token gets 0, the id of `xxunk`."
         index = self._index
         return np.array([index.get(token, 0) for token in tokens], np.int32)
 
     @property
     def uses_rules(self) -> bool:
-        "Whether fastai's rules run first and its special tokens, such as `xxfld`, mean something."
+        "Whether this kind of tokenizer applies fastai-style text rules and uses special tokens such as `xxfld`."
         return self.spec["kind"] not in ("hf", "bpe", "whitespace", "char")
 
     @property
@@ -117,7 +117,7 @@ class TextTokenizer(_TokenizerData):
 
     @property
     def special_ids(self) -> list[int | None]:
-        "The ids that stand for no text of their own. A tokenizer may lack some of them."
+        "The ids of the unknown, padding, end-of-text and opening tokens, with None for any that is absent."
         return [self.unk_id, self.pad_id, self.eos_id, self.opening_id]
 
     @cached_property
@@ -144,11 +144,14 @@ class TextTokenizer(_TokenizerData):
         return _ENGINES.engine
 
     def to_fastai(self) -> Any:
-        "The stock fastai tokenizer that cuts text the same way, into the tokens of `fastai_vocab`."
+        "An equivalent stock fastai tokenizer, to use with `fastai_vocab`. Raises `UlmfitError` if there is none."
         raise UlmfitError("fastai has no tokenizer like this one. Prepare with spacy or sentencepiece.")
 
     def cut(self, texts: Sequence[str]) -> Tokens:
-        "Tokenize `texts`, which must not be empty. If the result has `types`, its ids index that list."
+        """Tokenize a non-empty list of `texts`, and return their ids as `Tokens`.
+
+        If the result has a list of token strings in `types`, the ids index that list and not the vocabulary.
+        """
         raise NotImplementedError
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -351,7 +354,7 @@ def _restore(spec: dict[str, Any], vocab: list[str], model: bytes, code: dict[st
 
 
 def remove_tokenizer(folder: Path) -> None:
-    "Delete what `save` wrote into `folder`, and nothing else."
+    "Delete the files that `TextTokenizer.save` wrote in `folder/tokenizer`, leaving any other files."
     for name in "spec.json", "vocab.json", "files.json", PieceTokenizer.model_file, HubTokenizer.model_file:
         (folder / "tokenizer" / name).unlink(missing_ok=True)
 

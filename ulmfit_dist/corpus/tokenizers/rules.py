@@ -30,7 +30,7 @@ _WIDE_SPACES = [chr(code).encode() for code in range(0x80, 0x3001) if chr(code).
 
 
 def _pack(texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-    "The UTF-8 bytes of `texts` with a space after each and padding after all, and where each text starts."
+    "Join `texts` with spaces into one padded array of UTF-8 bytes. Returns the array and the texts' offsets."
     encoded = [text.encode() for text in texts]
     starts = np.cumsum([0, *(len(text) + 1 for text in encoded)])
     return np.frombuffer(b" ".join([*encoded, b"   "]), np.uint8), starts
@@ -104,7 +104,7 @@ def _split(texts: Sequence[str]) -> tuple["pa.Array", np.ndarray, np.ndarray]:
 
 
 def split_words(texts: Sequence[str]) -> Words:
-    "Apply the rules that look across words, start each text with `xxbos`, and find the distinct words."
+    "Split `texts` into `Words`, after applying fastai's rules for HTML, repeats and spacing, and adding `xxbos`."
     distinct, order, starts = _split(texts)
     return Words(distinct.to_pylist(), order, starts)
 
@@ -114,7 +114,7 @@ _LONG_WORD = re.compile(rf"(?<!\S)\S{{{LONGEST_WORD + 1},}}")
 
 
 def break_long_words(text: str) -> str:
-    "Put a space after every `LONGEST_WORD` characters that have none."
+    "Return `text` with each word of over `LONGEST_WORD` characters broken by spaces into parts of at most that size."
     if len(text) <= LONGEST_WORD:
         return text
     return _LONG_WORD.sub(lambda run: " ".join(re.findall(rf".{{1,{LONGEST_WORD}}}", run[0])), text)
@@ -173,7 +173,10 @@ def apply_rules(texts: Sequence[str], rules: Sequence[Callable[[str], str]] | No
 
 # %% ../../../nbs/api/corpus/tokenizers/rules.ipynb #71d74666
 def _describe(value: Any, depth: int = 8) -> Any:
-    "What decides the behaviour of `value`, in a form that JSON can hold and that is the same in every process."
+    """Describe the code and settings of `value`, such as a custom rule, as JSON data from which to compute a digest.
+
+    The description is the same in every process. Nested objects are followed for `depth` levels.
+    """
     inner = partial(_describe, depth=depth - 1)
     if value is None or isinstance(value, (str, bytes, int, float)):
         return repr(value)
@@ -246,7 +249,7 @@ def pack_code(names: Iterable[str]) -> dict[str, bytes]:
 
 
 def unpack_code(packed: dict[str, bytes]) -> None:
-    "Make what `pack_code` packed known to this process."
+    "Unpickle the custom rules and tokenizers that `pack_code` packed, and register them in this process."
     for name in packed.keys() - _SEEN.keys():
         with suppress(AttributeError, ImportError):  # `find_code` explains, if it is ever needed
             _SEEN[name] = pickle.loads(packed[name])

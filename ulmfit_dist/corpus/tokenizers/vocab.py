@@ -35,7 +35,7 @@ SEVERAL = 3  # How many distinct documents must contain a word before it counts 
 
 
 class Screen(NamedTuple):
-    "Asks `prepare` to keep private words out of a vocabulary that it learns."
+    "Settings that make `prepare` keep private words, such as those that few documents use, out of a new vocabulary."
 
     public: Sequence[str] = ()  # Words known to be public, which need not occur in several documents
     n_real: int | None = None  # How many leading documents are real; the rest were made from them and do not count
@@ -122,7 +122,11 @@ def totals(tables: Iterable[pa.Table], scratch: Path, max_rows: int = MAX_ROWS, 
 
 # %% ../../../nbs/api/corpus/tokenizers/vocab.ipynb #83d6d885
 def build_vocab(tables: Iterable[pa.Table], scratch: Path, max_vocab: int, min_freq: int) -> list[str]:
-    "The vocabulary for the counts in `tables`, spilling to the folder `scratch`."
+    """Build a fastai-style vocabulary from the token counts in `tables`, with `scratch` for temporary files.
+
+    It lists the special tokens, then the tokens seen at least `min_freq` times, most frequent first, up to `max_vocab`
+    in all. It is then padded with `xxfake` to a multiple of 8.
+    """
     best = _SCHEMA.empty_table()
     for table in totals(tables, scratch):
         best = pa.concat_tables([best, table.filter(pc.greater_equal(table["count"], min_freq))])
@@ -166,7 +170,7 @@ def sample_passages(texts: Iterable[str], seed: int, characters: int = SAMPLE_CH
 
 # %% ../../../nbs/api/corpus/tokenizers/vocab.ipynb #80203a98
 def _size_and_coverage(texts: list[str], max_vocab: int) -> tuple[int, float]:
-    "How many pieces to ask for, and the share of characters that must have a piece of their own."
+    "Choose SentencePiece's vocabulary size and character coverage for training on `texts`, and return both."
     joined = " ".join(texts)
     letters = sorted(Counter(joined.replace(" ", "")).values(), reverse=True)
     wanted = max(len(set(joined.split())) // 4, 2 * len(letters) + 256, min(len(joined) // 500, 8000))

@@ -62,7 +62,10 @@ def stock_spacy(lang: str) -> Any:
 
 # %% ../../../nbs/api/corpus/tokenizers/words.ipynb #fd23d9ae
 def _joints(stock: Any) -> set[tuple[str, str]]:
-    "The pairs (last token of a word, first token of the next) across which a special case might match."
+    """The token pairs at which a special case of the spaCy tokenizer `stock` might span two neighbouring words.
+
+    Each pair is the last token of one word and the first token of the next.
+    """
     from spacy.symbols import ORTH
 
     bare, pairs = _lean_copy(stock, {}), set()
@@ -169,7 +172,7 @@ class WordMemory:
         return found  # type: ignore[return-value]
 
     def _cut(self, words: list[str]) -> Iterator[str]:
-        "The tokens of each of `words`, between spaces. spaCy takes many at once, kept apart by a special token."
+        "Yield the tokens of each of `words` as one space-separated string. spaCy is given many words per call."
         for start in range(0, len(words), 2000):
             texts = [f"{lower_word(word)}xxpad " for word in words[start : start + 2000]]
             text = "".join(texts)
@@ -180,7 +183,7 @@ class WordMemory:
             yield from (" ".join(tokens[begin : end - 1]) for begin, end in pairwise([0, *ends]))
 
     def _remember(self, words: list[str], cuts: list[str]) -> None:
-        "Keep the ids for `words`, whose tokens are `cuts`."
+        "Cache the token ids of `words`. `cuts` holds each word's tokens as a space-separated string."
         if words:
             text, before = " ".join(cuts), len(self.ids)
             data = np.fromiter(map(self.ids.__getitem__, text.split(" ")), np.int32).tobytes()

@@ -58,7 +58,10 @@ def _gates(weights: Tensor) -> Tensor:
 
 
 def _lstm_layers(graph: Graph, encoder: nn.Module, lengths: str) -> tuple[str, str]:
-    "The last layer's outputs, as (time, rows, width), and its output at the end of each row."
+    """Add the embedding and LSTM layers of `encoder` to `graph`, and return the names of two outputs.
+
+    These are the last layer's states, as (time, rows, width), and its state at the last token of each row.
+    """
     layers = list(cast(nn.ModuleList, encoder.rnns))
     widths = [layer.get_parameter("weight_hh_l0_raw").shape[1] for layer in layers for _ in "hc"]
     shape = graph("Concat", [1], graph("Shape", lengths), [1], axis=0)
@@ -121,7 +124,7 @@ def _head(graph: Graph, layer: nn.Module, x: str) -> str:
 
 # %% ../../../nbs/api/predict/export/graphs.ipynb #d55d68c0
 def write_lstm(model: SequentialRNN, pad_id: int, file: Path) -> None:
-    "Write the graph of fastai's text classifier."
+    "Write fastai's AWD-LSTM text classifier `model` to `file` as an ONNX graph."
     if model[0].module.n_dir > 1:
         raise UlmfitError("A model with bidir=True cannot be exported. Train with --bidirectional in its place.")
     graph = Graph()

@@ -176,7 +176,11 @@ def _agree(first: object, second: object) -> bool:
 def changes(
     postprocessor: Postprocessor, before: np.ndarray, after: np.ndarray, targets: np.ndarray | None
 ) -> dict[str, float]:
-    "How the outputs `after` quantizing differ from those `before`."
+    """Compare the outputs `before` and `after` quantizing, and return the differences as a dictionary.
+
+    It has the number of `documents` and the `largest_change`. Except for regression it also has `labels_changed`, and
+    with `targets` the accuracy before and after.
+    """
     found = {"documents": len(before), "largest_change": largest_gap(postprocessor, before, after)}
     if postprocessor.kind == "regression":
         return found
@@ -191,7 +195,7 @@ def changes(
 
 # %% ../../../nbs/api/predict/export/onnx_export.ipynb #6ad28b63
 def _earlier_files(folder: Path) -> list[str]:
-    "What an earlier export wrote into `folder`."
+    "List the files that an earlier export wrote into `folder`, according to its `export.json`."
     manifest = folder / "export.json"
     if folder.exists() and not folder.is_dir():
         raise not_ours(folder)

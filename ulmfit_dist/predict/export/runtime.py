@@ -64,7 +64,7 @@ class OnnxDirection:
         return self.session.run(["logits"], {"ids": ids, **carried})[0]
 
     def _windows(self, ids: np.ndarray) -> list[np.ndarray]:
-        "A transformer's graph reads one window, so a long document is given to it in parts of even length."
+        "Split a document's `ids` into nearly equal parts that fit a transformer's window. An LSTM gets a single part."
         if not self.facts.get("window"):
             return [self._as_read(ids)]
         length = 1 + np.flatnonzero((ids != self.pad_id) & (ids != self.facts["end_id"])).max(initial=0)
@@ -109,7 +109,7 @@ class ExportedModel:
     def predict(
         self, texts: str | Iterable[str | None], top: int | None = None, min_probability: float | None = None
     ) -> list[Result]:
-        "A result for each of `texts`, as `ulmfit-dist predict` gives it."
+        "Return a dictionary with the `label` and `probability` of each of `texts`, as `ulmfit-dist predict` does."
         self.postprocessor.check_asked(top, min_probability)
         texts = [texts] if isinstance(texts, str) else list(texts)
         wrong = [text for text in texts if text is not None and not isinstance(text, str)]

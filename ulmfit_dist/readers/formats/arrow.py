@@ -21,7 +21,10 @@ from .grid import kept_apart
 
 # %% ../../../nbs/api/readers/formats/arrow.ipynb #f0bb8bc3
 def _names_in(feature: object) -> Sequence[str] | None:
-    "The names of a `ClassLabel`, or of a list of them, given as an object or as its JSON."
+    """The class names in a Hugging Face `ClassLabel` or list-of-`ClassLabel` feature; None for any other feature.
+
+    `feature` may be the object itself or its parsed JSON.
+    """
     if isinstance(feature, list):
         return _names_in(feature[0]) if feature else None
     fields = feature if isinstance(feature, Mapping) else getattr(feature, "__dict__", {})
@@ -31,7 +34,7 @@ def _names_in(feature: object) -> Sequence[str] | None:
 
 
 def class_names_in(features: Mapping[str, object]) -> dict[Key, Sequence[str]]:
-    "The class names of each column that has them."
+    "Map each `ClassLabel` column in a Hugging Face dataset's `features` to its class names."
     found = {column: _names_in(feature) for column, feature in features.items()}
     return {column: names for column, names in found.items() if names}
 
@@ -50,7 +53,7 @@ def batch_records(batches: Iterable[pa.RecordBatch], schema: pa.Schema, where: s
 # %% ../../../nbs/api/readers/formats/arrow.ipynb #1afdc224
 @contextmanager
 def _arrow_stream(file: OpenFile, kind: str) -> Iterator[IO[bytes]]:
-    "The bytes of `file`, with pyarrow's errors explained."
+    "Yield `file` as a seekable binary stream, and turn pyarrow's errors inside the block into `UlmfitError`."
     if file.start.startswith(b"version https://git-lfs"):
         raise UlmfitError(f"{file.where} is only a pointer to its data. Run `git lfs pull` in its repository.")
     with file.seekable() as stream:
@@ -110,7 +113,7 @@ def _as_cells(item: object) -> Mapping[Key, object]:
 
 
 def rows_of_columns(columns: Mapping, where: str) -> Iterator[dict]:
-    "The rows of a dict of columns."
+    "Turn a dict of equally long `columns` into an iterator with one dict for each row."
     if any(isinstance(cells, str) or not hasattr(cells, "__len__") for cells in columns.values()):
         raise UlmfitError(f"{where} holds neither columns nor splits. Give each key a list.")
     if len(set(map(len, columns.values()))) > 1:

@@ -89,16 +89,16 @@ class OpenFile:
         self.opening = self.head.lstrip()
 
     def blocks(self) -> Iterator[str]:
-        "Its text, about a megabyte at a time."
+        "Yield the file's decoded text, about a megabyte at a time."
         return checked_text(chain([self.head], self._blocks), self._encoding, self.where)
 
     def lines(self) -> Iterator[str]:
-        "Its lines, without their ends."
+        "Yield the file's decoded lines, without their line endings."
         return split_lines(self.blocks(), self.where)
 
     @contextmanager
     def seekable(self) -> Iterator[IO[bytes]]:
-        "Its bytes, for a library that reads them out of order."
+        "A context manager that gives the file as a seekable binary stream, for libraries that need random access."
         with ExitStack() as stack:
             yield rewound(self._stream, self.start, stack)
 
@@ -117,16 +117,16 @@ class Format:
     has_columns = True  # Whether `--text-col` and `--label-col` choose among a record's cells
 
     def recognises(self, file: OpenFile) -> bool:
-        "Whether `file` is of this kind."
+        "Whether this format can read `file`. By default, whether the file's extension is in `suffixes`."
         return file.suffix in self.suffixes
 
     def records(self, file: OpenFile) -> Iterator[Record]:
-        "The records of `file`, in order."
+        "Yield a `Record` for each row or document of `file`, in order. Subclasses must implement this."
         raise NotImplementedError
 
 # %% ../../../nbs/api/readers/formats/base.ipynb #02d7588a
 def unfenced(lines: Iterator[str]) -> Iterator[str]:
-    "`lines`, with blank ones in place of a Markdown fence around them."
+    "Yield `lines`. If the first one opens a Markdown code fence, the fence lines are replaced by blank lines."
     first = list(islice(lines, 1))
     if not first or not re.fullmatch(r"```\w*\s*", first[0]):
         return chain(first, lines)
@@ -134,7 +134,7 @@ def unfenced(lines: Iterator[str]) -> Iterator[str]:
 
 # %% ../../../nbs/api/readers/formats/base.ipynb #5857f8ba
 def file_of(name: str, content: str | bytes, reading: Reading | None = None) -> OpenFile:
-    "A file called `name` that holds `content`, for trying a format."
+    "Return an in-memory `OpenFile` called `name` that holds `content`, for testing a `Format`."
     stream = io.BytesIO(content.encode() if isinstance(content, str) else content)
     return OpenFile(local_file(name), stream, reading or Reading(), lambda note: None)
 
@@ -145,7 +145,7 @@ class TextFormat(Format):
     has_columns = False
 
     def runs(self, lines: Iterator[tuple[int, str]]) -> Iterator[Iterator[tuple[int, str]]]:
-        "The numbered lines of each document."
+        "Group the (line number, text) pairs `lines` into documents, yielding an iterator of pairs for each one."
         raise NotImplementedError
 
     def records(self, file: OpenFile) -> Iterator[Record]:

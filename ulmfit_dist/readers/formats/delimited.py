@@ -72,9 +72,9 @@ class QuoteError(Exception):
 
 # %% ../../../nbs/api/readers/formats/delimited.ipynb #beafadfa
 def _fits(value: str, column: list[str]) -> bool | None:
-    """Whether `value` could belong in `column`: it is one of its few values, or differs from one only in digits.
+    """Whether `value` equals one of the cells in `column`, or differs from one only in digits if the cells vary much.
 
-    The answer is None if the column is too varied to tell, as free text is.
+    Returns None if the column is too varied to tell even then, as free text is.
     """
     for shape in str, partial(re.sub, r"\d", "0"):
         usual = {shape(cell[:100]) for cell in column}
@@ -103,9 +103,10 @@ def hides_rows(row: list[str], delimiter: str, others: Sequence[list[str]]) -> b
 
 # %% ../../../nbs/api/readers/formats/delimited.ipynb #d4f3033d
 def steadiness(head: list[str], dialect: Dialect, whole: bool) -> tuple[float, int]:
-    """Score how well `dialect` parses the lines `head`: the share of rows with the commonest width, and that width.
+    """Score how consistently `dialect` splits the lines `head` into cells.
 
-    `whole` says that `head` is the entire file.
+    Returns the share of rows that have the commonest number of cells, and that number. The share is 0 if that number is
+    1. `whole` says that `head` is the entire file.
     """
     rows: list[list[str]] = []
     try:

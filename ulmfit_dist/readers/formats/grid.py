@@ -61,7 +61,10 @@ def _is_number(cell: str) -> bool:
 
 
 def known_names(reading: Reading) -> set[str]:
-    "The plain names by which a header is recognised: those asked for, and the usual ones."
+    """The column names that identify a header row: those in the options `reading`, and the usual text and label names.
+
+    They are normalised by `plain_name`.
+    """
     wanted = [*columns_in(reading.text_col), *columns_in(reading.label_col), *reading.trained_text, *reading.kept]
     asked = [part for name in wanted for part in str(name).split(",")]
     return {plain_name(name) for name in TEXT_NAMES + LABEL_NAMES + asked if not _is_number(name)}
@@ -97,7 +100,7 @@ def find_header(rows: list[Row], reading: Reading) -> tuple[int, bool]:
     first = next(number for number, count in enumerate(filled) if count >= full)
 
     def fresh(row: list[str]) -> bool:
-        "Whether `row` could be names: none is a number, or comes again in its column."
+        "Whether `row` could be the header: its cells look like names, and none is a number or recurs in its column."
         again = any(name and name == cell for other in head if other != row for name, cell in zip(row, other))
         return like_names(row) and not again and not any(map(_is_number, row))
 
@@ -138,7 +141,7 @@ def find_header(rows: list[Row], reading: Reading) -> tuple[int, bool]:
 
 # %% ../../../nbs/api/readers/formats/grid.ipynb #f22e27a1
 def _without_total(rows: Iterable[Row], note: Note, place: str) -> Iterator[Row]:
-    "`rows` without a last one that adds up the others."
+    "Yield `rows`, leaving out the last one if it is a totals row: a word such as 'Total' followed by numbers."
     last = None
     for row in rows:
         if last:
@@ -209,7 +212,7 @@ def _cell_text(cell: object) -> str:
 
 
 def _sheet_rows(sheet: CalamineSheet, blanks: bool = False) -> Iterator[Row]:
-    "The rows of `sheet`; blank ones only with `blanks`."
+    "Yield the row number and the cells, as text, of each row of `sheet`. Blank rows are skipped unless `blanks`."
     for number, cells in enumerate(sheet.iter_rows() if sheet.start else [], 1):
         row = list(map(_cell_text, cells)) if cells.count("") < len(cells) else []  # A sheet may be mostly empty
         if any(map(str.strip, row)):
@@ -219,7 +222,10 @@ def _sheet_rows(sheet: CalamineSheet, blanks: bool = False) -> Iterator[Row]:
 
 # %% ../../../nbs/api/readers/formats/grid.ipynb #16095aef
 def _merit(sheet: CalamineSheet, reading: Reading) -> tuple[int, int]:
-    "Score `sheet` as the table to read: its header's known column names, then its columns, each counted up to 2."
+    """Score how likely `sheet` is to be the table to read; a higher score is better.
+
+    Returns the number of known column names in its header and the number of its columns, each capped at 2.
+    """
     head = list(islice(_sheet_rows(sheet), 100))
     if not head:
         return 0, 0

@@ -42,7 +42,7 @@ _REGISTERED: dict[str, Format] = {}
 
 @cache
 def _installed() -> list[Format]:
-    "The formats that other packages offer."
+    "Return an instance of each `Format` that an installed package lists under the entry point `ulmfit_dist.formats`."
     return [point.load()() for point in entry_points(group="ulmfit_dist.formats")]
 
 

@@ -54,7 +54,10 @@ _TABLE_TAGS = {"table", "tr", "td", "th", "caption"}
 
 
 def _link(fields: list[str], hidden: frozenset[str]) -> str:
-    "The words that a link shows."
+    """Return the visible text of a wiki link, whose `fields` are its target and any caption.
+
+    Pictures, links into the `hidden` namespaces and bare links to other languages give ''.
+    """
     target = fields[0].strip()
     prefix, colon, _ = target.partition(":")
     if colon and prefix and (prefix.strip().casefold() in hidden or _PICTURE.search(target[-300:])):
@@ -65,7 +68,7 @@ def _link(fields: list[str], hidden: frozenset[str]) -> str:
 
 
 def _tag(fields: list[str]) -> str:
-    "The words that a tag shows. Lists and tables are tags too."
+    "Return the visible text of an HTML or wiki tag, given its parsed `fields`. Table tags give ''."
     name = fields[0].strip().lower()
     if name in ("br", "hr", "li", "dt", "dd"):
         return "\n" + "".join(fields[2:3])
@@ -105,7 +108,7 @@ _SPELLED = {tokens.HTMLEntityNumeric: "#", tokens.HTMLEntityHex: "x"}
 
 # %% ../../../nbs/api/readers/formats/wikipedia.ipynb #646848fe
 def _shown_text(text: str, hidden: frozenset[str]) -> str:
-    "What is left of `text` when each construct is replaced by the words that it shows."
+    "Return the wiki markup `text` with each link, tag, template or other construct replaced by its visible text."
     stack: list[list[list[str]]] = [[[]]]  # For each open construct, the pieces of each of its fields
     for token in (CTokenizer or Tokenizer)().tokenize(text, 0, True):  # Bold and italics are left for later
         kind = type(token)
