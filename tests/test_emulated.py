@@ -113,10 +113,10 @@ def test_auto_precision_follows_the_card_and_a_run_keeps_its_own():
 
     def work():
         sys.modules["torch.backends.cudnn"].version = lambda: 91300
-        found = [precision_on(card, f"r{card[0]}") for card in [(7, 5), (8, 6)]]
-        return [*found, precision_on((8, 6), "r7", epochs=2)]
+        found = [precision_on(card, f"r{card[0]}") for card in [(6, 1), (8, 6)]]
+        return [*found, precision_on((8, 6), "r6", epochs=2)]
 
-    assert on_the_device(work) == ["float16", "bfloat16", "float16"]
+    assert on_the_device(work) == ["float32", "float16", "float32"]
 
 
 def test_bf16_before_ampere_names_fp16(corpus):

@@ -120,7 +120,7 @@ def test_windows_uses_one_process_and_says_why(corpus, monkeypatch, capsys):
 def test_macos_spawns_names_the_main_guard_and_mentions_mps(corpus):
     weather(2000)
     Path("unguarded.py").write_text(
-        "import sys, types\nfrom ulmfit_dist import environment\nfrom ulmfit_dist.corpus import prepare, shards\n"
+        "import sys, types\nfrom ulmfit_dist.base import environment\nfrom ulmfit_dist.corpus import prepare, shards\n"
         "environment.sys = types.SimpleNamespace(platform='darwin', stderr=sys.stderr)\n"
         "shards.SHARD_BYTES = 20_000\n"
         "prepare.prepare_corpus(open('t.csv').read().splitlines(), 'c', workers=2)"

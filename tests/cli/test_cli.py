@@ -36,7 +36,9 @@ def test_from_text_to_predictions(run):
     done = python(
         "-m", "ulmfit_dist.cli", *"lm text lm --size tiny --epochs 2 --procs 2 --fast --muon --save-every 9".split()
     )
-    assert json.loads(done.stdout) == {"bundle": "lm/bundle", **read_metrics("lm")[1]} and "tokens/s" in done.stderr
+    result = json.loads(done.stdout)
+    assert result.pop("bits_per_byte") > 0 and result.pop("word_perplexity") > result["perplexity"]
+    assert result == {"bundle": "lm/bundle", **read_metrics("lm")[1]} and "tokens/s" in done.stderr
     assert {"epoch", "train_loss", "valid_loss", "perplexity"} <= read_metrics("lm")[0].keys()
     run("prepare texts.csv labelled --like lm/bundle --text-col text --label-col label --workers 1")
     command = "classify labelled classifier --from lm/bundle --epochs 4 --schedule slanted --micro-bs 8 --patience 3"
@@ -84,7 +86,7 @@ def test_a_mistake_gets_one_message(run, line, message):
 @pytest.mark.full
 def test_on_two_processes_a_mistake_is_said_once_and_raised_on_both(corpus):
     done = python("-m", "ulmfit_dist.cli", "lm", corpus.path, "run", "--procs", 2, "--bs", 10**6, check=False)
-    assert done.returncode == 2 and re.fullmatch(r".* too few for batches .*\n", done.stderr)
+    assert done.returncode == 2 and re.fullmatch(r"Warning: .* unknown.*\n.* too few for batches .*\n", done.stderr)
     errors = Job(2, lambda: fit_ulmfit(docstrings(), "run", text_col="Review")).outcomes(60)
     assert all(isinstance(error, UlmfitError) and "no column 'Review'" in str(error) for error in errors)
 

@@ -364,7 +364,7 @@ class Sampling(Options):
     repetition_penalty: float | None = option(
         None,
         "above 1, make tokens that the text already has less likely",
-        number("above 0 and finite, such as 1.2", lambda x: 0 < x < math.inf),
+        number("from 0.01 to 100, such as 1.2", lambda x: 0.01 <= x <= 100),
         "X",
     )
     no_stop: bool = option(False, "go on after the model has ended its text", SWITCH)
