@@ -236,3 +236,15 @@ def test_only_the_last_validation_reads_everything_unless_epochs_are_compared():
         return lengths
 
     assert batches_read() == [5, 11] and batches_read(EarlyStoppingCallback(patience=5)) == [11, 11]
+
+
+@pytest.mark.full
+def test_processes_do_not_exchange_the_features_of_a_large_batch(corpus):
+    def work():
+        sizes, in_training, all_reduce = [], [], torch.distributed.all_reduce
+        torch.distributed.all_reduce = lambda t, *args, **kw: (sizes.append(t.numel()), all_reduce(t, *args, **kw))[1]
+        learn = lm_learner(lm_dls(corpus, bs=256, seq_len=70), config=dict(emb_sz=128, n_hid=8, n_layers=2))
+        fit_lm(learn, steps=1, cbs=Callback(before_validate=lambda cb: in_training.extend(sizes)))
+        return max(in_training)
+
+    assert 0 < max(on_ranks(2, work)) < 256 * 70 * 128

@@ -190,7 +190,10 @@ def train_by(
         cast(TokenFamily, family_of(learn)).decoder(learn.model) is not None and smoothing_of(learn.loss_func) == 0
     )
     if sampled and can_sample and not last_of(learn, SampledSoftmax):
-        added.append(SampledSoftmax())
+        softmax = SampledSoftmax()
+        # Processes exchange the features that are kept for `learn.pred`, and a large batch has more than gradients
+        softmax.most_features = 1 << 21
+        added.append(softmax)
     if recipe.word_rate_factor is not None:
         added.append(WordUpdates(words_of(learn), recipe.word_rate_factor, recipe.word_decay_factor))
         added += [StartWords(runner)] if starts_words else []

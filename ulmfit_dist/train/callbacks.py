@@ -119,6 +119,7 @@ class SampledSoftmax(TextCallback):
     """
 
     needs_language_model = True
+    most_features: int | None = None  # In place of the usual limit on the features that a step keeps for `learn.pred`
 
     def __init__(
         self,

@@ -115,6 +115,7 @@ class LossOptions:
     chances: Tensor | None = None  # Each word's chance of being drawn, for the sampled softmax
     scored: bool = False  # Whether metrics are computed in training, which happens after the update
     needs_logits: bool = False  # Whether the metrics need more than the loss and `argmax`
+    most_features: int | None = None  # In place of `FEATURES`
 
 # %% ../../nbs/api/train/token_step.ipynb #e5edd680
 def reduction_plan_for(step: "TokenStep", sample: np.ndarray | None, overlaps: bool) -> ReductionPlan:
@@ -215,7 +216,8 @@ class TokenStep(Step):
         # The likeliest words and the features are summed over the ranks with the loss
         wants_logits = options.scored if context.training else options.needs_logits
         n_features = y.size * options.linear.in_features
-        sizes = [0 if context.training else y.size, n_features if wants_logits or n_features <= FEATURES else 0]
+        keeps_features = wants_logits or n_features <= (options.most_features or FEATURES)
+        sizes = [0 if context.training else y.size, n_features * keeps_features]
         reduction = reduction_plan_for(self, sample, self.family.overlaps and not context.static)
         self.sum, rest = context.reducer.begin(self.parameters, context.training, sum(sizes), reduction)
         self.top, self.features = (part.view(y.size, -1) if len(part) else None for part in rest.split(sizes))

@@ -178,6 +178,7 @@ def _loss_options(learn: Learner, context: StepContext, linear: nn.Linear, works
         chances=workspace.chances if sampled else None,
         scored=getattr(getattr(learn, "recorder", None), "train_metrics", False),
         needs_logits=need_logits(learn.metrics),
+        most_features=sampled.most_features if sampled else None,
     )
 
 # %% ../../nbs/api/train/workspace.ipynb #d469f00c
