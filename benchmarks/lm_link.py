@@ -51,7 +51,7 @@ def run() -> dict[str, Any]:
         return once(file, isolated, __file__, path, by_recipe, rate, **options)
 
     alone, free = step(False, 1), step(False, 2)
-    rate = free["bytes"] / (alone["seconds"] - free["seconds"])  # The exchange then takes what the second process saves
+    rate = free["bytes"] / alone["seconds"]  # The exchange alone then takes as long as one process's whole step
     return {
         "bytes_a_second": rate,
         "release": {"one": alone, "two": step(False, 2, rate)},
