@@ -91,7 +91,11 @@ def headline() -> Markdown:
             f"{figures['prepare_speed']['spacy']['speedup']} times fastai's speed",
         ),
         ("Accuracy on banking77 from the names of its 77 classes alone", few, accuracy("banking77-0")),
-        ("From those names and 300 labels that `suggest` chose", few, accuracy("banking77-suggested")),
+        (
+            "From those names and 300 texts that `ulmfit-dist suggest` chose for labelling",
+            few,
+            accuracy("banking77-suggested"),
+        ),
         ("From 1,000 random labels, with 9,003 unlabelled texts", few, accuracy("banking77-1000")),
         (
             "That classifier, exported with `--int8`",

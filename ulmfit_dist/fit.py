@@ -61,8 +61,8 @@ def fit_ulmfit(
     """Train a text classifier from labelled text in one call, and return its `bundle` path with its scores.
 
     It replaces fastai's ULMFiT steps: building the `DataLoaders`, fine-tuning a `language_model_learner`, and passing
-    its encoder to a `text_classifier_learner` with `save_encoder` and `load_encoder`. By default it downloads a
-    pretrained transformer, the teacher. The teacher learns from your labelled texts, and labels the rest for a small
+    its encoder to a `text_classifier_learner` with `save_encoder` and `load_encoder`. By default it downloads
+    pretrained transformers and picks one as the teacher. That learns from your labelled texts, and labels the rest for a small
     AWD-LSTM. With `teacher="none"`, `pretrain`, or a language model as `start_from`, it runs plain ULMFiT instead. It
     does that too if there are so many labelled texts that a teacher does not help. Every stage is saved in `run`, so
     the same call resumes after a crash.

@@ -132,7 +132,7 @@ def fit_lm(
     epochs: int | None = None,  # Passes over the text; by default several if it is small, and one if it is large
     steps: int | None = None,  # Or optimizer steps, which may end in the middle of a pass
     time: str | float | timedelta | None = None,  # Or a time to fill, such as '8h' or '20m'; a number is seconds
-    lr: float | None = None,  # The learning rate on the plateau; by default it follows the model and the budget
+    lr: float | None = None,  # The learning rate on the plateau; by default chosen from the model and the steps
     *,
     fast: bool | None = None,  # Whether to train on the sampled softmax; by default an AWD-LSTM does
     cbs: Callback | Sequence[Callback] | None = None,  # Callbacks for this fit alone

@@ -85,7 +85,7 @@ class Documents(list[Document]):
 class Source:
     """The text that a user passed, as a list of paths and in-memory tables.
 
-    Public functions call `Source.of` on their argument, so the code behind them handles only this one type.
+    Public functions call the class method `of` on their argument, so the code behind them handles only this one type.
     """
 
     members: list[object]  # Each is the path of something that exists, as a string, or holds rows

@@ -146,8 +146,8 @@ def evaluate_bundle(
     """Score a saved classifier or language model on a test set, and return the scores with their 95% intervals.
 
     It replaces fastai's `validate` on a `test_dl`, and needs no learner. A classifier is compared with simple
-    baselines, and is not scored on texts whose labels it has learned. A language model is scored in bits per byte
-    and by its perplexity, with a warning if it was trained on some of the texts.
+    baselines, and texts that were among its labelled training texts are left out. A language model is scored in bits
+    per byte and by its perplexity, with a warning if it was trained on some of the texts.
     """
     model = load_model(bundle)
     rows = source_of(source)

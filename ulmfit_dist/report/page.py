@@ -215,7 +215,7 @@ In each, the prediction differs from the label. Read the text to see which of th
 
 # %% ../../nbs/api/report/page.ipynb #00aab0f4
 def threshold_text(found: Mapping) -> str:
-    "Describe the result of `Scorer.threshold_for` in words: the --min-probability that reaches a target precision."
+    "Describe in words the --min-probability that a scorer has `found` for a target precision."
     if found["min_probability"] is None:
         return f"No --min-probability gives a precision of {found['target']:.1%} on these documents."
     precision, coverage = (

@@ -163,7 +163,7 @@ FEATURES = 1 << 24  # The most features of a batch that are kept just in case so
 class TokenStep(Step):
     """A language model's step, which runs the forward and backward passes of each micro-batch in turn.
 
-    `_load` prepares the batch on the host. `_compute` does the work on the device, and a CUDA graph can capture it.
+    One method loads the batch on the host. Another does the work on the device, and a CUDA graph can capture it.
     """
 
     family: TokenFamily
