@@ -62,10 +62,10 @@ def fit_ulmfit(
 
     It replaces fastai's ULMFiT steps: building the `DataLoaders`, fine-tuning a `language_model_learner`, and passing
     its encoder to a `text_classifier_learner` with `save_encoder` and `load_encoder`. By default it downloads
-    pretrained transformers and picks one as the teacher. That learns from your labelled texts, and labels the rest for a small
-    AWD-LSTM. With `teacher="none"`, `pretrain`, or a language model as `start_from`, it runs plain ULMFiT instead. It
-    does that too if there are so many labelled texts that a teacher does not help. Every stage is saved in `run`, so
-    the same call resumes after a crash.
+    pretrained transformers and picks one as the teacher. The teacher learns from your labelled texts, and labels the
+    rest for a small AWD-LSTM. With `teacher="none"`, `pretrain`, or a language model as `start_from`, it runs plain
+    ULMFiT instead. It does that too if there are so many labelled texts that a teacher does not help. Every stage is
+    saved in `run`, so the same call resumes after a crash.
     """
     if pretrain is not None and start_from is not None:
         raise UlmfitError("--pretrain and --from both say where the language model comes from. Pass one of them.")

@@ -142,7 +142,7 @@ def fit_lm(
     Give at most one of `epochs`, `steps` and `time`. All layers are trained, with a learning rate that warms up, stays
     on a plateau and then falls to zero. For an AWD-LSTM it also chooses the batch, dropout and weight decay where you
     left fastai's defaults, and by default uses a sampled softmax, so that it reaches a given loss much sooner. A second
-    call on the same text continues from the first.
+    call trains for that much longer, and reads on from where the first stopped in the text.
     """
     began = monotonic()
     seconds = None if time is None else parse_duration(time)
