@@ -113,6 +113,7 @@ def test_auto_precision_follows_the_card_and_a_run_keeps_its_own():
 
     def work():
         sys.modules["torch.backends.cudnn"].version = lambda: 91300
+        torch.cuda.get_arch_list = lambda: ["sm_61", "sm_86"]
         found = [precision_on(card, f"r{card[0]}") for card in [(6, 1), (8, 6)]]
         return [*found, precision_on((8, 6), "r6", epochs=2)]
 

@@ -51,7 +51,8 @@ def test_from_text_to_predictions(run):
     assert "unigram" in run("inspect lm") and "unigram" in run("inspect text").lower()
     assert json.loads(run("inspect classifier/bundle --json"))["classes"] == ["asyncio", "email", "logging"]
     assert json.loads(run("inspect classifier --json"))["stages"][0]["scores"]["confusion"]
-    assert "is a language model" in run("predict lm/bundle new.csv", 2)
+    assert json.loads(run("predict lm/bundle new.csv").splitlines()[1])["log_probability"] < 0
+    assert "is a language model" in run("predict lm/bundle new.csv --top 2", 2)
     assert "--epochs is 2 there and 1 here" in run("lm text lm --size tiny --epochs 1 --fast --muon", 2)
 
 
@@ -86,7 +87,8 @@ def test_a_mistake_gets_one_message(run, line, message):
 @pytest.mark.full
 def test_on_two_processes_a_mistake_is_said_once_and_raised_on_both(corpus):
     done = python("-m", "ulmfit_dist.cli", "lm", corpus.path, "run", "--procs", 2, "--bs", 10**6, check=False)
-    assert done.returncode == 2 and re.fullmatch(r"Warning: .* unknown.*\n.* too few for batches .*\n", done.stderr)
+    assert done.returncode == 2 and re.fullmatch(r"(Warning: .*\n)*.* too few for batches .*\n", done.stderr)
+    assert len(set(done.stderr.splitlines())) == len(done.stderr.splitlines())
     errors = Job(2, lambda: fit_ulmfit(docstrings(), "run", text_col="Review")).outcomes(60)
     assert all(isinstance(error, UlmfitError) and "no column 'Review'" in str(error) for error in errors)
 

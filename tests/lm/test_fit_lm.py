@@ -244,7 +244,8 @@ def test_processes_do_not_exchange_the_features_of_a_large_batch(corpus):
         sizes, in_training, all_reduce = [], [], torch.distributed.all_reduce
         torch.distributed.all_reduce = lambda t, *args, **kw: (sizes.append(t.numel()), all_reduce(t, *args, **kw))[1]
         learn = lm_learner(lm_dls(corpus, bs=256, seq_len=70), config=dict(emb_sz=128, n_hid=8, n_layers=2))
-        fit_lm(learn, steps=1, cbs=Callback(before_validate=lambda cb: in_training.extend(sizes)))
+        with learn.distrib_ctx():
+            fit_lm(learn, steps=1, cbs=Callback(before_validate=lambda cb: in_training.extend(sizes)))
         return max(in_training)
 
     assert 0 < max(on_ranks(2, work)) < 256 * 70 * 128
