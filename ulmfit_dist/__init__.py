@@ -18,6 +18,7 @@ _MOVED = {
     "data.dataset": "data.texts",
     "devices": "base.devices",
     "encoder": "predict.encoder",
+    "environment": "base.environment",
     "errors": "base.errors",
     "models.lora": "hf.lora",
     "models.masked": "hf.transformer",
