@@ -61,7 +61,7 @@ test-full: test-notebooks
 # One worker, which imports once. test-docs runs the pages that are skipped here.
 test-notebooks: setup
 	$(ONE_THREAD) $(BIN)/nbdev-test --n-workers 1 --skip-file-re '^([_.]|lora|0[0-9]_|evaluating|serving|own_models|language_models|reference)'
-	$(ONE_THREAD) $(BIN)/nbdev-test nbs/api/models/lora.ipynb  # Apart: peft imports bitsandbytes, which stops notebook_launcher
+	$(ONE_THREAD) $(BIN)/nbdev-test nbs/api/hf/lora.ipynb  # Apart: peft imports bitsandbytes, which stops notebook_launcher
 
 test-slow: docs
 	$(BIN)/pytest -m slow
