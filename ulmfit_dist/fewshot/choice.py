@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MOST_TRIED', 'MOST_TRIED_CHARACTERS', 'FEWEST_TRIED', 'QUICKLY_TUNED', 'MOST_TAUGHT', 'N_COMPARED', 'trial_sample',
-           'left_out_outputs', 'error_rate', 'best_encoder', 'promises_tuning', 'beats_ngrams']
+           'left_out_outputs', 'error_rate', 'best_encoder', 'promises_tuning', 'tuning_wins', 'beats_ngrams']
 
 # %% ../../nbs/api/fewshot/choice.ipynb #60a68e23
 import math
@@ -94,12 +94,23 @@ def promises_tuning(
     sample = trial_sample(known)
     outputs = _left_out(embed, sample)
     error = error_rate(outputs, sample.targets, kind)
+    if len(known.texts) <= QUICKLY_TUNED and error > 0.15:
+        return True
     ngrams = ngram_features(sample.texts, n_outputs)(sample.texts)
     ngram_error = error_rate(left_out_outputs(ngrams, sample.targets), sample.targets, kind)
     cut_short, uncut = (np.square(one - _as_rows(sample.targets)).sum() for one in (outputs, _left_out(whole, sample)))
-    if len(known.texts) <= QUICKLY_TUNED and error > 0.15:
-        return True
     return error > 0.08 and bool(cut_short < 0.85 * uncut or ngram_error < 1.2 * error)
+
+# %% ../../nbs/api/fewshot/choice.ipynb #996503f0
+def tuning_wins(
+    frozen_error: float,  # The frozen teacher's error on the trial's held-out labels
+    tuned_error: float,  # The fine-tuned teacher's error on them
+    n_held: int,  # How many labels the trial held out
+    n_labels: int,  # How many labels the fit has in all
+) -> bool:
+    "Whether a fit should fine-tune its teacher, given the errors that its trial found."
+    standard_error = math.sqrt(max(0, frozen_error * (1 - frozen_error)) / n_held)
+    return tuned_error < frozen_error + (standard_error if n_labels <= QUICKLY_TUNED else 0)
 
 # %% ../../nbs/api/fewshot/choice.ipynb #97077c6f
 MOST_TAUGHT = 10_000  # Labels that a frozen teacher learns from

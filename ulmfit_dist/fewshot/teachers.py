@@ -32,6 +32,7 @@ from ulmfit_dist.fewshot.choice import (
     best_encoder,
     error_rate,
     promises_tuning,
+    tuning_wins,
 )
 from .linear import LabelledTexts
 from .model_teachers import ModelTeacher
@@ -184,7 +185,7 @@ class Teachers:
         return on_main(self.run.group, lambda: promises)
 
     def _try_tuning(self) -> str:
-        "Fine-tune once, and return 'fine-tuned' or 'frozen', whichever does better on the trial's held-out labels."
+        "Fine-tune once, and return 'fine-tuned' or 'frozen', by how each does on the trial's held-out labels."
         trial = cast(Fold, trial_fold(self.corpus, self.spec.seed, self.learned))
         keys = self.corpus.train.keys[trial.train]  # Hashes are spread evenly, so the lowest are a fair sample
         trial = trial._replace(train=np.sort(trial.train[keys.argsort()[:MOST_TRIED]]))
@@ -192,10 +193,8 @@ class Teachers:
         outputs = [one.teacher.predict_proba(held.texts) for one in (self.frozen(trial), self.tuned("trial", trial))]
         frozen, tuned = (error_rate(one, held.targets, self.labels.kind) for one in outputs)
         say(f"The teacher's error on held-out labels is {frozen:.1%} frozen, and {tuned:.1%} fine-tuned.")
-        # A trial on a few dozen labels seldom shows a difference, and holding them out costs fine-tuning the most
-        is_small = len(all_of(self.corpus).train) <= QUICKLY_TUNED
-        margin = is_small * np.sqrt(max(0, frozen * (1 - frozen)) / len(held.texts))  # One standard error
-        return on_main(self.run.group, lambda: "fine-tuned" if tuned < frozen + margin else "frozen")
+        wins = tuning_wins(frozen, tuned, len(held.texts), len(all_of(self.corpus).train))
+        return on_main(self.run.group, lambda: "fine-tuned" if wins else "frozen")
 
     @cached_property
     def way(self) -> str:
