@@ -136,7 +136,7 @@ def wikitext() -> Any:
 
 
 def release_folder(release: str) -> Path:
-    "A folder with the package as it was in the commit `release`. Up to 12942c0 it needs: pip install zstandard"
+    "A folder with the package as it was in the commit `release`."
     folder = work_folder(f"release-{release}")
     if not (folder / "ulmfit_dist").exists():
         files = subprocess.check_output(["git", "archive", release, "ulmfit_dist"], cwd=REPOSITORY, timeout=60)
