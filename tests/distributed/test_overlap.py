@@ -73,7 +73,7 @@ def test_running_out_of_memory_after_the_first_buckets_have_gone(corpus, fast):
 
         def fragile(weight, value):
             reducer = weight.reducer
-            if fails and rank() == 1 and not sent and reducer.in_last_pass and len(reducer.exchange.sent) >= 3 - fast:
+            if fails and rank() == 1 and not sent and reducer.in_last_pass and len(reducer.sent) >= 3 - fast:
                 sent.append(len(calls))
                 raise MemoryError
             stock(weight, value)

@@ -15,12 +15,11 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
 from pathlib import Path
 
-import fastai.callback.data  # noqa: F401  # It defines `weighted_dataloaders`
 import fastai.text.core
 import numpy as np
 import pandas as pd
 import torch
-from fastai.callback.data import WeightedDL
+from fastai.callback.data import WeightedDL  # That module also adds `weighted_dataloaders`
 from fastai.callback.training import GradientAccumulation
 from fastai.data.block import DataBlock
 from fastai.data.core import DataLoaders, Datasets

@@ -5,19 +5,19 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/compat/loop.ipynb #3a49c550
+# %% ../../nbs/api/compat/loop.ipynb #b46d37d3
 import inspect
 import io
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from contextvars import ContextVar
 from typing import Any
 
-import fastai.distributed  # noqa: F401  # It defines what is patched here, and would undo that if imported later
 import fastai.text.learner
 import fastai.torch_core
+import numpy as np
 import torch
 from fastai.callback.core import Callback
 from fastai.callback.fp16 import AMPMode, MixedPrecision
@@ -26,24 +26,25 @@ from fastai.callback.rnn import RNNCallback, RNNRegularizer
 from fastai.callback.schedule import LRFinder, ParamScheduler
 from fastai.callback.tracker import TrackerCallback
 from fastai.callback.training import GradientAccumulation, GradientClip
-from fastai.learner import Learner, Recorder
+from fastai.distributed import DistributedDL, DistributedTrainer  # Imported later, it would undo these patches
+from fastai.learner import AvgMetric, Learner, Recorder
 from fastai.text.data import LMDataLoader, SortedDL
 from fastai.text.learner import TextLearner
 from fastai.text.models.awdlstm import AWD_LSTM
 from fastai.text.models.core import SentenceEncoder
 from fastcore.foundation import L
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..base.devices import checked, local_device
-from ..base.environment import world_size
+from ..base.environment import say, world_size
 from ..base.errors import UlmfitError
-from ..base.tensors import load_weights, weights_of
+from ..base.tensors import load_weights, sent_to, weights_of
 from .adoption import keyed_loaders
 from .replacing import Stock, replaces
 from ..data.layout import Layout
 from ..data.loaders import with_stream
 from ..data.streams import Lanes
-from ..distributed.group import join_group, on_main, wait_for_all
+from ..distributed.group import all_gather_object, join_group, on_main, wait_for_all
 from ..distributed.watchdog import follow_launcher, watching
 from ..models.family import TokenFamily
 from ..models.pooling import read_alone
@@ -52,25 +53,31 @@ from ..resume.snapshot import Rollback, load_optimizer
 from ..train.callbacks import TextCallback, ValidateEvery, last_of
 from ..train.loop import run_fit, synchronise
 from ..train.optimizer import can_fuse, unscale
-from ..train.runner import RUNNER, FitGuard, Runner, runner_of
+from ..train.runner import RUNNER, FitGuard, Runner, runner_of, temporarily
+from ..train.token_step import need_logits
 
 # %% ../../nbs/api/compat/loop.ipynb #01b70dc3
 @replaces(Learner, "_do_one_batch", text_only=True)
-def _one_batch(stock: Stock, runner: Runner) -> None:
+def _one_batch(stock: Stock, runner: Runner, learn: Learner) -> None:
     runner.one_batch()
 
 
 @replaces(Learner, "all_batches", text_only=True)
-def _all_batches(stock: Stock, runner: Runner) -> None:
+def _all_batches(stock: Stock, runner: Runner, learn: Learner) -> None:
     runner.all_batches()
 
 
-@replaces(Learner, "_with_events")
+@replaces(Learner, "_with_events", text_only=True)
 def _with_events(
-    stock: Stock, learn: Learner, f: Callable[[], None], event_type: str, *args: object, **kwargs: object
+    stock: Stock,
+    runner: Runner,
+    learn: Learner,
+    f: Callable[[], None],
+    event_type: str,
+    *args: object,
+    **kwargs: object,
 ) -> None:
-    runner = runner_of(learn) if event_type == "fit" else None
-    if runner is None:
+    if event_type != "fit":
         return stock(learn, f, event_type, *args, **kwargs)
     family = family_of(learn)
     if isinstance(family, TokenFamily):
@@ -83,18 +90,18 @@ def _with_events(
 
 
 @replaces(Learner, "validate", text_only=True)
-def _validate(stock: Stock, runner: Runner, *args: object, **kwargs: object) -> object:
+def _validate(stock: Stock, runner: Runner, learn: Learner, *args: object, **kwargs: object) -> object:
     synchronise(runner, calling="validate")
-    with runner.during(None):
-        return stock(runner.learn, *args, **kwargs)
+    with temporarily(runner, "fit", None):
+        return stock(learn, *args, **kwargs)
 
 
 @replaces(Learner, "get_preds", text_only=True)
-def _get_preds(stock: Stock, runner: Runner, *args: object, **kwargs: object) -> object:
-    if getattr(runner.learn.dls.train, "stream", Lanes) is not Lanes:  # Its batches do not continue each other in time
+def _get_preds(stock: Stock, runner: Runner, learn: Learner, *args: object, **kwargs: object) -> object:
+    if getattr(learn.dls.train, "stream", Lanes) is not Lanes:  # Its batches do not continue each other in time
         kwargs |= dict(concat_dim=0, reorder=False)
-    with runner.during(None):
-        return stock(runner.learn, *args, **kwargs)
+    with temporarily(runner, "fit", None):
+        return stock(learn, *args, **kwargs)
 
 
 @replaces(SentenceEncoder, "forward")
@@ -139,7 +146,7 @@ def _listeners(runner: Runner, event: str) -> list[Callback]:
 
 
 @replaces(Learner, "_call_one", text_only=True)
-def _call_one(stock: Stock, runner: Runner, event: str) -> None:
+def _call_one(stock: Stock, runner: Runner, learn: Learner, event: str) -> None:
     token = _whole_batch.set(True)
     try:
         for cb in _listeners(runner, event):
@@ -154,11 +161,9 @@ def _call_one(stock: Stock, runner: Runner, event: str) -> None:
     finally:
         _whole_batch.reset(token)
 
-# %% ../../nbs/api/compat/loop.ipynb #d193c6b5
-@replaces(MixedPrecision, "before_fit")
-def _start_mixed_precision(stock: Stock, cb: Callback) -> None:
-    if runner_of(cb.learn) is None:
-        return stock(cb)
+# %% ../../nbs/api/compat/loop.ipynb #bd2185db
+@replaces(MixedPrecision, "before_fit", text_only=True)
+def _start_mixed_precision(stock: Stock, runner: Runner, cb: Callback) -> None:
     device = next(cb.learn.model.parameters()).device
     if device.type == "cuda":
         capability = torch.cuda.get_device_capability(device)
@@ -174,12 +179,11 @@ def _start_mixed_precision(stock: Stock, cb: Callback) -> None:
     cb.autocast, cb.scales = nullcontext(), L()
 
 
-@replaces(MixedPrecision, "before_step")
-def _check_overflow(stock: Stock, cb: Callback) -> None:
+@replaces(MixedPrecision, "before_step", text_only=True)
+def _check_overflow(stock: Stock, runner: Runner, cb: Callback) -> None:
     "Check fp16 gradients for overflow, without waiting for the GPU if the fused optimizer can skip the update."
-    runner = runner_of(cb.learn)
-    fit = runner and runner.fit
-    if runner and fit and fit.workspace.planner.on_gpu and cb.learn.scaler.is_enabled():
+    fit = runner.fit
+    if fit and fit.workspace.planner.on_gpu and cb.learn.scaler.is_enabled():
         # Any other optimizer or callback must not see a step that overflowed, so the host has to wait and ask
         later = [other for other in _listeners(runner, "before_step") if other.order > cb.order]
         known = all(isinstance(other, GradientClip | TextCallback) for other in later)
@@ -188,28 +192,67 @@ def _check_overflow(stock: Stock, cb: Callback) -> None:
     return stock(cb)
 
 
-@replaces(LRFinder, "before_fit")
-def _start_search(stock: Stock, cb: Callback) -> None:
-    if runner_of(cb.learn) is None:
-        return stock(cb)
+@replaces(LRFinder, "before_fit", text_only=True)
+def _start_search(stock: Stock, runner: Runner, cb: Callback) -> None:
     ParamScheduler.before_fit(cb)
     cb.rollback, cb.best_loss = Rollback(cb.learn), float("inf")
 
 
-@replaces(LRFinder, "after_fit")
-def _end_search(stock: Stock, cb: Callback) -> None:
-    runner = runner_of(cb.learn)
-    return stock(cb) if runner is None else cb.rollback.restore(runner)
+@replaces(LRFinder, "after_fit", text_only=True)
+def _end_search(stock: Stock, runner: Runner, cb: Callback) -> None:
+    cb.rollback.restore(runner)
+
+# %% ../../nbs/api/compat/loop.ipynb #7a46f9a1
+def _rectangles(pred: Tensor, y: Tensor, real: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
+    """Reshape flat logits and targets to (rows, time), and yield one pair for each distinct row length.
+
+    `real` is the batch's mask of the targets that are not padding.
+    """
+    if real.all():
+        yield pred.reshape(*real.shape, -1), y.reshape(real.shape)
+        return
+    lengths = real.sum(1)
+    starts = np.cumsum(lengths) - lengths
+    for length in np.unique(lengths[lengths > 0]):
+        places = sent_to(y.device, torch.from_numpy(starts[lengths == length, None] + np.arange(length)))
+        yield pred.reshape(lengths.sum(), -1)[places], y.flatten()[places]
+
+
+@replaces(Recorder, "after_batch", text_only=True)
+def _record(stock: Stock, runner: Runner, recorder: Recorder) -> None:
+    "Update the metrics that need logits with the batch in (rows, time) shape, and leave the others to fastai."
+    learn = runner.learn
+    real = runner.loop.real_targets if runner.loop else None
+    is_scored = recorder.train_metrics if learn.training else recorder.valid_metrics
+    if real is None or not is_scored or not need_logits(learn.metrics):
+        return stock(recorder)
+    for pred, y in _rectangles(learn.pred, learn.yb[0], real):
+        with temporarily(learn, "pred", pred), temporarily(learn, "yb", (y,)):
+            for metric in (metric for metric in learn.metrics if need_logits([metric])):
+                if type(metric) is AvgMetric:  # Which by itself would weight by rows, and not by tokens
+                    metric.total += learn.to_detach(metric.func(pred, y)) * y.numel()
+                    metric.count += y.numel()
+                else:
+                    metric.accumulate(learn)
+    with temporarily(learn, "metrics", [metric for metric in learn.metrics if not need_logits([metric])]):
+        stock(recorder)
 
 # %% ../../nbs/api/compat/loop.ipynb #e2db2b87
 _taking_turns = ContextVar("taking_turns", default=False)
 
 
-def _check_accelerate_options(options: dict[str, object]) -> None:
-    "Refuse the arguments that fastai would pass to Accelerate, which a text learner's steps do not use."
+def _runner_for_sharing(learn: Learner, options: dict[str, object]) -> Runner | None:
+    """The runner that `distrib_ctx` uses for `learn`, or None to use fastai's own distributed training.
+
+    On several processes, fastai's text loaders always get a runner. Otherwise each process would keep its own split and
+    vocabulary. A runner does not use Accelerate, so it refuses the `options` that fastai would pass on to that.
+    """
+    if world_size() > 1 and isinstance(next(iter(getattr(learn.dls, "loaders", ())), None), LMDataLoader | SortedDL):
+        vars(learn).setdefault(RUNNER, None)
+    runner = runner_of(learn, wanted=True)
     # The result is right without these: the head sees the whole batch, and unused parameters need no handler
     needless = "sync_bn", "in_notebook", "kwargs_handlers"
-    for name in options.keys() - needless:
+    for name in options.keys() - needless if runner else ():
         from accelerate import Accelerator
 
         usual = inspect.signature(Accelerator).parameters.get(name)
@@ -218,17 +261,7 @@ def _check_accelerate_options(options: dict[str, object]) -> None:
                 f"{name} is an option for Accelerate, which does not run this learner's steps. Leave it out. For "
                 "mixed precision call learn.to_fp16(), and for accumulation add AccumulateGradients(micro_bs)."
             )
-
-
-def _runner_for_sharing(learn: Learner) -> Runner | None:
-    """The runner that `distrib_ctx` uses for `learn`, or None to use fastai's own distributed training.
-
-    On several processes, fastai's text loaders always get a runner. Otherwise each process would keep its own split and
-    vocabulary.
-    """
-    if world_size() > 1 and isinstance(next(iter(getattr(learn.dls, "loaders", ())), None), LMDataLoader | SortedDL):
-        vars(learn).setdefault(RUNNER, None)
-    return runner_of(learn, wanted=True)
+    return runner
 
 
 @contextmanager
@@ -237,7 +270,7 @@ def _distributed(runner: Runner, watch: bool = True) -> Iterator[None]:
 
     With `watch`, this process exits if another one ends before the block does.
     """
-    learn, outer = runner.learn, runner.group
+    learn = runner.learn
     follow_launcher()
     group = join_group()
     if group.shared:
@@ -247,24 +280,19 @@ def _distributed(runner: Runner, watch: bool = True) -> Iterator[None]:
             torch.cuda.set_device(device)  # Whoever made an adopted group may not have
         learn.model.to(learn.dls.to(device).device)
         wait_for_all(group)  # The heartbeat starts only when everyone is here
-    with ExitStack() as stack:
-        runner.group = group
-        stack.callback(setattr, runner, "group", outer)
-        stack.enter_context(watching() if watch else nullcontext())
-        stack.enter_context(keyed_loaders(runner))
+    with temporarily(runner, "group", group), watching() if watch else nullcontext(), keyed_loaders(runner):
         synchronise(runner)
         yield
         wait_for_all(group)  # So that after the block, what rank 0 wrote inside it is there
 
-
+# %% ../../nbs/api/compat/loop.ipynb #fdcbf4af
 @replaces(Learner, "distrib_ctx")
 @contextmanager
 def _distrib_ctx(stock: Stock, learn: Learner, *args: object, **kwargs: object) -> Iterator[object]:
     loaders = getattr(learn.dls, "loaders", None)
     with ExitStack() as stack:
-        runner = _runner_for_sharing(learn)
+        runner = _runner_for_sharing(learn, kwargs)
         if runner:
-            _check_accelerate_options(kwargs)
             stack.enter_context(_distributed(runner))
         elif loaders == []:
             join_group()
@@ -276,18 +304,17 @@ def _distrib_ctx(stock: Stock, learn: Learner, *args: object, **kwargs: object) 
 
 @replaces(Learner, "to_distributed")
 def _to_distributed(stock: Stock, learn: Learner, *args: object, **kwargs: object) -> object:
-    runner = _runner_for_sharing(learn)
+    runner = _runner_for_sharing(learn, kwargs)
     if runner is None:
         return stock(learn, *args, **kwargs)
-    _check_accelerate_options(kwargs)
     runner.attached.enter_context(_distributed(runner, watch=False))  # Scripts often never detach, and just end
     return learn
 
 
 @replaces(Learner, "detach_distributed", text_only=True)
-def _detach_distributed(stock: Stock, runner: Runner) -> object:
+def _detach_distributed(stock: Stock, runner: Runner, learn: Learner) -> object:
     runner.attached.close()
-    return runner.learn
+    return learn
 
 # %% ../../nbs/api/compat/loop.ipynb #950a09ce
 @replaces(fastai.text.learner, "distrib_barrier")
@@ -296,9 +323,11 @@ def _barrier(stock: Stock) -> None:
         stock()
 
 
-def _load(stock: Stock, runner: Runner, *args: object, **kwargs: object) -> object:
+@replaces(TextLearner, "load", text_only=True)
+@replaces(TextLearner, "load_encoder", text_only=True)
+def _load(stock: Stock, runner: Runner, learn: Learner, *args: object, **kwargs: object) -> object:
     "Run `load` or `load_encoder` on rank 0 alone, and send the weights and optimizer state to the other ranks."
-    learn, layout = runner.learn, Layout.current()
+    layout = Layout.current()
     if not layout.shared or _taking_turns.get():
         return stock(learn, *args, **kwargs)
     if learn.opt is None:
@@ -322,6 +351,24 @@ def _load(stock: Stock, runner: Runner, *args: object, **kwargs: object) -> obje
             learn.freeze()
     return learn
 
+# %% ../../nbs/api/compat/loop.ipynb #bac803e0
+@replaces(DistributedTrainer, "__init__")
+def _make_trainer(stock: Stock, trainer: DistributedTrainer, sync_bn: bool = True, **kwargs: object) -> None:
+    if not torch.cuda.is_available():
+        join_group()
+        kwargs = {"cpu": True} | kwargs  # Or else Accelerate would leave each process to itself
+    stock(trainer, sync_bn, **kwargs)
 
-for _name in ("load", "load_encoder"):
-    replaces(TextLearner, _name, text_only=True)(_load)
+
+@replaces(DistributedTrainer, "before_fit")
+def _wrap_model(stock: Stock, trainer: DistributedTrainer) -> None:
+    if trainer.sync_bn and not torch.cuda.is_available():
+        trainer.sync_bn = False
+        if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in trainer.learn.model.modules()):
+            say("torch can synchronise BatchNorm only on GPUs, so each process normalises its own rows.")
+    stock(trainer)
+
+
+@replaces(DistributedDL, "_broadcast")
+def _broadcast(stock: Stock, dl: DistributedDL, values: Sequence[int], rank: int) -> list[int]:
+    return stock(dl, values, rank) if torch.cuda.is_available() else all_gather_object(join_group(), list(values))[rank]

@@ -17,7 +17,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-import fastai
 import fastai.learner
 import fastai.text.data
 import fastai.text.learner
@@ -31,8 +30,6 @@ from fastcore.foundation import L
 
 import ulmfit_dist.compat.adoption  # noqa: F401
 import ulmfit_dist.compat.loop  # noqa: F401
-import ulmfit_dist.compat.metrics  # noqa: F401
-import ulmfit_dist.compat.plain  # noqa: F401
 from ..base.environment import adopt_slurm, is_main
 from ..base.storage import PathLike, atomic
 from .replacing import Stock, replaces
@@ -106,17 +103,15 @@ def _setstate(stock: Stock, learn: Learner, state: dict[str, Any]) -> None:
         state[RUNNER] = state.pop("_runner")
     stock(learn, state)
 
-# %% ../../nbs/api/compat/patches.ipynb #c7913931
+# %% ../../nbs/api/compat/patches.ipynb #6bb91e38
+@replaces(fastai.text.data, "display_df")
+@replaces(fastai.text.learner, "display_df")
 def _show_table(stock: Stock, frame: pd.DataFrame) -> None:
     "Print a table as plain text outside IPython, where fastai's HTML cannot be shown."
     if getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():
         return stock(frame)
     for i, row in frame.iterrows():
         print(f"[{i}]", *(f"  {name}: {value}" for name, value in row.items()), sep="\n")
-
-
-for _module in (fastai.text.data, fastai.text.learner):
-    replaces(_module, "display_df")(_show_table)
 
 
 def _show_results(

@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['Stock', 'replaces']
 
-# %% ../../nbs/api/compat/replacing.ipynb #d4933b71
+# %% ../../nbs/api/compat/replacing.ipynb #3e1543cb
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
+
+from fastai.callback.core import Callback
 
 from ..train.runner import runner_of
 
@@ -16,23 +18,25 @@ from ..train.runner import runner_of
 Stock = Callable[..., Any]
 
 
-def replaces(owner: object, name: str, text_only: bool = False) -> Callable[[Stock], None]:
+def replaces(owner: object, name: str, text_only: bool = False) -> Callable[[Stock], Stock]:
     """A decorator that patches `owner.name` with a function that receives the original as its first argument.
 
-    With `text_only`, the patch applies only to learners that have a `Runner`, and receives that in place of `self`.
+    With `text_only`, the patch applies only to a learner that has a `Runner`, or to a callback of one, and receives
+    the runner before `self`.
     """
 
-    def apply(new: Stock) -> None:
+    def apply(new: Stock) -> Stock:
         stock = getattr(getattr(owner, name), "stock", getattr(owner, name))
 
         @wraps(stock)
         def patched(*args: object, **kwargs: object) -> object:
             if not text_only:
                 return new(stock, *args, **kwargs)
-            runner = runner_of(args[0])
-            return stock(*args, **kwargs) if runner is None else new(stock, runner, *args[1:], **kwargs)
+            runner = runner_of(args[0].learn if isinstance(args[0], Callback) else args[0])
+            return stock(*args, **kwargs) if runner is None else new(stock, runner, *args, **kwargs)
 
         patched.stock = stock  # type: ignore[attr-defined]
         setattr(owner, name, patched)
+        return new
 
     return apply

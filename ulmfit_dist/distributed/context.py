@@ -54,10 +54,8 @@ class StepContext:
     samples_dropout: bool = False  # Whether a dropout module is on outside training, as for Monte Carlo dropout
     static: bool = False  # Whether inputs and random numbers are kept at fixed addresses, for a CUDA graph
     target_len: int = 0  # How many of the batch's last columns are a sequence target's earlier tokens
-
-    def __post_init__(self) -> None:
-        self.tensors: dict[Hashable, Tensor] = {}  # The tensors that `kept` has made
-        self.drawn: dict[tuple[tuple[int, ...], Site], Tensor] = {}  # Kept tensors with this batch's draws
+    tensors: dict[Hashable, Tensor] = field(default_factory=dict, init=False)  # The tensors that `kept` has made
+    drawn: dict[tuple[tuple[int, ...], Site], Tensor] = field(default_factory=dict, init=False)  # This batch's draws
 
     def begin(self, key: tuple[int, ...], bs: int) -> None:
         self.key = key
@@ -130,7 +128,7 @@ class StepContext:
             return x
         return x * dropout_mask(self.uniform((self.bs, 1, x.shape[-1]), *site)[rows], dropout.p, x.dtype)
 
-
+# %% ../../nbs/api/distributed/context.ipynb #55530d41
 def dropout_mask(draws: Tensor, p: float, dtype: torch.dtype) -> Tensor:
     "A dropout mask from uniform `draws`: 0 where they are below `p`, and 1 / (1 - p) elsewhere."
     return torch.ge(draws, p, out=draws.new_empty(draws.shape, dtype=dtype)).div_(1 - p)

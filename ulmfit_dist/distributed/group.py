@@ -129,37 +129,32 @@ def _try_a_collective(device: torch.device) -> None:
         except dist.DistBackendError as error:
             raise UlmfitError(f"The first collective failed: {error}\n{advice}.") from error
 
-# %% ../../nbs/api/distributed/group.ipynb #cd64c1ee
-def _start_group() -> None:
-    "Initialise `torch.distributed` with NCCL on GPUs or gloo on CPUs, start the watchdog and test the connection."
-    address = master_address()
-    if address is None:
-        raise UlmfitError(
-            "WORLD_SIZE is set, but not all of RANK, MASTER_ADDR and MASTER_PORT. "
-            "Start with python -m fastai.launch or torchrun."
-        )
-    device = checked(local_device())
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    else:
-        interface = _interface_to(address[0])
-        if interface:
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(max(1, torch.get_num_threads() // local_world_size()))
-    if launcher_hosts_store():  # So that a rank that fails before it joins is heard of
-        this_watch().start()
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
-    this_watch().start()
-    _try_a_collective(device)
-
-
+# %% ../../nbs/api/distributed/group.ipynb #853f7bd1
 def join_group() -> Layout:
     "Join the job's process group, if there are several processes, and return this one's rank and the world size."
     adopt_slurm()
     arrange_shutdown()
     if world_size() > 1 and not dist.is_initialized():
-        _start_group()
+        address = master_address()
+        if address is None:
+            raise UlmfitError(
+                "WORLD_SIZE is set, but not all of RANK, MASTER_ADDR and MASTER_PORT. "
+                "Start with python -m fastai.launch or torchrun."
+            )
+        device = checked(local_device())
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        else:
+            interface = _interface_to(address[0])
+            if interface:
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            if "OMP_NUM_THREADS" not in os.environ:
+                torch.set_num_threads(max(1, torch.get_num_threads() // local_world_size()))
+        if launcher_hosts_store():  # So that a rank that fails before it joins is heard of
+            this_watch().start()
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
+        this_watch().start()
+        _try_a_collective(device)
     this_watch().start()
     return Layout.current()
 

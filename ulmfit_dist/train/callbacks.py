@@ -31,8 +31,7 @@ class TextCallback(Callback):
         self.__dict__ = state
 
     def before_fit(self) -> None:
-        family = family_of(self.learn)
-        if self.needs_language_model and not isinstance(family, TokenFamily):
+        if self.needs_language_model and not isinstance(family_of(self.learn), TokenFamily):
             raise UlmfitError(f"{type(self).__name__} needs a language model. Remove it from this learner.")
 
 

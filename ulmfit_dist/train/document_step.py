@@ -106,7 +106,7 @@ class DocumentStep(Step):
         def local(plan: Plan) -> None:
             if next(tries):  # A failed attempt has used up the body's activations
                 self._read(plan)
-            sums = context.reducer.begin(
+            summed_loss, _ = context.reducer.begin(
                 self.parameters, True, reduction=ReductionPlan(context.layout, self.family.overlaps)
             )
             # First, since a callback's term may reach any parameter
@@ -120,7 +120,7 @@ class DocumentStep(Step):
                 )
             self.graphs.run(self._backward)
             if context.layout.rank == 0:
-                sums.loss.add_(loss.detach().as_subclass(Tensor).mean())
+                summed_loss.add_(loss.detach().as_subclass(Tensor).mean())
 
         self.attempt(local)
         return context.reducer.finish(context.layout).to(loss.dtype)

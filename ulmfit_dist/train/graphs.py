@@ -41,16 +41,6 @@ def agree(replayed: Tensor, eager: Tensor, is_half: bool = False) -> bool:
     eager = eager.float()
     return bool((replayed.float() - eager).norm() <= tolerance * eager.norm())
 
-
-def _end_failed_capture(device: torch.device, pool: tuple[int, int]) -> None:
-    """Stop allocating into `pool` after a failed capture.
-
-    Older versions of torch do not stop by themselves, and their next `empty_cache` fails an assertion.
-    """
-    end = getattr(torch._C, "_cuda_endAllocateToPool", None) or torch._C._cuda_endAllocateCurrentStreamToPool  # type: ignore[attr-defined]
-    with suppress(RuntimeError):  # A newer one has stopped by itself
-        end(device.index or 0, pool)
-
 # %% ../../nbs/api/train/graphs.ipynb #643301ea
 class Graphs:
     """Speeds up a step by capturing its stages as CUDA graphs, and replaying them once they match an eager run.
@@ -77,18 +67,19 @@ class Graphs:
             self.context.uniform(draw_shape, *site)
 
     def run(self, stage: Stage) -> list[Tensor]:
+        """Run `stage`, by its CUDA graph if it has a trusted one, and return the tensors that it changes.
+
+        A graph that is not yet trusted is replayed, and compared with an eager run from the same state. The eager
+        result is the one returned.
+        """
         capture = self.captures.get(self.shape)
         if capture is None:
             return stage()
-        if not capture.trusted:
-            return self._prove(capture, stage)
         graph, changed = capture.stages[stage.__name__]
-        graph.replay()
-        return changed
+        if capture.trusted:
+            graph.replay()
+            return changed
 
-    def _prove(self, capture: _Capture, stage: Stage) -> list[Tensor]:
-        "Replay the graph of `stage`, run it eagerly from the same state, and compare. Returns the eager result."
-        graph, changed = capture.stages[stage.__name__]
         before = [tensor.cpu() for tensor in changed]  # On the host, since the device may have no room
         with torch.random.fork_rng([self.context.device]):
             graph.replay()
@@ -144,7 +135,10 @@ class Graphs:
             self.captures[self.shape] = capture
         except (RuntimeError, MemoryError) as error:
             generator.graphsafe_set_state(unspoilt)  # type: ignore[attr-defined]  # Or else it may think the capture goes on
-            _end_failed_capture(device, self.pool)
+            # Older versions of torch go on allocating into the pool, and their next `empty_cache` fails an assertion
+            end = getattr(torch._C, "_cuda_endAllocateToPool", None) or torch._C._cuda_endAllocateCurrentStreamToPool  # type: ignore[attr-defined]
+            with suppress(RuntimeError):  # A newer one has stopped by itself
+                end(device.index or 0, self.pool)
             self._give_up("there is no room for it" if is_out_of_memory(error) else str(error).partition("\n")[0])
         finally:
             if collects:

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['identity_of', 'synchronise', 'run_fit']
 
-# %% ../../nbs/api/train/loop.ipynb #b1662b0d
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+# %% ../../nbs/api/train/loop.ipynb #84fbab2a
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -22,10 +22,10 @@ from ..base.storage import fingerprint
 from ..base.tensors import weights_of
 from ..distributed.group import broadcast_from_main, check_agreement
 from ..models.registry import family_of
-from .callbacks import AccumulateGradients, last_of
+from .callbacks import last_of
 from .memory import capped
 from .optimizer import whole_state
-from .runner import FitGuard, FitState, Runner
+from .runner import FitGuard, FitState, Runner, temporarily
 from .workspace import new_workspace, settle_optimizer
 
 # %% ../../nbs/api/train/loop.ipynb #e89f066b
@@ -73,25 +73,6 @@ def _check_trainable(runner: Runner) -> None:
             "After changing the model, call learn.create_opt(); make a loss's own parameters part of the model."
         )
 
-
-@contextmanager
-def _remembering_divergence(runner: Runner) -> Iterator[None]:
-    "Record the weights if the fit inside the block diverges, and refuse to start a later fit from them."
-
-    def mark() -> str:
-        return str([float(p.detach().sum()) for p in runner.learn.model.parameters()])
-
-    if runner.ruined and runner.ruined == mark():
-        raise UlmfitError(
-            "This learner still has the weights that diverged. Make it again and run its fits again, "
-            "or load other weights."
-        )
-    try:
-        yield
-    except DivergedError:
-        runner.ruined = mark()
-        raise
-
 # %% ../../nbs/api/train/loop.ipynb #218297a2
 def run_fit(runner: Runner, with_events: Callable[[Callable[[], None]], None]) -> None:
     """Run one call of `Learner.fit`: set up the processes, the memory and the optimizer, then run the epochs.
@@ -102,8 +83,16 @@ def run_fit(runner: Runner, with_events: Callable[[Callable[[], None]], None]) -
     _check_trainable(runner)
     fit = FitState(new_workspace(learn, runner.adoption), searching=last_of(learn, LRFinder) is not None)
 
+    def weight_sums() -> str:
+        return str([float(p.detach().sum()) for p in learn.model.parameters()])
+
     def epochs() -> None:
-        with _remembering_divergence(runner):
+        if runner.ruined and runner.ruined == weight_sums():
+            raise UlmfitError(
+                "This learner still has the weights that diverged. Make it again and run its fits again, "
+                "or load other weights."
+            )
+        try:
             for learn.epoch in range(fit.epoch, learn.n_epoch):  # noqa: B020
                 learn._with_events(learn._do_epoch, "epoch", CancelEpochException)
                 # `ValidateEvery` ends an epoch early so that it validates, and the rest is run as another
@@ -113,15 +102,18 @@ def run_fit(runner: Runner, with_events: Callable[[Callable[[], None]], None]) -
                 if fit.paused_at is not None:  # A callback has cancelled the rest of the epoch
                     fit.step = 0
                     fit.paused_at = None
+        except DivergedError:
+            runner.ruined = weight_sums()
+            raise
 
     with ExitStack() as stack:
-        stack.enter_context(runner.during(fit))
+        stack.enter_context(temporarily(runner, "fit", fit))
         stack.callback(learn.model.zero_grad, set_to_none=True)
         stack.callback(fit.workspace.release)  # Otherwise its CUDA graphs stay until garbage collection
         synchronise(runner, fit=runner.fits, epochs=learn.n_epoch)
         device = checked(torch.device(learn.dls.device or "cpu"))
         learn.model.to(device)
-        stack.enter_context(capped(device, getattr(last_of(learn, AccumulateGradients), "max_memory", None)))
+        stack.enter_context(capped(device, fit.workspace.planner.budget))
         settle_optimizer(learn, fit.workspace, runner.group)
         guard = None if fit.searching else last_of(learn, FitGuard)
         if guard is None or stack.enter_context(guard.guarding(runner, fit)):

@@ -42,9 +42,9 @@ def _inner(loss_func: LossFunction) -> Any:
 def smoothing_of(loss_func: LossFunction) -> float | None:
     "The label smoothing of a plain, averaged cross-entropy; None for any other loss."
     inner = _inner(loss_func)
-    if type(inner) in (nn.CrossEntropyLoss, LabelSmoothingCrossEntropy):
-        if inner.reduction == "mean" and inner.weight is None:
-            return inner.label_smoothing if type(inner) is nn.CrossEntropyLoss else inner.eps
+    is_cross_entropy = type(inner) in (nn.CrossEntropyLoss, LabelSmoothingCrossEntropy)
+    if is_cross_entropy and inner.reduction == "mean" and inner.weight is None:
+        return inner.label_smoothing if type(inner) is nn.CrossEntropyLoss else inner.eps
     return None
 
 
@@ -132,13 +132,15 @@ class Targets(NamedTuple):
     def part(self, tokens: slice) -> "Targets":
         return Targets(self.y[tokens], self.shares[tokens], self.host_shares[tokens])
 
-
+# %% ../../nbs/api/train/loss.ipynb #58f61ef3
 class Decoder:
     """Computes a language model's logits, loss and decoder gradients a chunk of tokens at a time.
 
     For each batch, call `load` and `begin`, then the object itself on each micro-batch, then `finish`. In training, the
     `.grad` tensors of `linear` must already exist, since they are added to in place.
     """
+
+    words: np.ndarray | None = None  # The ids that this step decodes, if not the whole vocabulary
 
     def __init__(self, linear: nn.Linear, loss_func: LossFunction, context: StepContext) -> None:
         self.linear = linear
@@ -190,14 +192,11 @@ class Decoder:
     ) -> tuple[Tensor, Tensor]:
         "Return these tokens' part of the loss, and the gradient of the scaled loss with respect to `features`."
         parts = [slice(run.start, run.stop) for run in micro_batches(range(len(features)), chunk)]
-        method = self._cross_entropy if self.is_plain else self._by_autograd
-        return method(features, targets, parts, scale, top)
-
-    def _cross_entropy(
-        self, features: Tensor, targets: Targets, parts: list[slice], scale: Tensor | None, top: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+        if not self.is_plain:
+            return self._by_autograd(features, targets, parts, scale, top)
         h = features.to(self.dtype)
-        if self._scores_in_blocks:
+        validates_on_cpu = not (self.context.training or self.context.on_gpu)
+        if validates_on_cpu and not self.smoothing and self.bias is not None and self.n_words > 2 * WORD_BLOCK:
             scored = [
                 self._block_losses(h[part], targets.y[part], None if top is None else top[part]) for part in parts
             ]
@@ -236,17 +235,11 @@ class Decoder:
             losses = losses.clamp_(min=torch.finfo(losses.dtype).tiny).log_().neg_()
         return losses @ targets.shares, grad
 
-    @property
-    def _scores_in_blocks(self) -> bool:
-        """Whether to compute the loss `WORD_BLOCK` words at a time, so that the logits stay in the CPU's cache.
-
-        This applies only to validation on a CPU, with a large vocabulary, a decoder bias and no label smoothing.
-        """
-        is_validating = not (self.context.training or self.context.on_gpu or self.smoothing)
-        return is_validating and self.bias is not None and self.n_words > 2 * WORD_BLOCK
-
     def _block_losses(self, h: Tensor, y: Tensor, top: Tensor | None) -> Tensor:
-        "Return each target's loss and fill `top` with the likeliest words, decoding `WORD_BLOCK` words at a time."
+        """Return each target's loss and fill `top` with the likeliest words.
+
+        It decodes `WORD_BLOCK` words at a time, so that the logits stay in the CPU's cache.
+        """
         bias = cast(Tensor, self.bias)
         room = h.new_empty(len(h) * WORD_BLOCK)
         likeliest, highest, totals = [], [], []
@@ -275,7 +268,8 @@ class Decoder:
         eps = self.smoothing or 0.0
         if self.kernel:
             bias = losses.new_zeros(self.n_words) if self.bias is None else self.bias.float()
-            return self.kernel(logits, bias, y, weights, losses, eps)
+            self.kernel(logits, bias, y, weights, losses, eps)
+            return
         wide = logits.to(losses.dtype)
         if self.is_half and self.bias is not None:
             wide += self.bias
@@ -287,13 +281,12 @@ class Decoder:
         if not self._gives_chances:
             losses.mul_(eps - 1).sub_(wide.mean(1) if eps else 0, alpha=eps)
         if not self.context.training:
-            return None
+            return
         if eps:
             wide.exp_().sub_(eps / self.n_words)
         wide.scatter_add_(1, y[:, None], self.minus_one.expand(len(y), 1))
         if self.is_half:
             torch.mul(wide, weights[:, None], out=logits)
-        return None
 
     def _by_autograd(
         self, features: Tensor, targets: Targets, parts: list[slice], scale: Tensor | None, top: Tensor | None
@@ -351,8 +344,8 @@ class SampledDecoder(Decoder):
         super().__init__(linear, loss_func, context)
         self.chances = chances.numpy()
 
-    def draw(self, y: np.ndarray) -> None:
-        """Set `self.words` to the ids that this step decodes: the targets `y` and a random sample of other words.
+    def load(self, y: np.ndarray, shares: np.ndarray) -> Targets:
+        """Draw the words that this step decodes, and put them on the device with the targets `y` and their `shares`.
 
         The sample is drawn on the CPU, because its size decides the shapes of the step's tensors.
         """
@@ -362,13 +355,11 @@ class SampledDecoder(Decoder):
         self.words = np.flatnonzero(
             torch.rand(len(chances), generator=generator, dtype=torch.float32).numpy() < chances
         )
-        self.correction = -np.log(as_array(chances[self.words], self.linear.weight))
-
-    def load(self, y: np.ndarray, shares: np.ndarray) -> Targets:
+        correction = -np.log(as_array(chances[self.words], self.linear.weight))
         n_fillers = -len(self.words) % (SAMPLE_UNIT if self.context.static else ALIGNMENT if self.pads else 1)
         self.n_words = len(self.words) + n_fillers
         self.places = self.context.put("words", np.pad(self.words, (0, n_fillers), "wrap"))
-        self.shifts = self.context.put("shifts", np.pad(self.correction, (0, n_fillers), constant_values=NEVER))
+        self.shifts = self.context.put("shifts", np.pad(correction, (0, n_fillers), constant_values=NEVER))
         return super().load(np.searchsorted(self.words, y.clip(0)), shares)
 
     def begin(self) -> None:

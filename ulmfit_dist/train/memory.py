@@ -6,11 +6,11 @@
 __all__ = ['LOGITS', 'MOST_LOGITS', 'ACTIVATIONS', 'ADVICE', 'MemoryEstimate', 'estimate_memory', 'flags_that_fit', 'capped',
            'room_on', 'Plan', 'plan_for', 'BatchShape', 'with_spare_room', 'Planner']
 
-# %% ../../nbs/api/train/memory.ipynb #c52c6b24
+# %% ../../nbs/api/train/memory.ipynb #a302b3aa
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, astuple, dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -18,7 +18,6 @@ import psutil
 import torch
 from torch import nn
 
-from ..base.devices import T, retried
 from ..base.environment import available_ram, global_rank, local_world_size
 from ..base.errors import NoRoomError, UlmfitError
 from ..base.options.fields import show_size
@@ -95,16 +94,13 @@ def flags_that_fit(needs: MemoryEstimate, tokens: int, room: int) -> str:
 @contextmanager
 def capped(device: torch.device, budget: int | None) -> Iterator[None]:
     "Inside the block, limit PyTorch's GPU memory to `budget` bytes. Does nothing on a CPU or without a budget."
-    if device.type != "cuda" or budget is None:
+    with ExitStack() as stack:
+        if device.type == "cuda" and budget is not None:
+            index = device.index or 0
+            before = getattr(torch.cuda, "get_per_process_memory_fraction", lambda index: 1.0)(index)  # Since torch 2.6
+            torch.cuda.set_per_process_memory_fraction(min(1.0, budget / torch.cuda.mem_get_info(index)[1]), index)
+            stack.callback(torch.cuda.set_per_process_memory_fraction, before, index)
         yield
-        return
-    index = device.index or 0
-    before = getattr(torch.cuda, "get_per_process_memory_fraction", lambda index: 1.0)(index)  # Since torch 2.6
-    torch.cuda.set_per_process_memory_fraction(min(1.0, budget / torch.cuda.mem_get_info(index)[1]), index)
-    try:
-        yield
-    finally:
-        torch.cuda.set_per_process_memory_fraction(before, index)
 
 
 def room_on(device: torch.device, budget: int | None, held: int) -> int:
@@ -134,15 +130,6 @@ class Plan:
 
     def within(self, limit: "Plan") -> "Plan":
         return Plan(*map(min, astuple(self), astuple(limit)))
-
-    def shrunk(self, seq_len: int, recomputes: bool) -> "Plan":
-        "Return a plan that needs less memory, to try after running out. Raises `NoRoomError` if there is none."
-        if self.captures or self.chunk_logits > LOGITS:  # These only buy speed, so they go first
-            return Plan(self.micro_bs, self.kept_tokens)
-        if self.micro_bs == 1 and not (recomputes and self.kept_tokens):
-            raise NoRoomError(f"Out of memory with a single row of {seq_len} tokens at a time. {ADVICE}")
-        micro_bs = max(1, self.micro_bs // 2)
-        return Plan(micro_bs, 0 if self.micro_bs == 1 else min(self.kept_tokens // 2, micro_bs * seq_len))
 
 
 def plan_for(needs: MemoryEstimate, rows: int, seq_len: int, micro_bs: int | None, room: int | None) -> Plan:
@@ -208,7 +195,7 @@ class Planner:
     measured: int | None = None
     limit: Plan | None = None  # Set by running out of memory
     graphs_work: bool = True  # False once CUDA graphs have been turned off, or one has failed
-    has_budget: bool = False  # Whether the user has said how much memory to use
+    budget: int | None = None  # The bytes that the user allows, if they have said
     recorded_room: int | None = None  # The memory measured in the checkpoint that the fit resumed from
 
     def prepare(self, shape: BatchShape, frozen: str, needs: Callable[[], MemoryEstimate]) -> None:
@@ -229,7 +216,7 @@ class Planner:
         plan = plan_for(needs, shape.rows, shape.seq_len, self.micro_bs, self.measured if self.follows else None)
         if shape.cut is Cut.SINGLE_ROWS:
             plan = replace(plan, micro_bs=1)
-        if not (self.on_gpu or self.has_budget):  # Leave most of a computer's free memory to other programs
+        if not (self.on_gpu or self.budget):  # Leave most of a computer's free memory to other programs
             most = max(plan.micro_bs * shape.seq_len, ACTIVATIONS // needs.per_token)
             plan = replace(plan, kept_tokens=min(plan.kept_tokens, most))
         if not self.on_gpu or self.measured is None:
@@ -255,20 +242,22 @@ class Planner:
         if self.on_gpu:  # On a CPU they are made again, from no more room than before
             self.plans = {key: Plan(**plan) for key, plan in record["plans"].items()}
 
-    def _make_room(self) -> None:
+    def make_room(self) -> None:
+        "Shrink the plan after running out of memory. Raises an error if no smaller plan is possible."
+        plan = self.plan
         if self.shape.cut is Cut.NONE:
             raise UlmfitError(
                 f"Out of memory, and this model or loss needs the whole batch at once. Lower bs. {ADVICE}"
             )
-        self.limit = self.plan.shrunk(self.shape.seq_len, self.shape.recomputes)
+        if plan.captures or plan.chunk_logits > LOGITS:  # These only buy speed, so they go first
+            self.limit = Plan(plan.micro_bs, plan.kept_tokens)
+        elif plan.micro_bs > 1:
+            self.limit = Plan(plan.micro_bs // 2, min(plan.kept_tokens // 2, plan.micro_bs // 2 * self.shape.seq_len))
+        elif self.shape.recomputes and plan.kept_tokens:
+            self.limit = Plan(1, 0)
+        else:
+            raise NoRoomError(f"Out of memory with a single row of {self.shape.seq_len} tokens at a time. {ADVICE}")
         print(
             f"Rank {global_rank()} ran out of memory; going on with {self.limit.micro_bs} rows at a time.",
             file=sys.stderr,
         )
-
-    def attempt(self, work: Callable[[Plan], T]) -> T:
-        """Call `work(plan)`, and retry with a smaller plan each time that memory runs out.
-
-        `work` must not wait for another rank.
-        """
-        return retried(lambda: work(self.plan), self._make_room)
