@@ -170,11 +170,11 @@ def _build(learn: Learner, workspace: Workspace, context: StepContext, ids: Tens
         half=context.kernel_dtype(next(model.parameters())) == torch.float16,
         kept_apart=sum(p.numel() for cb in learn.cbs for p in vars(cb).get("own_parameters", ())),
     )
-    arguments = model, family, context, learn.loss_func, workspace.planner, needs
+    shared = context, learn.loss_func, workspace.planner, needs
     if traits.cut is Cut.NONE and family.is_opaque:
-        return WholeStep(*arguments)
+        return WholeStep(model, family, *shared)
     if not isinstance(family, TokenFamily):
-        return DocumentStep(*arguments)
+        return DocumentStep(model, family, *shared)
     linear = family.decoder(model) or Passthrough(traits.width, next(model.parameters()))
     sampled = last_of(learn, SampledSoftmax) if context.training else None
     if sampled and workspace.chances is None:
@@ -182,7 +182,9 @@ def _build(learn: Learner, workspace: Workspace, context: StepContext, ids: Tens
         counts = nn.functional.pad(counts, (0, linear.out_features - len(counts)))
         workspace.chances = inclusion_chances(counts, sampled.n_samples)
     return TokenStep(
-        *arguments,
+        model,
+        family,
+        *shared,
         linear=linear,
         seq_len=getattr(learn.dls.train, "seq_len", 1),
         chunked=chunked is not None and context.cut is not Cut.NONE,
