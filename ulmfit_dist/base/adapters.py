@@ -13,7 +13,7 @@ from typing import Any
 ADAPTERS = {
     "source text": "readers.source_text:source_text",  # For `prepare_corpus`
     "table reader": "readers.tables:read_test_table",  # For `test_dl`
-    "transformer families": "hf.families:FAMILIES",  # For `lm_learner`, `clas_learner` and `load_bundle`
+    "transformer families": "hf.sequence:FAMILIES",  # For `lm_learner`, `clas_learner` and `load_bundle`
     "tokenizer loader": "hf.tokenizers:pretrained_tokenizer",  # For `tok="hf:NAME"`
     "chat writer": "hf.tokenizers:chat_writer",  # For conversations in a source
     "Hub download": "hf.hub:download_model",  # For `load_bundle`

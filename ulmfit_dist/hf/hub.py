@@ -57,34 +57,28 @@ def _signed(card: str) -> str:
     return f"{card}<!-- {fingerprint(card)} -->\n"
 
 
-def _metadata(bundle: Bundle, repo_id: str) -> str:
-    """Return the model card's YAML header: the library, task, tags, language and scores that the Hub shows.
-
-    The language and scores are written as JSON, which is valid YAML and keeps strings from being misread.
-    """
-    task = "text-classification" if bundle.head else "fill-mask" if bundle.kind == "masked" else "text-generation"
-    lines = ["library_name: ulmfit_dist", f"pipeline_tag: {task}", "tags: [fastai, ulmfit]"]
-    if bundle.training.get("language"):
-        lines.append(f"language: {json.dumps([bundle.training['language']])}")
-    scores = bundle.training.get("scores", {})
-    metrics = [{"type": name, "value": round(value, 4)} for name, value in scores.items() if value is not None]
-    if metrics:
-        dataset = {"type": "unspecified", "name": "Held-out part of the training text", "split": "validation"}
-        result = {"task": {"type": task}, "dataset": dataset, "metrics": metrics}
-        lines.append(f"model-index: {json.dumps([{'name': repo_id, 'results': [result]}])}")
-    return "\n".join(lines)
-
-
 def model_card(bundle: Bundle, repo_id: str) -> str:
     "A README for the Hub that says what the bundle is, how it was trained and scored, and how to use it."
-    training = bundle.training
-    facts = {"language": training.get("language"), **bundle.summary(), "training tokens": training.get("tokens")}
-    for name, value in training.get("scores", {}).items():
-        facts[f"validation {name.replace('_', ' ')}"] = value and round(value, 4)
+    language = bundle.training.get("language")
+    scores = {name: round(value, 4) for name, value in bundle.training.get("scores", {}).items() if value is not None}
+
+    # In the YAML header the language and scores are JSON, which is valid YAML and keeps strings from being misread
+    task = "text-classification" if bundle.head else "fill-mask" if bundle.kind == "masked" else "text-generation"
+    header = f"library_name: ulmfit_dist\npipeline_tag: {task}\ntags: [fastai, ulmfit]\n"
+    if language:
+        header += f"language: {json.dumps([language])}\n"
+    if scores:
+        dataset = {"type": "unspecified", "name": "Held-out part of the training text", "split": "validation"}
+        metrics = [{"type": name, "value": value} for name, value in scores.items()]
+        result = {"task": {"type": task}, "dataset": dataset, "metrics": metrics}
+        header += f"model-index: {json.dumps([{'name': repo_id, 'results': [result]}])}\n"
+
+    facts = {"language": language, **bundle.summary(), "training tokens": bundle.training.get("tokens")}
+    facts |= {f"validation {name.replace('_', ' ')}": value for name, value in scores.items()}
     rows = "\n".join(f"| {_as_text(name)} | {_as_text(value)} |" for name, value in facts.items() if value is not None)
     command = f"predict {repo_id} texts.csv" if bundle.head else f"generate {repo_id}"
     return _signed(
-        f"---\n{_metadata(bundle, repo_id)}\n---\n\n# {repo_id}\n\n"
+        f"---\n{header}---\n\n# {repo_id}\n\n"
         f"A model trained with ulmfit_dist.\n\n| | |\n|---|---|\n{rows}\n\n"
         f"```sh\nulmfit-dist {command}\n```\n"
     )

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['CAUSAL', 'POOLINGS', 'MAX_LEN', 'quietly', 'load_transformer', 'new_transformer', 'save_transformer',
-           'check_own_tokenizer', 'is_encoder', 'check_request', 'blocks_of', 'positions_of', 'transformer_footprint',
-           'grow_embedding', 'weights_mark', 'SavedByTransformers', 'sentence_settings', 'settings_of_start']
+           'check_own_tokenizer', 'is_encoder', 'blocks_of', 'positions_of', 'grow_embedding', 'weights_mark',
+           'TransformerFamily', 'sentence_settings', 'settings_of_start']
 
 # %% ../../nbs/api/hf/pretrained.ipynb #bf307e0c
 import re
@@ -16,20 +16,18 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, cast
 
-from fastai.data.core import DataLoaders
 from huggingface_hub import constants, try_to_load_from_cache
 from torch import Tensor, nn
 
 from ..base.environment import say
 from ..base.errors import MismatchError, UlmfitError, nearest, require
 from ..base.storage import fingerprint, read_json
-from ..base.tensors import loads_pickles_safely
+from ..base.tensors import load_tensors, loads_pickles_safely, save_tensors, weights_of
 from ..corpus.tokenizers.kinds import HubTokenizer, TextTokenizer
-from ..data.texts import TextDataset
 from .files import hub_trouble, model_file
 from .lora import FILE_BYTES, is_fixed, save_merged
 from .tokenizers import pretrained_tokenizer, save_for_transformers
-from ..models.family import ONLY_TRANSFORMERS, Description, Footprint, ModelRequest
+from ..models.family import Description, Family, Footprint, is_transformer
 
 # %% ../../nbs/api/hf/pretrained.ipynb #c591c8d8
 if TYPE_CHECKING:
@@ -153,18 +151,6 @@ def is_encoder(start: object) -> bool:
         decodes = getattr(config, "is_decoder", False) or getattr(config, "is_encoder_decoder", False)
         return type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not decodes
 
-
-def check_request(dls: DataLoaders, request: ModelRequest) -> None:
-    "Raise an error for options or loaders that do not work with a transformer."
-    if request.lora and request.from_scratch:
-        raise UlmfitError(ONLY_TRANSFORMERS.replace("or start from hf:NAME", "or --from-scratch"))
-    if request.size is not None:
-        raise UlmfitError("size (--size) is for an LSTM. A transformer's shape comes from its name and config.")
-    if not isinstance(dls.train_ds, TextDataset) or dls.train.texts.backwards:
-        raise UlmfitError(
-            "A transformer reads a prepared corpus forwards, not --backwards. Make its loaders with lm_dls or clas_dls."
-        )
-
 # %% ../../nbs/api/hf/pretrained.ipynb #0b427c11
 def blocks_of(model: nn.Module) -> nn.ModuleList:
     "The transformer blocks of `model`, taken to be its longest `nn.ModuleList`."
@@ -182,70 +168,77 @@ def positions_of(hf: "PreTrainedModel") -> int | None:
     return positions if positions is None or unused is None else positions - unused - 1
 
 
-def transformer_footprint(hf: "PreTrainedModel", seq_len: int) -> Footprint:
-    "Estimate the memory of a step of `hf` on rows of `seq_len` tokens, besides its weights and optimizer state."
-    config = hf.config
-    block = 40 * config.hidden_size + 4 * config.num_attention_heads * seq_len
-    recomputes = (
-        hf.is_activation_checkpointing
-        if hasattr(type(hf), "is_activation_checkpointing")
-        else hf.is_gradient_checkpointing
-    )
-    kept = 2 * config.hidden_size if recomputes else block
-    scratch = 2 * max(p.numel() for p in hf.parameters() if not is_fixed(p))
-    if any(map(is_fixed, hf.parameters())):  # Saving merges the adapters, a file at a time
-        scratch += min(FILE_BYTES // 4, sum(p.numel() for p in blocks_of(hf).parameters()))
-    return Footprint(scratch, block + config.num_hidden_layers * kept)
-
-
 def grow_embedding(hf: "PreTrainedModel", vocab_size: int) -> None:
-    "Grow the embedding and decoder to `vocab_size` rows if they have fewer. New rows start as the mean row."
+    "Grow the embedding and decoder to `vocab_size` tokens if they have fewer. New rows and biases start as the mean."
     rows = cast(int, hf.get_input_embeddings().num_embeddings)
     if vocab_size > rows:
         say(f"The tokenizer has {vocab_size:,} tokens and the embedding {rows:,} rows; adding {vocab_size - rows:,}.")
         hf.resize_token_embeddings(vocab_size, mean_resizing=False)
         for layer in filter(None, (hf.get_input_embeddings(), hf.get_output_embeddings())):
-            weight = cast(Tensor, layer.weight).detach()
-            weight[rows:] = weight[:rows].mean(0)
+            for tensor in (layer.weight, getattr(layer, "bias", None)):
+                if isinstance(tensor, Tensor):
+                    tensor.data[rows:] = tensor.data[:rows].mean(0)
 
 
 def weights_mark(hf: "PreTrainedModel") -> str:
     "A fingerprint of the blocks' weights, which identifies a run's starting model even if its folder moves."
     return fingerprint([p.detach().flatten()[:16].tolist() for p in blocks_of(hf).parameters()])
 
-# %% ../../nbs/api/hf/pretrained.ipynb #609a9f37
-class SavedByTransformers:
-    """A mixin for families whose model wraps a `transformers` model as `hf`.
+# %% ../../nbs/api/hf/pretrained.ipynb #42c54763
+class TransformerFamily(Family):
+    """The base class of families whose model wraps a `transformers` model as `hf`.
 
-    It saves their bundles in that library's format, so that `from_pretrained` opens them.
+    It saves their bundles in that library's format, so that `from_pretrained` opens them. A `head` that the model has
+    besides `hf` is saved in `head.safetensors`.
     """
 
     overlaps = fuses_attention = True
-    max_grad_norm: float | None = 1.0
+    max_grad_norm = 1.0
+    auto = CAUSAL  # The auto class of `transformers` that loads its models
 
     def open(self, description: Description) -> "PreTrainedModel":
-        raise NotImplementedError
+        return description.transformer or load_transformer(description.name, auto=self.auto)
+
+    def starts_from(self, start: object) -> bool:
+        return start.kind == self.name if isinstance(start, Description) else is_transformer(start)
 
     def fixed(self, model: nn.Module) -> set[str]:
         return {name for name, p in model.named_parameters() if is_fixed(p)}
 
     def footprint(self, model: Any, seq_len: int) -> Footprint:
+        hf = model.hf
+        block = 40 * hf.config.hidden_size + 4 * hf.config.num_attention_heads * seq_len
+        recomputes = (
+            hf.is_activation_checkpointing
+            if hasattr(type(hf), "is_activation_checkpointing")
+            else hf.is_gradient_checkpointing
+        )
+        kept = 2 * hf.config.hidden_size if recomputes else block
+        per_token = block + hf.config.num_hidden_layers * kept
+        scratch = 2 * max(p.numel() for p in hf.parameters() if not is_fixed(p))
+        if self.fixed(model):  # Saving merges the adapters, a file at a time
+            merging = min(FILE_BYTES // 4, sum(p.numel() for p in blocks_of(hf).parameters()))
+            return Footprint(scratch + merging, per_token)
         trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
         adapters = sum(8 * sum(p.shape) for p in blocks_of(model).parameters() if p.ndim == 2)
-        saved = 0 if self.fixed(model) else max(0, trained - adapters)
-        return transformer_footprint(model.hf, seq_len)._replace(lora_saves=saved)
+        return Footprint(scratch, per_token, lora_saves=max(0, trained - adapters))
 
     def describe(self, model: Any) -> dict[str, Any]:
-        return {"model_type": model.hf.config.model_type}
+        config = {"model_type": model.hf.config.model_type} | self.identity(model)
+        return config | ({"sentence": model.sentence} if getattr(model, "sentence", None) else {})
 
     def capture(self, model: Any, description: Description) -> None:
         description.transformer = model.hf
+        description.weights = weights_of(model.head) if getattr(model, "head", None) else {}
 
     def write(self, description: Description, folder: Path) -> None:
         save_transformer(self.open(description), description.tokenizer, folder)
+        if description.weights:
+            save_tensors(folder / "head.safetensors", description.weights)
 
     def read(self, folder: Path) -> dict[str, Tensor]:
-        return {}
+        file = folder / "head.safetensors"
+        return load_tensors(file) if file.exists() else {}
 
 # %% ../../nbs/api/hf/pretrained.ipynb #3d2e2a85
 POOLINGS = {  # By their older keys, in the order in which several are joined
@@ -274,7 +267,10 @@ def sentence_settings(name: str) -> dict[str, Any]:
     config = _side_file(name, "config.json")
     modules = {module["type"].rpartition(".")[2]: module["path"] for module in _side_file(name, "modules.json")}
     if "Pooling" not in modules:
-        if not modules and _may_be_half_cached(name, config):
+        # A model without a head may be a sentence encoder whose `modules.json` was never downloaded
+        is_bare = any(re.search("(?<!Head)Model$", kind) for kind in config.get("architectures") or [])
+        is_offline = constants.HF_HUB_OFFLINE and not Path(name).expanduser().is_dir()
+        if not modules and is_bare and is_offline and try_to_load_from_cache(name, "modules.json") is None:
             raise _cannot_follow(name, "the cache does not say how it pools. Unset HF_HUB_OFFLINE, or pass its folder")
         return {}
     others = sorted(modules.keys() - {"Transformer", "Pooling", "Normalize"})
@@ -304,16 +300,6 @@ def sentence_settings(name: str) -> dict[str, Any]:
         max_len = limit
     found = dict(pooling="+".join(ways), prompt=prompt, max_len=max_len)
     return found | ({"include_prompt": False} if prompt and not modes.get("include_prompt", True) else {})
-
-
-def _may_be_half_cached(name: str, config: dict[str, Any]) -> bool:
-    """Whether the model `name` could be a sentence encoder whose `modules.json` was never downloaded.
-
-    This is so if the model has no head, the Hub is in offline mode, and the cache has no record of that file.
-    """
-    is_bare = any(re.search("(?<!Head)Model$", kind) for kind in config.get("architectures") or [])
-    is_offline = constants.HF_HUB_OFFLINE and not Path(name).expanduser().is_dir()
-    return is_bare and is_offline and try_to_load_from_cache(name, "modules.json") is None
 
 
 def settings_of_start(start: object) -> dict[str, Any]:

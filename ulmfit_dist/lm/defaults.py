@@ -89,6 +89,9 @@ class LSTMShape(NamedTuple):
     uses_muon: bool = False
 
 
+FINE_TUNING = 0.4  # A pretrained model's rates, as a share of a new model's
+
+# %% ../../nbs/api/lm/defaults.ipynb #c508f703
 @dataclass(frozen=True)
 class LMDefaults:
     """Chooses the `LMRecipe` for a number of epochs or steps, for one model and one corpus.
@@ -159,6 +162,3 @@ class LMDefaults:
             word_rate_factor=word_lr / lr,
             word_decay_factor=1.6,
         )
-
-
-FINE_TUNING = 0.4  # A pretrained model's rates, as a share of a new model's

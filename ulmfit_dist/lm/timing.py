@@ -100,9 +100,15 @@ class _Stopwatch(Callback):
         if self.n_counted and self.learn.train_iter > self.uncounted + self.n_counted:
             raise CancelFitException
 
-# %% ../../nbs/api/lm/timing.ipynb #6ff0c303
-_SHAPE_A_STEP = (TrainEvalCallback, Recorder, CastToTensor, ModelResetter, RNNCallback, RNNRegularizer, MixedPrecision)
-_SHAPE_A_STEP_TOO = (
+# %% ../../nbs/api/lm/timing.ipynb #ed5d49cc
+_SHAPE_A_STEP = (  # The callbacks that change what a step costs
+    TrainEvalCallback,
+    Recorder,
+    CastToTensor,
+    ModelResetter,
+    RNNCallback,
+    RNNRegularizer,
+    MixedPrecision,
     GradientClip,
     GradientAccumulation,
     AccumulateGradients,
@@ -120,7 +126,7 @@ def measure_speed(runner: Runner, recipe: LMRecipe, sampled: bool, seconds: floa
         learn.create_opt()
     callbacks, n_fits, rollback = learn.cbs, runner.fits, Rollback(learn)
     stopwatch = _Stopwatch(runner, seconds)
-    learn.cbs = L([cb for cb in callbacks if isinstance(cb, _SHAPE_A_STEP + _SHAPE_A_STEP_TOO)])
+    learn.cbs = L([cb for cb in callbacks if isinstance(cb, _SHAPE_A_STEP)])
     try:
         with learn.no_logging():
             train_by(runner, replace(recipe, steps=10**6, lr=recipe.lr / 100), sampled, [stopwatch], starts_words=False)

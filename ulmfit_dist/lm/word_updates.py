@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['MEMORY', 'SHARE_EVERY', 'SLOWER', 'WordUpdates']
 
-# %% ../../nbs/api/lm/word_updates.ipynb #8b942a85
-from collections.abc import Sequence
+# %% ../../nbs/api/lm/word_updates.ipynb #7ddeb759
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import cast
 
@@ -36,15 +36,10 @@ def _step_sizes(squares: Tensor, n_steps: int, rate: float) -> Tensor:
     return (squares / (1 - MEMORY**n_steps)).sqrt_().add_(1e-8).reciprocal_().mul_(-rate)[:, None]
 
 
-def _sum_over(members: tuple[Tensor, Tensor], rows: Tensor) -> Tensor:
-    "For each group in `members`, the sum of its `rows`. Unlike a sparse product, it is deterministic on a GPU."
-    ids, starts = members
-    return nn.functional.embedding_bag(ids, rows, starts, mode="sum")
-
-
-def _members(groups: csr_matrix, device: torch.device) -> tuple[Tensor, Tensor]:
-    ids, starts = (torch.from_numpy(part.astype(np.int64)) for part in (groups.indices, groups.indptr[:-1]))
-    return sent_to(device, ids), sent_to(device, starts)
+def _summing(groups: csr_matrix, device: torch.device) -> Callable[[Tensor], Tensor]:
+    "A function that sums a table's rows over each of `groups`. Unlike a sparse product, it is deterministic on a GPU."
+    ids, starts = (sent_to(device, torch.from_numpy(a.astype(np.int64))) for a in (groups.indices, groups.indptr[:-1]))
+    return partial(nn.functional.embedding_bag, ids, offsets=starts, mode="sum")
 
 # %% ../../nbs/api/lm/word_updates.ipynb #fbe073a3
 SHARE_EVERY = 8  # Steps
@@ -73,8 +68,8 @@ class WordUpdates(TextCallback):
         layers = [family.lookup(self.learn.model), family.decoder(self.learn.model)]
         self.own_parameters = {p for layer in layers if layer for p in layer.parameters()}
         device = next(iter(self.own_parameters)).device
-        self.words_of_groups = _members(self.groups, device)
-        self.groups_of_words = _members(self.groups.T.tocsr(), device)
+        self.sum_by_group = _summing(self.groups, device)
+        self.sum_by_word = _summing(self.groups.T.tocsr(), device)
 
     @torch.no_grad()
     def before_step(self) -> None:
@@ -110,8 +105,8 @@ class WordUpdates(TextCallback):
     def _share(self, table: Tensor, state: Moments, rate: float) -> None:
         "Update each spelling group from its words' accumulated gradients, and add the update to all its words."
         if self.groups.nnz:
-            grad = _sum_over(self.words_of_groups, state["unshared"])
+            grad = self.sum_by_group(state["unshared"])
             mean_squares = torch.linalg.vector_norm(grad, dim=1).square_() / grad.shape[1]
             squares = state["group_squares"].lerp_(mean_squares, 1 - MEMORY**SHARE_EVERY)
-            table += _sum_over(self.groups_of_words, grad.mul_(_step_sizes(squares, state["word_steps"], rate)))
+            table += self.sum_by_word(grad.mul_(_step_sizes(squares, state["word_steps"], rate)))
         state["unshared"].zero_()

@@ -42,6 +42,7 @@ from ulmfit_dist.models.family import (
     Footprint,
     ModelRequest,
     RecurrentState,
+    Task,
     TokenBody,
     TokenFamily,
     TokenOutput,
@@ -58,7 +59,6 @@ from ulmfit_dist.models.lstm_defaults import (
     encoder_of,
     lm_stages,
     student_stages,
-    taught_stages,
 )
 from .lstm_layers import Encoder, zero_state
 from .pooling import Pooler, Windows
@@ -73,10 +73,6 @@ def _is(module: object, cls: type[nn.Module]) -> bool:
 def _n_weights(model: SequentialRNN) -> int:
     "The number of parameters in the LSTM layers, on which the default schedules depend."
     return sum(p.numel() for p in encoder_of(model).rnns.parameters())
-
-
-def _widths(model: SequentialRNN) -> list[int]:
-    return [max(rnn.module.input_size, rnn.module.hidden_size) for rnn in encoder_of(model).rnns]
 
 
 def _config(dls: DataLoaders, request: ModelRequest) -> dict[str, Any]:
@@ -123,9 +119,12 @@ class _LSTM(Family):
         return architecture(weights_of(encoder_of(model))) | {"pad_token": encoder_of(model).pad_token}
 
     def footprint(self, model: SequentialRNN, seq_len: int) -> Footprint:
-        widths = _widths(model)
-        sizes = [sum(p.numel() for p in rnn.parameters()) for rnn in encoder_of(model).rnns]
-        return Footprint(int(1.5 * sum(sizes) + 3 * max(sizes)), 17 * sum(widths) + 10 * max(widths))
+        rnns = encoder_of(model).rnns
+        widths = [max(rnn.module.input_size, rnn.module.hidden_size) for rnn in rnns]
+        sizes = [sum(p.numel() for p in rnn.parameters()) for rnn in rnns]
+        # Unlike a classifier, a language model keeps no activations from one chunk to the next
+        kept, working = (10, 4) if self.task is Task.NEXT_TOKEN else (17, 10)
+        return Footprint(int(1.5 * sum(sizes) + 3 * max(sizes)), kept * sum(widths) + working * max(widths))
 
 # %% ../../nbs/api/models/awd_lstm.ipynb #1c3a06b6
 class _LSTMTokens(TokenBody):
@@ -189,10 +188,6 @@ class LSTMLanguageModel(_LSTM, TokenFamily):
 
     def lookup(self, model: SequentialRNN) -> nn.Embedding:
         return model[0].encoder
-
-    def footprint(self, model: SequentialRNN, seq_len: int) -> Footprint:
-        widths = _widths(model)  # Unlike a classifier, it keeps no activations from one chunk to the next
-        return super().footprint(model, seq_len)._replace(per_token=10 * sum(widths) + 4 * max(widths))
 
     def examine(self, model: SequentialRNN, ids: Tensor, context: StepContext) -> Traits:
         if self.decoder(model):
@@ -306,7 +301,7 @@ class LSTMClassifier(_LSTM, DocumentFamily):
         return classifier_stages(_n_weights(model), _linears(model)[-1].out_features, steps_per_epoch, pretrained)
 
     def student_stages(self, model: SequentialRNN, steps_per_epoch: int, has_teacher: bool) -> list[Stage]:
-        return (taught_stages if has_teacher else student_stages)(_n_weights(model), steps_per_epoch)
+        return student_stages(_n_weights(model), steps_per_epoch, has_teacher)
 
     def head_layers(self, model: SequentialRNN) -> list[nn.Module]:
         return [layer for layer in model[1].modules() if list(layer.parameters(recurse=False))]

@@ -275,7 +275,13 @@ class Family(Generic[M]):
         return Traits()
 
     def footprint(self, model: M, seq_len: int) -> Footprint:
-        raise NotImplementedError
+        """Estimate a step's memory. By default the estimate comes from the widths of the model's layers.
+
+        An estimate that is too low is corrected when a step runs out of memory.
+        """
+        layers = [module for module in model.modules() if not isinstance(module, nn.Embedding)]
+        widths = [len(p) for layer in layers for p in layer.parameters(False) if p.ndim > 1]
+        return Footprint(2 * max(p.numel() for p in model.parameters()), 4 * sum(widths) + 64)
 
     def identity(self, model: M) -> dict[str, object]:
         "A dict of the model's architecture settings, which is compared between processes and with a checkpoint."

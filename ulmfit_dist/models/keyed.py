@@ -11,7 +11,8 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,17 +29,15 @@ from .family import Traits
 _FUSED_ATTENTION = torch._C._nn.scaled_dot_product_attention
 
 
+@dataclass(eq=False)
 class _KeyedDropout(TorchFunctionMode):
     "A torch mode that intercepts dropout, so that a row's mask depends on the row and not on its micro-batch."
 
-    def __init__(self, context: StepContext, rows: Sequence[int], on_trial: bool) -> None:
-        super().__init__()
-        self.context = context
-        self.rows = rows
-        self.places = slice(rows.start, rows.stop) if isinstance(rows, range) else list(rows)
-        self.calls = 0
-        self.on_trial = on_trial
-        self.attends = False  # Whether it has met attention with dropout
+    context: StepContext
+    rows: Sequence[int]
+    on_trial: bool
+    calls: int = 0
+    attends: bool = False  # Whether it has met attention with dropout
 
     def _kept(self, like: Tensor, chance: float) -> Tensor:
         self.calls += 1
@@ -48,7 +47,8 @@ class _KeyedDropout(TorchFunctionMode):
         size = like.shape[1:].numel()
         bits = torch.empty((size + context.bs + 1) // 2, dtype=torch.int64, device=like.device)
         bits = bits.random_(-(2**63), None, generator=context.seeded_generator("module", self.calls)).view(torch.int32)
-        products = bits[:size] * (bits[size:][self.places, None] | 1)
+        places = slice(self.rows.start, self.rows.stop) if isinstance(self.rows, range) else list(self.rows)
+        products = bits[:size] * (bits[size:][places, None] | 1)
         return (products < min(int(chance * 2**32) - 2**31, 2**31 - 1)).view(like.shape)
 
     def _dropout(self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
@@ -98,7 +98,7 @@ class _KeyedDropout(TorchFunctionMode):
             return args[0].copy_(self._kept(args[0], args[1]))
         return self._attention(*args, **kwargs) if func is _FUSED_ATTENTION else self._dropout(*args, **kwargs)
 
-
+# %% ../../nbs/api/models/keyed.ipynb #79609f90
 def _being_checkpointed() -> bool:
     """Whether the caller runs inside `torch.utils.checkpoint`.
 
@@ -183,31 +183,7 @@ def _keeps_a_loss(module: nn.Module) -> bool:
     found = (value for part in module.modules() for value in vars(part).values())
     return any(isinstance(value, Tensor) and value.ndim == 0 and value.grad_fn for value in found)
 
-# %% ../../nbs/api/models/keyed.ipynb #200a3d30
-_UNKEYED = "draws random numbers that cannot be keyed by row, as the dropout inside an RNN does"
-
-
-def _judge(
-    run: Callable[[Tensor, Sequence[int]], Tensor], x: Tensor, together: Tensor, changed: Callable[[], bool]
-) -> tuple[Cut, str]:
-    """Return how a batch may be split, as a `Cut`, and the reason for any restriction.
-
-    `together` is the model's output for the three rows `x` as one batch. It is compared with calls of `run` on those
-    rows again, in another batch and one at a time. `changed` says whether a buffer of the model has changed.
-    """
-    if changed():
-        return Cut.NONE, "keeps running statistics, as BatchNorm does, somewhere other than in a head"
-    if not _same(together, run(x, range(3))):
-        return Cut.NONE, "carries state from one batch to the next, which a resumed run will not have"
-    if not _same(together[:1], run(x[[0, 0, 0]], range(3))[:1]):
-        return Cut.NONE, "mixes the rows of a batch, as BatchNorm does, somewhere other than in a head"
-    if not _same(
-        together, torch.cat([run(x[row : row + 1], [row]) for row in range(3)]), 3e-2
-    ):  # Other shapes round otherwise
-        return Cut.SINGLE_ROWS, _UNKEYED
-    return Cut.ANY, ""
-
-
+# %% ../../nbs/api/models/keyed.ipynb #4e4478c3
 @torch.no_grad()
 def try_out(module: nn.Module, call: Callable[[Tensor], Tensor], batch: Tensor, context: StepContext) -> Traits:
     """Test whether a model's batches can be split, and return the answer as `Traits`.
@@ -232,16 +208,25 @@ def try_out(module: nn.Module, call: Callable[[Tensor], Tensor], batch: Tensor, 
         with _restored(module) as changed:
             with torch.set_grad_enabled(context.training):
                 together = run(x, range(3)).detach()
+            width = together.shape[-1]
+            indivisible = partial(Traits, Cut.NONE, width=width)
             if _keeps_a_loss(module):
-                return Traits(Cut.NONE, "keeps a loss of its own, which belongs to the whole batch", together.shape[-1])
-            cut, reason = _judge(run, x, together, changed)
+                return indivisible("keeps a loss of its own, which belongs to the whole batch")
+            if changed():
+                return indivisible("keeps running statistics, as BatchNorm does, somewhere other than in a head")
+            if not _same(together, run(x, range(3))):
+                return indivisible("carries state from one batch to the next, which a resumed run will not have")
+            if not _same(together[:1], run(x[[0, 0, 0]], range(3))[:1]):
+                return indivisible("mixes the rows of a batch, as BatchNorm does, somewhere other than in a head")
+            apart = torch.cat([run(x[row : row + 1], [row]) for row in range(3)])
     except (RuntimeError, ValueError, IndexError) as error:
         if is_out_of_memory(error):
             raise
         return Traits(Cut.NONE, f"fails on part of a batch ({str(error).rstrip('.')})")
-    if cut is Cut.ANY and any(drew):
-        return Traits(Cut.SINGLE_ROWS, _UNKEYED, together.shape[-1])
-    return Traits(cut, reason, together.shape[-1], any(attended))
+    if any(drew) or not _same(together, apart, 3e-2):  # Other shapes round otherwise
+        reason = "draws random numbers that cannot be keyed by row, as the dropout inside an RNN does"
+        return Traits(Cut.SINGLE_ROWS, reason, width)
+    return Traits(width=width, own_masks=any(attended))
 
 
 def _random_state(device: torch.device) -> Tensor:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['SIZES', 'LARGE', 'TUTORIAL_SPREAD', 'MANY', 'check_config', 'encoder_of', 'architecture', 'Stage', 'epochs_for',
-           'fitted', 'lm_stages', 'classifier_stages', 'student_stages', 'taught_stages', 'head_width']
+           'fitted', 'lm_stages', 'classifier_stages', 'student_stages', 'head_width']
 
 # %% ../../nbs/api/models/lstm_defaults.ipynb #9f84d1ff
 import math
@@ -115,11 +115,9 @@ def lm_stages(
     By default a language model is trained by an `LMRecipe` instead.
     """
     if n_weights >= LARGE:
-        stages = [Stage(1, 1e-2, freeze_to=-1), Stage(10, 1e-3)] if pretrained else [Stage(10, 3e-3)]
-    else:
-        peak = 2e-2 * _slower(n_weights)
-        stages = [Stage(epochs_for(3000, steps_per_epoch, 1, 20), peak / 2 if pretrained else peak)]
-    return stages
+        return [Stage(1, 1e-2, freeze_to=-1), Stage(10, 1e-3)] if pretrained else [Stage(10, 3e-3)]
+    peak = 2e-2 * _slower(n_weights)
+    return [Stage(epochs_for(3000, steps_per_epoch, 1, 20), peak / 2 if pretrained else peak)]
 
 # %% ../../nbs/api/models/lstm_defaults.ipynb #ae1391d9
 def classifier_stages(
@@ -142,20 +140,16 @@ def classifier_stages(
     return stages
 
 
-def student_stages(n_weights: int, steps_per_epoch: int) -> list[Stage]:
-    "The stages for one round of self-training, in which a classifier has many documents and needs few epochs."
-    epochs = epochs_for(200, steps_per_epoch, 1, 8)
-    if n_weights >= LARGE:
-        return fitted(classifier_stages(n_weights, 2, steps_per_epoch, True), epochs + 1, None)
-    return [Stage(epochs, 2e-2 * _slower(n_weights))]
+def student_stages(n_weights: int, steps_per_epoch: int, has_teacher: bool) -> list[Stage]:
+    """The stages in which a classifier learns from a teacher's outputs, or else for one round of self-training.
 
-
-def taught_stages(n_weights: int, steps_per_epoch: int) -> list[Stage]:
-    "The stages for distillation, in which a classifier learns from a teacher's outputs."
-    epochs = epochs_for(1500, steps_per_epoch, 3, 6)
+    It then has many documents, and needs few epochs.
+    """
+    epochs = epochs_for(1500, steps_per_epoch, 3, 6) if has_teacher else epochs_for(200, steps_per_epoch, 1, 8)
     if n_weights >= LARGE:
-        return fitted(classifier_stages(n_weights, 2, steps_per_epoch, True), epochs, None)
-    return [Stage(epochs, 1.5e-2 * _slower(n_weights))]
+        usual = classifier_stages(n_weights, 2, steps_per_epoch, True)
+        return fitted(usual, epochs if has_teacher else epochs + 1, None)
+    return [Stage(epochs, (1.5e-2 if has_teacher else 2e-2) * _slower(n_weights))]
 
 
 def head_width(n_outputs: int) -> int:

@@ -128,10 +128,6 @@ class _Layer:
             out, h, c = torch.lstm(x.to(dtype), state, self.values, True, 1, 0.0, graph, self.lstm.bidirectional, True)
         return out.to(self.context.half or dtype), h.detach(), c.detach()
 
-    def finish(self) -> None:
-        for weight in self.weights.values():
-            weight.mask_gradient()
-
 # %% ../../nbs/api/models/lstm_layers.ipynb #275a2b03
 def zero_state(encoder: AWD_LSTM, rows: int) -> RecurrentState:
     "The initial hidden state for `rows` rows: zeros for h and c of each layer in turn."
@@ -196,4 +192,5 @@ class Encoder:
     def finish(self) -> None:
         "Apply the weight-dropout masks to the gradients. Call it once, after the step's last backward pass."
         for layer in self.layers:
-            layer.finish()
+            for weight in layer.weights.values():
+                weight.mask_gradient()

@@ -72,12 +72,12 @@ def family_of(learn: Learner) -> AnyFamily:
 
 def family_named(name: str) -> AnyFamily:
     "The family called `name`, as a bundle records it. Raises an error if no such family is registered."
-    family = next((family for family in _families() if family.name == name), None)
-    if family is None:
-        raise UlmfitError(
-            f"This model is of the family {name!r}. Install the package that defines it, or call register_family first."
-        )
-    return family
+    for family in _families():
+        if family.name == name:
+            return family
+    raise UlmfitError(
+        f"This model is of the family {name!r}. Install the package that defines it, or call register_family first."
+    )
 
 
 def starter(task: Task, start: object) -> AnyFamily | None:

@@ -39,18 +39,6 @@ def check_run_folder(folder: Path) -> None:
 _HELD: set[tuple[int, int, Path]] = set()  # The locked folders, as (process, thread, folder)
 
 
-def _claim(folder: Path, stack: ExitStack) -> None:
-    "Create and lock `folder` until `stack` closes, and delete partial files that an earlier writer left."
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        if not os.access(folder, os.W_OK):  # A finished run can still be read, and saving says why it cannot
-            return
-        stack.enter_context(locked(folder / ".ulmfit_dist.lease", "refuse"))
-    for name in "curves.json", "metrics.jsonl", "run.json", "guesses.json":
-        for leftover in folder.glob(f".{name}.*{PARTIAL}"):
-            leftover.unlink()
-
-# %% ../../nbs/api/resume/folder.ipynb #5d5cbb17
 @contextmanager
 def sole_writer(folder: Path, group: Layout) -> Iterator[None]:
     "Inside the block, rank 0 holds the lock on `folder`, so that no other job writes there. Blocks may nest."
@@ -58,10 +46,18 @@ def sole_writer(folder: Path, group: Layout) -> Iterator[None]:
     with ExitStack() as stack:
 
         def claim() -> None:
-            if key not in _HELD:
-                _claim(folder, stack)
-                _HELD.add(key)
-                stack.callback(_HELD.remove, key)
+            if key in _HELD:
+                return
+            with writing(folder):
+                folder.mkdir(parents=True, exist_ok=True)
+                if not os.access(folder, os.W_OK):  # A finished run can still be read, and saving says why it cannot
+                    return
+                stack.enter_context(locked(folder / ".ulmfit_dist.lease", "refuse"))
+            _HELD.add(key)
+            stack.callback(_HELD.remove, key)
+            for name in "curves.json", "metrics.jsonl", "run.json", "guesses.json":
+                for leftover in folder.glob(f".{name}.*{PARTIAL}"):  # From an earlier writer that was killed
+                    leftover.unlink()
 
         on_main(group, claim)
         yield

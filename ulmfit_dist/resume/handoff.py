@@ -8,6 +8,7 @@ __all__ = ['direction_of', 'EncoderHandoff']
 # %% ../../nbs/api/resume/handoff.ipynb #00d8dff4
 import re
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from fastai.callback.tracker import SaveModelCallback, TrackerCallback
@@ -62,9 +63,7 @@ class EncoderHandoff(TextCallback, TrackerCallback):
 
     @property
     def runner(self) -> Runner:
-        runner = runner_of(self.learn)
-        assert runner is not None
-        return runner
+        return cast(Runner, runner_of(self.learn))
 
     def before_fit(self) -> None:
         fit = self.runner.real_fit
