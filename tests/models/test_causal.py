@@ -14,6 +14,7 @@ from ulmfit_dist.all import (
     generate,
     lm_dls,
     lm_learner,
+    load_bundle,
 )
 
 pytestmark = pytest.mark.full
@@ -99,3 +100,23 @@ def test_training_from_a_bundle_in_memory_leaves_that_bundle_as_it_was(bpe_corpu
     before = [weight.clone() for weight in bundle.model().parameters()]
     steps(recorded(lm_learner(lm_dls(bpe_corpus, 7, 32), start_from=bundle)), 2)
     assert all(map(torch.equal, before, bundle.model().parameters()))
+
+
+def test_config_applies_to_a_bundle_in_memory_as_to_a_saved_one(bpe_corpus, tiny_gpt2):
+    bundle, dls = bundle_from(learner(bpe_corpus, tiny_gpt2)), lm_dls(bpe_corpus, 7, 32)
+    config = dict(n_layer=1, resid_pdrop=0.3)
+    in_memory, saved = (lm_learner(dls, start_from=start, config=config) for start in (bundle, bundle.save("bundle")))
+    assert [block.mlp.dropout.p for block in in_memory.model.hf.transformer.h] == [0.3]
+    assert torch.equal(flat(in_memory), flat(saved)) and bundle.transformer.config.resid_pdrop != 0.3
+    with pytest.raises(UlmfitError, match="has no key 'n_layres'"):
+        lm_learner(dls, start_from=bundle, config=dict(n_layres=1))
+
+
+def test_a_lora_bundle_in_memory_trains_on_and_is_saved_merged(bpe_corpus, tiny_gpt2):
+    pytest.importorskip("peft")
+    bundle = bundle_from(learner(bpe_corpus, tiny_gpt2, lora=2))
+    learn = recorded(lm_learner(lm_dls(bpe_corpus, 7, 32), start_from=bundle))
+    steps(learn, 2)
+    ids = torch.arange(9)[None]
+    saved = load_bundle(bundle_from(learn).save("bundle")).model()
+    assert torch.allclose(saved(ids), learn.model.eval()(ids), atol=1e-4)

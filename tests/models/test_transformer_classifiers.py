@@ -26,6 +26,7 @@ from ulmfit_dist.all import (
     predict_texts,
     prepare_corpus,
 )
+from ulmfit_dist.hf.pretrained import grow_embedding, load_transformer
 from ulmfit_dist.train.runner import runner_of
 
 pytestmark = pytest.mark.full
@@ -260,3 +261,15 @@ def test_lm_epochs_0_skips_the_language_model_and_mistakes_are_named(models, cor
         assert not Path(run, "finetune").exists() and load_bundle(run).head
     assert "--bidirectional" in cli(f"fit t.csv r --from {models['bert']} --bidirectional", 2)
     assert "--tok hf:" in cli(f"classify {corpus.path} r --from {models['bert']}", 2)
+
+
+@pytest.mark.parametrize("name", ["bert", "roberta"])
+def test_a_new_token_starts_with_the_mean_bias(models, name):
+    hf = load_transformer(models[name].removeprefix("hf:"), auto="AutoModelForMaskedLM")
+    n_old = hf.config.vocab_size
+    hf.get_output_embeddings().bias.data.uniform_(-9, -7)
+    grow_embedding(hf, n_old + 2)
+    logits = hf(torch.tensor([[5, 6, 7]])).logits
+    assert torch.allclose(logits[..., n_old:], logits[..., :n_old].mean(-1, keepdim=True), atol=1e-4)
+    hf.save_pretrained("grown")
+    assert torch.allclose(load_transformer("grown", auto="AutoModelForMaskedLM")(torch.tensor([[5, 6, 7]]))[0], logits)

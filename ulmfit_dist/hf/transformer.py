@@ -173,12 +173,16 @@ def starting_transformer(dls: DataLoaders, request: ModelRequest, auto: str) -> 
     start: Any = request.start
     if isinstance(start, Description):
         check_same_text(start, tokenizer, False)
-        if start.transformer and request.config:  # Only loading applies a configuration to existing weights
+        if start.transformer is None:
+            return load_transformer(start.name, config=request.config, auto=auto), start.name
+        if request.config:  # Only loading applies a configuration to existing weights
             with tempfile.TemporaryDirectory(prefix="starting-model-", ignore_cleanup_errors=True) as folder:
                 save_transformer(start.transformer, start.tokenizer, Path(folder))
                 return load_transformer(folder, config=request.config, auto=auto), start.name
-        in_memory = copy.deepcopy(start.transformer)  # Training must leave the bundle as it is
-        return in_memory or load_transformer(start.name, config=request.config, auto=auto), start.name
+        hf = copy.deepcopy(start.transformer)
+        for copied, original in zip(hf.parameters(), start.transformer.parameters()):
+            vars(copied).update(vars(original))  # A parameter's copy lacks the mark by which LoRA keeps it fixed
+        return hf, start.name
     if not isinstance(start, str):
         return cast("PreTrainedModel", start) if isinstance(start, nn.Module) else new_transformer(start, auto), None
     name = start.removeprefix("hf:")

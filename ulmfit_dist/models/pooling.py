@@ -8,7 +8,7 @@ __all__ = ['CALL', 'SHORT_DOCUMENT', 'SPAN', 'left_aligned', 'window_start', 'pa
 
 # %% ../../nbs/api/models/pooling.ipynb #e212595a
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -103,18 +103,11 @@ class ChunkReader(ABC):
 
     @abstractmethod
     def _describe(self, span: _Span, pooled: np.ndarray) -> dict[str, np.ndarray]:
-        "The arrays that `_collect` and `_gradient` need for `span`, given a mask of its `pooled` positions."
+        "The arrays that `forward` and `_gradient` need for `span`, given a mask of its `pooled` positions."
 
     @abstractmethod
-    def _begin(self) -> None:
-        "Allocate the tensors that collect the features."
-
-    @abstractmethod
-    def _collect(self, span: _Span, states: Tensor) -> None:
-        "Add the LSTM's outputs for `span` to the features."
-
-    @abstractmethod
-    def _features(self) -> Tensor: ...
+    def forward(self) -> Tensor:
+        "The batch's features, collected from `_outputs`, with zeros in the rows of other ranks."
 
     @abstractmethod
     def _gradient(self, span: _Span, grad: Tensor) -> Tensor:
@@ -204,9 +197,9 @@ class ChunkReader(ABC):
             outs.append(out)
         return states, outs, state
 
-    def forward(self) -> Tensor:
+    def _outputs(self) -> Iterator[tuple[_Span, Tensor]]:
+        "Run the LSTM over all the spans, and yield each that is pooled with its outputs."
         self.encoder.begin()
-        self._begin()
         before: _Span | None = None  # The span before this one, if TAR reaches it
         last = self.like  # and its last outputs
         for span in self.spans:
@@ -218,7 +211,7 @@ class ChunkReader(ABC):
             with torch.set_grad_enabled(span.keeps):
                 states, outs, state = self._encode(span)
             if span.pools:
-                self._collect(span, states[:, 1:-1])
+                yield span, states[:, 1:-1]
             if span.pools and self.trains:
                 span.kept = (states, outs) if span.keeps else None
                 span.edges = [states.new_empty(0), states.new_empty(0)]
@@ -229,7 +222,6 @@ class ChunkReader(ABC):
                 last = states[:, -2].clone()
             else:
                 span.state = []
-        return self._features()
 
     def backward(self, grad: Tensor, scale: Tensor | None) -> None:
         "Backpropagate `grad`, the gradient of the features, and the AR and TAR penalties through the encoder."
@@ -260,26 +252,23 @@ class Pooler(ChunkReader):
         weights = as_array(np.stack([is_last, shares], 1), self.like)  # The last state and the mean are both sums
         return {"members": span.members, "weights": weights, "outside": ~pooled[..., None]}
 
-    def _begin(self) -> None:
+    def forward(self) -> Tensor:
         shape = len(self.ends), self.like.shape[1]
-        self.sums = self.like.new_zeros(shape[0], 2, shape[1])
-        self.highest = self.like.new_full(shape, -torch.inf)
+        sums = self.like.new_zeros(shape[0], 2, shape[1])
+        highest = self.like.new_full(shape, -torch.inf)
         self.highest_at = self.like.new_zeros(shape, dtype=torch.long)
-
-    def _collect(self, span: _Span, states: Tensor) -> None:
-        members = span.inputs["members"]
-        self.sums.index_add_(0, members, span.inputs["weights"] @ states)
-        highest, at = states.masked_fill(span.inputs["outside"], -torch.inf).max(1)
-        if span.start:
-            earlier = self.highest[members]
-            at = torch.where(highest > earlier, at + span.start, self.highest_at[members])
-            highest = torch.maximum(highest, earlier)
-        self.highest[members] = highest
-        self.highest_at[members] = at
-
-    def _features(self) -> Tensor:
-        highest = self.highest.nan_to_num(torch.nan, torch.inf, neginf=0)  # In the rows of other ranks
-        return torch.cat([self.sums[:-1, 0], highest[:-1], self.sums[:-1, 1]], 1)
+        for span, states in self._outputs():
+            members = span.inputs["members"]
+            sums.index_add_(0, members, span.inputs["weights"] @ states)
+            top, at = states.masked_fill(span.inputs["outside"], -torch.inf).max(1)
+            if span.start:
+                earlier = highest[members]
+                at = torch.where(top > earlier, at + span.start, self.highest_at[members])
+                top = torch.maximum(top, earlier)
+            highest[members] = top
+            self.highest_at[members] = at
+        highest = highest.nan_to_num(torch.nan, torch.inf, neginf=0)  # In the rows of other ranks
+        return torch.cat([sums[:-1, 0], highest[:-1], sums[:-1, 1]], 1)
 
     def _gradient(self, span: _Span, grad: Tensor) -> Tensor:
         members = span.inputs["members"]
@@ -321,15 +310,12 @@ class Windows(ChunkReader):
         at = np.arange(span.start, span.start + span.width) - self.firsts[span.members, None]
         return {"places": np.where(pooled, at, max(self.sizes))}
 
-    def _begin(self) -> None:
-        self.states = self.like.new_zeros(len(self.ids), max(self.sizes) + 1, self.like.shape[1])
-
-    def _collect(self, span: _Span, states: Tensor) -> None:
-        self.states[span.inputs["rows"][:, None], span.inputs["places"]] = states
-
-    def _features(self) -> Tensor:
-        self.states[:, -1] = 0
-        return self.states
+    def forward(self) -> Tensor:
+        features = self.like.new_zeros(len(self.ids), max(self.sizes) + 1, self.like.shape[1])
+        for span, states in self._outputs():
+            features[span.inputs["rows"][:, None], span.inputs["places"]] = states
+        features[:, -1] = 0
+        return features
 
     def _gradient(self, span: _Span, grad: Tensor) -> Tensor:
         return grad[span.inputs["rows"][:, None], span.inputs["places"]]
