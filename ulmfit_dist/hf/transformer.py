@@ -169,7 +169,7 @@ def starting_transformer(dls: DataLoaders, request: ModelRequest, auto: str) -> 
         raise UlmfitError(
             "A transformer reads a prepared corpus forwards, not --backwards. Make its loaders with lm_dls or clas_dls."
         )
-    tokenizer = dls.train.dataset.tokenizer
+    tokenizer = dls.train_ds.tokenizer
     start: Any = request.start
     if isinstance(start, Description):
         check_same_text(start, tokenizer, False)
