@@ -1,9 +1,11 @@
 "What is particular to each format."
 
 import bz2
+import gzip
 import io
 import json
 import os
+import random
 import re
 import subprocess
 import sys
@@ -143,6 +145,23 @@ def test_a_workbook_may_come_down_a_pipe():
     os.mkfifo("pipe")
     threading.Thread(target=Path("pipe").write_bytes, args=[saved.getvalue()], daemon=True).start()
     assert read("pipe") == ROWS
+
+
+@pytest.mark.parametrize("kind, compression", [("parquet", None), ("feather", "uncompressed")])
+def test_a_compressed_table_of_over_a_megabyte_loses_no_bytes(kind, compression):
+    rng = random.Random(0)
+    texts = ["".join(rng.choices("åäö", k=700)) for _ in range(1000)]
+    save = getattr(pd.DataFrame({"text": texts}), f"to_{kind}")
+    save(saved := io.BytesIO(), compression=compression)
+    assert [text for text, _ in read(f"a.{kind}.gz", gzip.compress(saved.getvalue(), 1))] == texts
+
+
+def test_a_second_delimiter_that_fits_every_row_is_named(capsys):
+    read("a.csv", "Good;3,5\nDull;1,5\nFine;2,5\n")
+    assert "may instead be separated by ';'; see --delimiter" in capsys.readouterr().err
+    assert read("a.csv", delimiter=";", label_col=1)[0] == ("Good", "3,5")
+    assert read("a.csv", "text;label\nGood;3,5\nDull;1,5\nFine;2,5\n")[0] == ("Good", "3,5")
+    assert "instead" not in capsys.readouterr().err
 
 
 def test_a_tar_archive_that_is_cut_anywhere_is_refused():

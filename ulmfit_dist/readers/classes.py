@@ -116,22 +116,7 @@ def _with_no_class(labels: list[Label], name: str | None) -> list[Label]:
 
     return [[NO_CLASS] if name and is_it(label) else label for label in labels]
 
-
-def _without_empty_lists(encoder: "LabelEncoder", labels: list[Label], note: Note) -> list[Label]:
-    "`labels`, with None in place of empty lists, which labelling tools write for rows not yet labelled."
-    count = sum(count for label, count in zip(labels, encoder.counts) if label in ([], "[]"))
-    if count:
-        note(f"Labels: {count:,} empty one(s) are taken for unlabelled; --no-class '' says that they have no class.")
-    return [None if label in ([], "[]") else label for label in labels]
-
-
-def _without_lone_lists(labels: list[Label]) -> list[Label]:
-    "`labels`, with each list replaced by its one name, provided that every list names exactly one class."
-    if any(isinstance(label, list) and (len(set(label)) != 1 or label == [NO_CLASS]) for label in labels):
-        return labels
-    return [label[0] if isinstance(label, list) else label for label in labels]
-
-
+# %% ../../nbs/api/readers/classes.ipynb #3d659faf
 def _kind_of(labels: list[Label], note: Note) -> str:
     "Guess the kind of task from `labels`: 'single', 'multi' or 'regression'."
     cells = _distinct_cells(labels)
@@ -204,10 +189,17 @@ class LabelEncoder:
         "Interpret the labels seen so far: set `kind`, `classes`, and each number's `targets` and `labelled`."
         labels = _with_no_class(self.labels, self.reading.no_class)
         labels = _with_lists(without_missing(labels, kind, note), kind)
-        labels = _without_empty_lists(self, labels, note)
-        labels = _with_rows(labels, kind, column)
-        if kind != "multi" and not (self.reading.label_delim and kind is None):
-            labels = _without_lone_lists(labels)
+        # Labelling tools write an empty list for a row that is not yet labelled
+        n_empty = sum(count for label, count in zip(labels, self.counts) if label in ([], "[]"))
+        if n_empty:
+            note(
+                f"Labels: {n_empty:,} empty one(s) are taken for unlabelled; "
+                "--no-class '' says that they have no class."
+            )
+        labels = _with_rows([None if label in ([], "[]") else label for label in labels], kind, column)
+        are_lone = all(len(set(label)) == 1 and label != [NO_CLASS] for label in labels if isinstance(label, list))
+        if are_lone and kind != "multi" and not (self.reading.label_delim and kind is None):
+            labels = [label[0] if isinstance(label, list) else label for label in labels]
         labels = _with_plain_numbers(self, [[] if label == [NO_CLASS] else label for label in labels], kind)
         self.labelled = np.array([label is not None for label in labels])
         self.kind = (kind or _kind_of(labels, note)) if self.labelled.any() else None

@@ -148,7 +148,7 @@ def _for_our_table(reading: Reading, names: list[Key]) -> Reading:
         reading = replace(reading, label_col=own[-len(labels) :])
     return reading
 
-
+# %% ../../nbs/api/readers/columns.ipynb #5f99f405
 @dataclass(frozen=True)
 class Columns:
     "Turns the records of a table into documents, by choosing its text and label columns and reading their cells."
@@ -162,27 +162,24 @@ class Columns:
 
     def _label_keys(self, names: list[Key], first: Record) -> list[Key]:
         "Return the keys of the label columns. If one column is chosen, any others that repeat its name are included."
-        keys = self._named_label_keys(names, first)
-        if len(keys) != 1:
-            return keys
-        return [name for name in names if _unnumbered(name) == str(keys[0]).strip()] or keys
-
-    def _named_label_keys(self, names: list[Key], first: Record) -> list[Key]:
-        if self.reading.label_col is None:
-            trained = _all_among(self.reading.trained_labels, names)
-            if trained:
-                return trained
-            usual = _first_usual(LABEL_NAMES, names, first.file, "--label-col")
-            named = list(first.class_names or {})
-            prefixed = [name for name in names if is_prefixed(first.cells.get(name))]
-            return usual or next((found for found in (named, prefixed) if len(found) == 1), [])
         try:
             wanted = columns_in(self.reading.label_col)
-            return [key for name in wanted for key in _find(name, names, first.file, "--label-col", "with one")]
+            keys = [key for name in wanted for key in _find(name, names, first.file, "--label-col", "with one")]
         except UlmfitError:
             if self.may_lack_labels:
                 return []
             raise
+        if self.reading.label_col is None:
+            named = list(first.class_names or {})
+            prefixed = [name for name in names if is_prefixed(first.cells.get(name))]
+            keys = (
+                _all_among(self.reading.trained_labels, names)
+                or _first_usual(LABEL_NAMES, names, first.file, "--label-col")
+                or next((found for found in (named, prefixed) if len(found) == 1), [])
+            )
+        if len(keys) != 1:
+            return keys
+        return [name for name in names if _unnumbered(name) == str(keys[0]).strip()] or keys
 
     def choose(self, head: list[Record]) -> tuple[list[Key], list[Key]]:
         "Return the keys of the text columns and of the label columns, judging by the table's first records, `head`."
@@ -194,16 +191,16 @@ class Columns:
         labels = self._label_keys(names, head[0])
         labels = [] if self.may_lack_labels and len(labels) == len(names) else labels  # Its one column is the text
         rest = [name for name in names if name not in labels]
-        is_named = columns_in(self.reading.text_col) or _all_among(self.reading.trained_text, names)
-        default = [] if is_named else _first_usual(TEXT_NAMES, rest, head[0].file, "--text-col")
-        nested = [
-            name for name in rest if re.fullmatch(rf"(data|fields)\.[^.]+|.+\.({'|'.join(TEXT_NAMES)})", str(name))
-        ]
-        default = default or (nested if len(nested) == 1 else [])
-        if not default and (len(rest) == 1 or (all(isinstance(name, Integral) for name in rest) and longest in rest)):
-            default = rest if len(rest) == 1 else [longest]
         wanted = columns_in(self.reading.text_col) or _all_among(self.reading.trained_text, names)
         if not wanted:
+            default = _first_usual(TEXT_NAMES, rest, head[0].file, "--text-col")
+            nested = [
+                name for name in rest if re.fullmatch(rf"(data|fields)\.[^.]+|.+\.({'|'.join(TEXT_NAMES)})", str(name))
+            ]
+            default = default or (nested if len(nested) == 1 else [])
+            are_numbered = all(isinstance(name, Integral) for name in rest)
+            if not default and (len(rest) == 1 or (are_numbered and longest in rest)):
+                default = rest if len(rest) == 1 else [longest]
             trained: list[Key] = [name for name in self.reading.trained_text if isinstance(name, str)]
             wanted = default[:1] or trained
             if trained and default and len(names) > 1:

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['BLOCK', 'MAX_NESTING', 'MAX_EXPANSION', 'FREE_EXPANSION', 'LONGEST_LINE', 'PART_SIZE', 'File', 'suffix_of',
-           'check_expansion', 'open_bytes', 'local_file', 'rewound', 'encoding_of', 'decode', 'checked_text',
-           'split_lines', 'cut_into_parts', 'line_parts', 'join_parts', 'walk', 'open_zip', 'is_archive', 'members_of']
+           'check_expansion', 'open_bytes', 'local_file', 'rewound', 'encoding_of', 'decode', 'split_text',
+           'cut_into_parts', 'line_parts', 'join_parts', 'walk', 'open_zip', 'is_archive', 'members_of']
 
 # %% ../../nbs/api/readers/files.ipynb #446c6e7c
 import bz2
@@ -112,15 +112,14 @@ def local_file(path: str, name: str | None = None) -> File:
     "Return a `File` for `path` on disk, without opening it. `name` defaults to the path's last component."
     return File(name or os.path.basename(path), path, lambda: io.BufferedReader(io.FileIO(path)))
 
-# %% ../../nbs/api/readers/files.ipynb #c3154e7b
-def rewound(stream: IO[bytes], start: bytes, stack: ExitStack) -> IO[bytes]:
-    """A seekable file with all the bytes of `stream`, positioned at its beginning.
+# %% ../../nbs/api/readers/files.ipynb #158f17fd
+def rewound(stream: IO[bytes], start: bytes = b"") -> IO[bytes]:
+    """A seekable file with all the bytes of `stream`, positioned at its beginning. The caller closes it.
 
-    If `stream` cannot seek, the bytes already read (`start`) and the rest are copied to a temporary file, which lasts
-    until `stack` is closed.
+    If `stream` cannot seek, the bytes already read (`start`) and the rest are copied to a temporary file.
     """
     if not stream.seekable():
-        copy = stack.enter_context(tempfile.TemporaryFile())
+        copy = tempfile.TemporaryFile()
         copy.write(start)
         shutil.copyfileobj(stream, copy)
         stream = copy
@@ -144,47 +143,36 @@ def encoding_of(start: bytes, stated: str | None) -> str:
     return next((name for mark, name in _MARKS.items() if start.startswith(mark)), stated or "utf-8")
 
 
-def decode(start: bytes, rest: IO[bytes], encoding: str) -> Iterator[str]:
-    "Decode the bytes `start` and then `rest`, a block at a time. Invalid bytes are marked for `checked_text`."
+def decode(start: bytes, rest: IO[bytes], encoding: str, where: str) -> Iterator[str]:
+    "Decode the bytes `start` and then `rest`, a block at a time. Binary data and invalid bytes raise an error."
     whole = _Counted(cast(io.BufferedIOBase, rest), start=start)
     text = io.TextIOWrapper(io.BufferedReader(whole), encoding, "ulmfit_misfit")
-    try:
-        yield from iter(partial(text.read, min(BLOCK, len(start))), "")
-    except UnicodeError:  # Such as UTF-16 without its mark
-        yield _MISFIT
-
-# %% ../../nbs/api/readers/files.ipynb #d5ac2b4a
-def checked_text(blocks: Iterable[str], encoding: str, where: str) -> Iterator[str]:
-    "Yield the `blocks` from `decode`, raising an error for binary data or bytes that are not valid in `encoding`."
     line = 1
-    for block in blocks:
-        if line == 1 and "\0" in block and len(re.findall("[\0-\x08]", block[:1000])) > len(block[:1000]) / 5:
-            raise UlmfitError(
-                f"{where} does not look like text. If it is, name its encoding with --encoding, such as utf-16-le."
-            )
-        misfit = block.find(_MISFIT)
-        if misfit >= 0:
-            line += block.count("\n", 0, misfit)
-            raise UlmfitError(
-                f"{where}, line {line}, is not valid {encoding}. Name the file's encoding with --encoding, "
-                "such as cp1252 or latin-1 (Western Europe), cp1251 (Cyrillic) or cp949 (Korean)."
-            )
-        yield block
-        line += block.count("\n")
+    try:
+        for block in iter(partial(text.read, min(BLOCK, len(start))), ""):
+            if line == 1 and "\0" in block and len(re.findall("[\0-\x08]", block[:1000])) > len(block[:1000]) / 5:
+                raise UlmfitError(
+                    f"{where} does not look like text. If it is, name its encoding with --encoding, such as utf-16-le."
+                )
+            line += block.partition(_MISFIT)[0].count("\n")
+            if _MISFIT in block:
+                raise UnicodeError
+            yield block
+    except UnicodeError:  # The decoder raises it too, as for UTF-16 without its mark
+        raise UlmfitError(
+            f"{where}, line {line}, is not valid {encoding}. Name the file's encoding with --encoding, "
+            "such as cp1252 or latin-1 (Western Europe), cp1251 (Cyrillic) or cp949 (Korean)."
+        ) from None
 
-# %% ../../nbs/api/readers/files.ipynb #c8f42042
-def split_lines(blocks: Iterator[str], where: str) -> Iterator[str]:
-    "The lines in `blocks` of text, without their ends."
-    pending: list[str] = []
+# %% ../../nbs/api/readers/files.ipynb #4793b4e5
+def split_text(blocks: Iterable[str], separator: str, where: str) -> Iterator[str]:
+    "Yield the pieces of text between the `separator`s in `blocks`, raising an error if one passes the size limit."
+    rest = ""
     for block in blocks:
-        *lines, rest = block.split("\n")
-        if lines:
-            lines[0] = "".join([*pending, lines[0]])
-            pending = []
-            yield from lines
-        pending.append(rest)
-        check_size(sum(map(len, pending)), where)
-    last = "".join(pending).removesuffix("\x1a")  # DOS programs end a file with Ctrl-Z
+        *pieces, rest = (rest + block).split(separator)
+        yield from pieces
+        check_size(len(rest), where)
+    last = rest.removesuffix("\x1a")  # DOS programs end a file with Ctrl-Z
     if last:
         yield last
 
@@ -286,7 +274,7 @@ def is_archive(name: str) -> bool:
 
 def members_of(archive: File, stack: ExitStack) -> list[File]:
     "The files in a tar or zip `archive`. If one top folder holds them all, it is left out of their names."
-    stream = rewound(stack.enter_context(open_bytes(archive)), b"", stack)
+    stream = stack.enter_context(rewound(stack.enter_context(open_bytes(archive))))
     members: dict[str, Callable[[], IO[bytes] | None]]  # How to extract each, for as long as `stack` is open
     if suffix_of(archive.name) == ".zip":
         zipped = open_zip(stream, archive.where)

@@ -6,7 +6,7 @@
 __all__ = ['RoleOf', 'SPLITS', 'Role', 'Entry', 'table_suffixes', 'part_named', 'may_list_classes', 'folder_names',
            'folder_entries']
 
-# %% ../../nbs/api/readers/folders.ipynb #992fedc2
+# %% ../../nbs/api/readers/folders.ipynb #65bac992
 import json
 import os
 import re
@@ -19,6 +19,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from ..base.errors import UlmfitError, some_of
+from ..base.options.groups import Reading
 from ..corpus.documents import Note
 from ..corpus.labels import tidy_label
 from .files import BLOCK, File, is_archive, local_file, members_of, open_bytes, suffix_of, walk
@@ -34,7 +35,7 @@ class Role(Enum):
     AUDIT = "was written by audit"
 
 
-RoleOf = Callable[[object], Role | None]  # Finds the role of a file, or of a table in memory
+RoleOf = Callable[[File], Role | None]  # Finds the role of a file
 
 
 class Entry(NamedTuple):
@@ -133,21 +134,20 @@ _BESIDE = re.compile(
     r"label2id|vocab|vocabulary|stop[-_]?words|meta(data)?|config|info|stats|statistics)(\.\w+)*"
     r"|(notes?|about|description|citation|changelog|notice|authors|sources|requirements)(\.(txt|md|rst))?"
 )
-_SUBMISSION = re.compile("submission")
 _CLASS_LIST = re.compile(r"(classes|labels|vocab)\.txt")
 
 
 def _data_files(files: list[File], any_suffix: bool, role_of: RoleOf) -> list[File]:
-    """The `files` that hold documents, as opposed to read-me files, class lists and other metadata.
+    """The `files` that hold documents, as opposed to metadata and the tables that `suggest` and `audit` wrote.
 
     A table with a text column is kept even if its name, such as `labels.csv`, suggests metadata.
     """
     tables = table_suffixes()
     kinds = {}
-    for file in files:
+    for file in (file for file in files if role_of(file) in (None, Role.TEXTS)):
         name = _base(file.name)
         suffix = suffix_of(name)
-        if _ABOUT.fullmatch(name) and not (_SUBMISSION.match(name) and role_of(file) is Role.TEXTS):
+        if _ABOUT.fullmatch(name) and not (name.startswith("submission") and role_of(file) is Role.TEXTS):
             continue
         if ".xml" in name and _DUMP.fullmatch(name):
             kinds[file] = "original"
@@ -224,23 +224,29 @@ def _without_stale_shards(files: list[File]) -> list[File]:
         if not file.name.endswith(".arrow") or _base(file.name) in listed.get(_folder(file.name), {_base(file.name)})
     ]
 
+# %% ../../nbs/api/readers/folders.ipynb #c4cc63e4
+def folder_names(folders: str | Sequence[str] | None) -> list[str]:
+    "The value of `--folders` as a list of normalised paths with forward slashes."
+    names = folders.split(",") if isinstance(folders, str) else folders or []
+    return [os.path.normpath(name).replace(os.sep, "/").strip("/ ") for name in names]
 
-def _list(
-    path: str, any_suffix: bool, role_of: RoleOf, stack: ExitStack, note: Note
-) -> tuple[list[File], dict[File, File], list[File]]:
-    """List the files in the folder or archive `path` by purpose.
-
-    Returns the data files, a dict from each file of texts to its separate file of labels, and the tables that the
-    commands `suggest` and `audit` wrote.
-    """
+# %% ../../nbs/api/readers/folders.ipynb #d91877df
+def folder_entries(
+    path: str,  # A folder or an archive
+    reading: Reading,  # Its `folders` are the subfolders to read; with a `format`, files of any kind are data
+    role_of: RoleOf,
+    stack: ExitStack,  # An archive can be read while this is open
+    note: Note,
+) -> list[Entry]:
+    "An `Entry` for each data file in the folder or archive `path`, in the order of their names."
+    any_suffix = reading.format is not None
     found = [local_file(full, name) for name, full in walk(path)] if os.path.isdir(path) else [local_file(path)]
-    ours = [file for file in found if role_of(file) in (Role.SUGGESTIONS, Role.AUDIT)]
-    files = _data_files(_without_stale_shards([file for file in found if file not in ours]), any_suffix, role_of)
+    files = _data_files(_without_stale_shards(found), any_suffix, role_of)
     is_data = (not _BESIDE.fullmatch(_base(file.name)) or role_of(file) for file in files)
-    if not any(is_data) and any(is_archive(file.name) for file in found):
+    if not any(is_data) and any(is_archive(file.name) for file in found):  # Archives are opened if nothing else is data
         found = [member for file in found for member in (members_of(file, stack) if is_archive(file.name) else [file])]
-        ours = [file for file in found if role_of(file) in (Role.SUGGESTIONS, Role.AUDIT)]
-        files = _data_files(_without_stale_shards([file for file in found if file not in ours]), any_suffix, role_of)
+        files = _data_files(_without_stale_shards(found), any_suffix, role_of)
+    ours = [file for file in found if role_of(file) in (Role.SUGGESTIONS, Role.AUDIT)]
     found = [file for file in found if file not in ours]
     partners = _partners(found, role_of)
     files = sorted({*files, *partners} - set(partners.values()), key=lambda file: (file.name, file.where))
@@ -251,25 +257,8 @@ def _list(
     passed = sorted(file.name for file in set(found) - {*files, *partners.values()})
     if passed:
         note(f"Left out: {some_of(passed)} in {path}, which did not look like data.")
-    return files, partners, ours
 
-# %% ../../nbs/api/readers/folders.ipynb #c4cc63e4
-def folder_names(folders: str | Sequence[str] | None) -> list[str]:
-    "The value of `--folders` as a list of normalised paths with forward slashes."
-    names = folders.split(",") if isinstance(folders, str) else folders or []
-    return [os.path.normpath(name).replace(os.sep, "/").strip("/ ") for name in names]
-
-# %% ../../nbs/api/readers/folders.ipynb #d91877df
-def folder_entries(
-    path: str,  # A folder or an archive
-    folders: list[str],  # The subfolders to read; empty for all
-    any_suffix: bool,  # Whether files of unknown kinds are data too
-    role_of: RoleOf,
-    stack: ExitStack,  # An archive can be read while this is open
-    note: Note,
-) -> list[Entry]:
-    "An `Entry` for each data file in the folder or archive `path`, in the order of their names."
-    files, partners, ours = _list(path, any_suffix, role_of, stack, note)
+    folders = folder_names(reading.folders)
     for folder in folders:
         if not any(f"{file.name}/".startswith(f"{folder}/") for file in files + ours):
             present = sorted({_folder(file.name) for file in files} - {""})
@@ -277,8 +266,9 @@ def folder_entries(
                 f"{path} has no text in a folder {folder!r}. Its folders are: {some_of(present, 20) or 'none'}. "
                 "Check --folders."
             )
-    prefixes = tuple(f"{folder}/" for folder in folders)
-    files = [file for file in files if not folders or f"{file.name}/".startswith(prefixes)]
+    prefixes = tuple(f"{folder}/" for folder in folders) or ("",)
+    files = [file for file in files if f"{file.name}/".startswith(prefixes)]
+
     entries = []
     sets = set()  # The folders that are split
     label_in = cache(lambda folder: tidy_label(folder.rpartition("/")[2]))
@@ -296,7 +286,6 @@ def folder_entries(
         )
     # Tables from `suggest` and `audit` do not affect the layout. An audit's corrections apply whatever `folders` is
     for file in ours:
-        is_chosen = not folders or f"{file.name}/".startswith(prefixes)
-        if is_chosen or role_of(file) is Role.AUDIT:
+        if f"{file.name}/".startswith(prefixes) or role_of(file) is Role.AUDIT:
             entries.append(Entry(file.name, file, role=role_of(file)))
     return sorted(entries, key=lambda entry: entry.name)

@@ -18,7 +18,8 @@ from ..corpus.labels import NO_CLASS, Label, as_number, class_key, is_number, ti
 
 # %% ../../nbs/api/readers/label_cells.ipynb #604d53dd
 _ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[-+]?\d+(?:\.\d*)?(?:[eE][-+]?\d+)?|[Tt]rue|[Ff]alse"""
-_NEXT_ITEM = re.compile(rf"\s*(?:np\.\w+\(({_ITEM})\)|({_ITEM}))(?:\s*,|\s+|$)")
+# An item as NumPy prints it, a plain item, or else all the rest of the cell
+_NEXT_ITEM = re.compile(rf"\s*(?:np\.\w+\(({_ITEM})\)|({_ITEM}))(?:\s*,|\s+|$)|((?s:.+))")
 
 
 def _unquoted(item: str) -> str:
@@ -37,15 +38,10 @@ def as_list(cell: str) -> list[str] | None:
     if cell[:1] + cell[-1:] not in ("[]", "()", "{}") or (cell[0] == "(" and cell != "()" and "," not in cell):
         return None
     inner = cell[1:-1].strip()
-    items = []
-    position = 0
-    while position < len(inner):
-        found = _NEXT_ITEM.match(inner, position) if len(inner) <= 1_000_000 else None
-        if not found:
-            return None
-        items.append(_unquoted(found[1] or found[2]))
-        position = found.end()
-    return list(filter(None, items))
+    found = _NEXT_ITEM.findall(inner[:1_000_000])
+    if len(inner) > 1_000_000 or any(rest for _, _, rest in found):
+        return None
+    return list(filter(None, (_unquoted(wrapped or plain) for wrapped, plain, _ in found)))
 
 # %% ../../nbs/api/readers/label_cells.ipynb #fc0f56b5
 MARKS = {"NaN", "nan", "<NA>", "\\N", "#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!"}

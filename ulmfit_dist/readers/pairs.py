@@ -26,7 +26,7 @@ from ..corpus.tokenizers.kinds import TextTokenizer, repair
 from ..data.pairs import PairLoader
 from ..data.texts import IGNORE, InMemory, TextDataset, Texts
 from .shapes import text_of
-from .sources import Reader, Source, once
+from .sources import Reader, Source
 
 # %% ../../nbs/api/readers/pairs.ipynb #390fcfc2
 def _pairs(
@@ -34,7 +34,7 @@ def _pairs(
 ) -> Iterator[tuple[str, str]]:
     "Yield each text of `source` with its target: the cell in `target_col`, or else the text's first line."
     reading = replace(reading, label_col=False, kept=[] if target_col is None else [target_col])
-    for document in Reader.of(reading, tokenizer.uses_rules, once(lambda note: None)).read(Source.of(source)):
+    for document in Reader.of(reading, tokenizer.uses_rules, lambda note: None).read(Source.of(source)):
         text = document.text or ""
         if target_col is None:
             target, _, text = text.strip().partition("\n")

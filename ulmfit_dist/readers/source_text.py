@@ -34,7 +34,7 @@ from .sources import Reader, Source, once
 # %% ../../nbs/api/readers/source_text.ipynb #736a7703
 _INDENTED = re.compile(r"\n(?: {2,}|\t)\S")
 SHORTEST_CUT = 2000  # Characters that a lone text needs for its end to validate
-READERS = 3  # The readers' version. Raise it when their output changes, so that `prepare` reads sources again
+READERS = 4  # The readers' version. Raise it when their output changes, so that `prepare` reads sources again
 
 # %% ../../nbs/api/readers/source_text.ipynb #ab75e5d2
 class SourceText:
@@ -77,7 +77,8 @@ class SourceText:
                     yield from pickle.load(file)
             return
         self.n_skipped = 0
-        held_out = replace(self.reader, folders=None).read(self.valid) if self.valid else []
+        of_all_folders = replace(self.reader.reading, folders=None)
+        held_out = replace(self.reader, reading=of_all_folders).read(self.valid) if self.valid else []
         documents = self.reader.read(self.source, "both" if self.uses_own_split else "train")
         documents = self._long_text_in_parts(documents) if self.valid_share else documents
         all_composed = True

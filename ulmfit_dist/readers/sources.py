@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['Documents', 'Source', 'Reader', 'once', 'read_documents']
 
-# %% ../../nbs/api/readers/sources.ipynb #2cd8cd45
+# %% ../../nbs/api/readers/sources.ipynb #1baa54ea
 import hashlib
 import os
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 
@@ -23,6 +23,7 @@ from ..base.options.fields import keywords
 from ..base.options.groups import Reading
 from ..base.storage import check_source_path, file_digest, fingerprint, is_path
 from ..corpus.documents import Document, Note
+from ..corpus.labels import Label
 from ..corpus.shards import map_in_workers
 from .columns import SUGGESTED, Columns, is_audit, kept_cells, kept_keys, label_of, with_labels
 from .corrections import corrected
@@ -149,57 +150,41 @@ class Source:
             digests = [fingerprint([root, digests])]
         return fingerprint(digests) if len(self.stored) == len(self.members) else None
 
-# %% ../../nbs/api/readers/sources.ipynb #b657fa4c
-def _format_for(file: OpenFile, asked: str | None) -> Format:
-    """The format to read `file` with: the one `asked` for, or else the one that recognises it.
+# %% ../../nbs/api/readers/sources.ipynb #b0e4e4d7
+def _silent(message: str) -> None:
+    "A `Note` that discards its message."
+
+
+def _format_for(file: OpenFile) -> Format:
+    """The format to read `file` with: the one that `--format` names, or else the one that recognises it.
 
     For a table from `suggest` or `audit`, the user's format, header, delimiter, quote and sheet are ignored.
     """
     if SUGGESTED in file.head[:10_000].partition("\n")[0] and file.suffix in table_suffixes():
         file.reading = replace(file.reading, header=None, delimiter=None, quote=None, sheet=None)
         return format_of(file)
-    return format_named(asked) if asked else format_of(file)
+    return format_named(file.reading.format) if file.reading.format else format_of(file)
 
 
-class _Roles:
-    "Gives the `Role` of a file, or of a table in memory, from its first row. Each file is opened once."
+def _role_of(reading: Reading, file: File) -> Role | None:
+    "What the table `file` is for, judged by its first row; None if it is no table, or has no column that tells."
+    if suffix_of(file.name) not in table_suffixes():
+        return None
+    cells: Mapping[Key, object] = {}
+    # Errors are ignored here, and reported when the file is read for its documents
+    with suppress(UlmfitError), open_bytes(file) as stream:
+        opened = OpenFile(file, stream, reading, _silent)
+        format = _format_for(opened)
+        cells = next((record.cells for record in format.records(opened)), {}) if format.has_columns else {}
+    if is_audit(cells):
+        return Role.AUDIT
+    if SUGGESTED in cells:
+        return Role.SUGGESTIONS
+    asked = [name for name in columns_in(reading.text_col) if not str(name).isdecimal()]
+    has_text = set(map(plain_name, asked or TEXT_NAMES)) & set(map(plain_name, cells))
+    return Role.TEXTS if has_text else None
 
-    def __init__(self, reader: "Reader") -> None:
-        self.reader = reader
-        self.suffixes = table_suffixes()
-        self.known: dict[File, Role | None] = {}
-
-    def __call__(self, data: object) -> Role | None:
-        if isinstance(data, File):
-            if data not in self.known and suffix_of(data.name) in self.suffixes:
-                self.known[data] = self._role(self._first_row(data))
-            return self.known.get(data)
-        is_table = hasattr(data, "itertuples") or isinstance(data, list) and not isinstance(data, Documents)
-        first = next(memory_records(data, "The table"), None) if is_table else None
-        return self._role(first.cells) if first and is_audit(first.cells) else None
-
-    def _first_row(self, file: File) -> Mapping[Key, object]:
-        # Errors are ignored here, and reported when the file is read for its documents
-        with suppress(UlmfitError), open_bytes(file) as stream:
-            opened = OpenFile(file, stream, self.reader.reading, _silent)
-            format = _format_for(opened, self.reader.format)
-            return next((record.cells for record in format.records(opened)), {}) if format.has_columns else {}
-        return {}
-
-    def _role(self, cells: Mapping[Key, object]) -> Role | None:
-        if is_audit(cells):
-            return Role.AUDIT
-        if SUGGESTED in cells:
-            return Role.SUGGESTIONS
-        asked = [name for name in columns_in(self.reader.reading.text_col) if not str(name).isdecimal()]
-        has_text = set(map(plain_name, asked or TEXT_NAMES)) & set(map(plain_name, cells))
-        return Role.TEXTS if has_text else None
-
-# %% ../../nbs/api/readers/sources.ipynb #b0e4e4d7
-def _silent(message: str) -> None:
-    "A `Note` that discards its message."
-
-
+# %% ../../nbs/api/readers/sources.ipynb #a48abe48
 @dataclass
 class Reader:
     "Reads a `Source` as a stream of documents: it lists the files, finds each one's format, and picks the columns."
@@ -207,8 +192,6 @@ class Reader:
     reading: Reading
     mark_fields: bool = True  # Whether several text columns are joined by `xxfld`, as fastai does, or by a blank line
     note: Note = _silent
-    folders: str | Sequence[str] | None = None
-    format: str | None = None
     workers: int | None = None  # How many processes strip the markup of a Wikipedia dump
     executor: Executor | None = None  # An executor to use in place of those processes
     may_lack_labels: bool = False  # Whether a table may be without the label column
@@ -224,7 +207,7 @@ class Reader:
             format_named(reading.format)
         if isinstance(reading.label_col, str) and reading.label_col == "none":
             reading = replace(reading, label_col=False)
-        return cls(reading, mark_fields, note, reading.folders, reading.format)
+        return cls(reading, mark_fields, note)
 
     def read(self, source: Source, split: str = "all") -> Iterator[Document]:
         """Yield the documents of `source`, with the corrections of any audit tables in it applied.
@@ -235,15 +218,15 @@ class Reader:
         with ExitStack() as stack:
             chosen: list[tuple[Entry, bool]] = []  # Each entry, and whether it validates
             audits = []
-            is_all = not self.folders
-            role_of = _Roles(self)
+            is_all = not self.reading.folders
+            role_of = cache(partial(_role_of, self.reading))  # So that each file is opened once for it
             for member in source.members:
                 where = member if isinstance(member, str) else f"the {type(member).__name__}"
-                entries = self._entries(member, where, role_of, len(source.members) == 1, stack)
+                entries = self._entries(member, role_of, len(source.members) == 1, stack)
                 if self.reading.label_col is not False:
                     audits += [entry for entry in entries if entry.role is Role.AUDIT]
                     entries = [entry for entry in entries if entry.role is not Role.AUDIT]
-                kept, held = (entries, None) if split == "all" else _sides(self, entries, split, where, role_of)
+                kept, held = _sides(self, entries, split, where, role_of)
                 is_all &= {entry.part for entry in entries} - {""} <= {entry.part for entry in kept}
                 chosen += [(entry, entry.part == held and split == "both") for entry in kept]
             documents = (
@@ -257,7 +240,7 @@ class Reader:
             self.last_audit = max((row.audit.round for row in rows if row.audit), default=0)
             yield from corrected(documents, rows, is_all, self.note)
 
-    def _entries(self, member: object, where: str, role_of: RoleOf, is_alone: bool, stack: ExitStack) -> list[Entry]:
+    def _entries(self, member: object, role_of: RoleOf, is_alone: bool, stack: ExitStack) -> list[Entry]:
         """Return an `Entry` for each file or table in `member`, which is one path or in-memory object of a source.
 
         If `member` is the whole source (`is_alone`), a table that `audit` wrote is read as data, not as corrections.
@@ -265,11 +248,13 @@ class Reader:
         if is_splits(member):
             return [Entry(f"split {name!r}", rows, part_named(str(name))) for name, rows in member.items()]
         if not isinstance(member, str):
-            return [Entry(where.removeprefix("the "), member, role=None if is_alone else role_of(member))]
+            is_table = hasattr(member, "itertuples") or isinstance(member, list) and not isinstance(member, Documents)
+            first = next(memory_records(member, "The table"), None) if is_table and not is_alone else None
+            return [Entry(type(member).__name__, member, role=Role.AUDIT if first and is_audit(first.cells) else None)]
         if not os.path.isdir(member) and not is_archive(member):
             file = local_file(member)
             return [Entry(member, file, role=role_of(file) if os.path.isfile(member) and not is_alone else None)]
-        entries = folder_entries(member, folder_names(self.folders), self.format is not None, role_of, stack, self.note)
+        entries = folder_entries(member, self.reading, role_of, stack, self.note)
         return _without_notes(self, entries)
 
     def documents(self, entry: Entry) -> Iterator[Document]:
@@ -292,29 +277,28 @@ class Reader:
         else:
             with open_bytes(entry.data) as stream:
                 file = OpenFile(entry.data, stream, self.reading, self.note, entry.whole, self._map)
-                format = _format_for(file, self.format)
+                format = _format_for(file)
                 self.note(f"Format: {format.name}.")
                 if format.has_columns:
                     yield from columns.documents(iter(format.records(file)))
                 else:
-                    label = None if isinstance(format, (WikiText, WikiExtractor, Wikipedia, FastText)) else entry.label
-                    keep = kept_keys(self.reading, PLAIN_COLUMNS, file.where)
-                    for record in format.records(file):
-                        document = self._plain_document(record, label)
-                        cells = {"label": label, "file": entry.name, **record.cells} if keep else {}
-                        yield document._replace(kept=kept_cells(cells, keep)) if keep else document
+                    yield from self._plain_documents(entry, file, format)
 
-    def _plain_document(self, record: Record, folder: str | None) -> Document:
-        where = record.where
-        text = text_of(record.cells.get("text"), where)
-        if self.reading.label_col is False:
-            return Document(text, None, False, where)
-        if "label" in record.cells:
-            return Document(text, label_of(record.cells["label"], self.reading.label_delim, where), False, where)
-        if folder and not self.by_folder:
-            self.by_folder = True
-            self.note("Labels: from the names of folders.")
-        return Document(text, folder, False, where)
+    def _plain_documents(self, entry: Entry, file: OpenFile, format: Format) -> Iterator[Document]:
+        "Yield the documents of a `file` without columns. One that has no label of its own gets its folder's name."
+        folder = None if isinstance(format, (WikiText, WikiExtractor, Wikipedia, FastText)) else entry.label
+        keep = kept_keys(self.reading, PLAIN_COLUMNS, file.where)
+        wants_labels = self.reading.label_col is not False
+        for record in format.records(file):
+            where = record.where
+            label: Label = folder if wants_labels else None
+            if wants_labels and "label" in record.cells:
+                label = label_of(record.cells["label"], self.reading.label_delim, where)
+            elif label and not self.by_folder:
+                self.by_folder = True
+                self.note("Labels: from the names of folders.")
+            kept = kept_cells({"label": folder, "file": entry.name, **record.cells}, keep) if keep else None
+            yield Document(text_of(record.cells.get("text"), where), label, False, where, kept)
 
     def _map(self, function: Callable, items: Iterable) -> Iterator:
         self.slow = True
@@ -342,11 +326,9 @@ def _sides(
     reader: Reader, entries: list[Entry], split: str, where: str, role_of: RoleOf
 ) -> tuple[list[Entry], str | None]:
     "Apply a data set's own split: return the `entries` to read, and the name of the part that validates, if any."
-    parts = defaultdict(list)
-    for entry in entries:
-        parts[entry.part].append(entry)
-    others = [part for part in SPLITS[1:] if part in parts]
-    if not others or not {"train", "unsup"} & set(parts):
+    parts = {part: [entry for entry in entries if entry.part == part] for part in (*SPLITS, "unsup")}
+    others = [part for part in SPLITS[1:] if parts[part]]
+    if split == "all" or not others or not (parts["train"] or parts["unsup"]):
         return entries, None
     held = None
     if split == "both":
@@ -357,11 +339,12 @@ def _sides(
                 held = part
                 break
             reader.note(f"Split: {part} has no labels, so it does not validate; fit can learn from it as --unlabelled.")
-    if any(map(part_named, folder_names(reader.folders))):
+    if any(map(part_named, folder_names(reader.reading.folders))):
         return entries, held
     keep = {"train", "unsup", held}
     entries = [entry._replace(part="train") if entry.role is Role.SUGGESTIONS else entry for entry in entries]
-    strays = [entry.name for entry in entries if not entry.part and role_of(entry.data) is Role.TEXTS]
+    unplaced = [entry.data for entry in entries if not entry.part]
+    strays = [data.name for data in unplaced if isinstance(data, File) and role_of(data) is Role.TEXTS]
     if strays and reader.reading.label_col is not False:
         raise UlmfitError(
             f"{where} has a split of its own, and {some_of(strays)} is a table of texts on neither side of it. "
@@ -377,7 +360,7 @@ def _without_notes(reader: Reader, entries: list[Entry]) -> list[Entry]:
     "`entries` without the few small text files that lie beside labelled tables, which are taken for notes."
     suffixes = table_suffixes()
     tables = [entry for entry in entries if not entry.role and (entry.labels or suffix_of(entry.name) in suffixes)]
-    if not tables or len(entries) - len(tables) > 10 or reader.format or reader.folders:
+    if not tables or len(entries) - len(tables) > 10 or reader.reading.format or reader.reading.folders:
         return entries
     notes = []
     for entry in entries:
@@ -425,14 +408,7 @@ def _lists_classes(reader: Reader, texts: File, labels: File) -> bool:
 # %% ../../nbs/api/readers/sources.ipynb #f5734ae3
 def once(tell: Note = say) -> Note:
     "Return a function that passes messages on to `tell`, dropping any message that it has already passed on."
-    told: set[str] = set()
-
-    def note(message: str) -> None:
-        if message not in told:
-            told.add(message)
-            tell(message)
-
-    return note
+    return cache(tell)
 
 
 @keywords()

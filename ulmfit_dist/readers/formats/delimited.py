@@ -229,11 +229,15 @@ class Delimited(Format):
         lines = unfenced(file.lines())
         head = list(islice(lines, _HEAD))
         dialect = self.dialect(head, file)
-        opening = islice(filter(str.strip, head), 20)
-        if file.reading.delimiter and not any(dialect.delimiter in line for line in opening):
-            for other in self.delimiters:
-                if has_names(head, other, known_names(file.reading)):
-                    raise UlmfitError(f"The header of {file.where} is separated by {other!r}. Check --delimiter.")
+        stated = file.reading.delimiter
+        opening = list(islice(filter(str.strip, head), 20))
+        is_unused = not any(dialect.delimiter in line for line in opening)
+        for other in self.delimiters:
+            if stated and is_unused and has_names(head, other, known_names(file.reading)):
+                raise UlmfitError(f"The header of {file.where} is separated by {other!r}. Check --delimiter.")
+            is_rival = not stated and other != dialect.delimiter and all(other in line for line in opening)
+            if is_rival and steadiness(head, dialect._replace(delimiter=other), len(head) < _HEAD)[0] == 1:
+                file.note(f"Warning: the cells of {file.where} may instead be separated by {other!r}; see --delimiter.")
         file.note(f"Format: {dialect}.")
         advice = (
             f"Put quotes around cells that contain {dialect.delimiter!r}, "
@@ -244,9 +248,6 @@ class Delimited(Format):
 # %% ../../../nbs/api/readers/formats/delimited.ipynb #b26f281b
 class DelimitedText(Delimited):
     "The format of a delimited table in a file such as `.txt`, which is recognised by its content."
-
-    def __init__(self) -> None:
-        super().__init__("table", (), "\t,;|")
 
     def recognises(self, file: OpenFile) -> bool:
         reading = file.reading

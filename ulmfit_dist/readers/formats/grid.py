@@ -6,11 +6,11 @@
 __all__ = ['Row', 'TEXT_NAMES', 'LABEL_NAMES', 'PLAIN_COLUMNS', 'plain_name', 'kept_apart', 'columns_in', 'known_names',
            'like_names', 'find_header', 'grid_records', 'Workbook']
 
-# %% ../../../nbs/api/readers/formats/grid.ipynb #c61d40ad
+# %% ../../../nbs/api/readers/formats/grid.ipynb #632feb31
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import islice, tee
+from itertools import chain, islice, pairwise, tee
 
 from python_calamine import (
     CalamineError,
@@ -23,7 +23,6 @@ from python_calamine import (
 
 from ...base.errors import UlmfitError
 from ...base.options.groups import Column, Reading
-from ...corpus.documents import Note
 from ..files import open_zip
 from .base import Format, Key, OpenFile, Record
 
@@ -89,7 +88,7 @@ def _is_like_data(row: list[str], below: list[list[str]]) -> bool:
     return bool(fits) and all(fits)
 
 
-def find_header(rows: list[Row], reading: Reading) -> tuple[int, bool]:
+def find_header(rows: list[Row], reading: Reading, where: str) -> tuple[int, bool]:
     "The index in `rows` at which the table starts, below any title, and whether that row is a header."
     known, header = known_names(reading), reading.header
     if header is False:
@@ -112,8 +111,8 @@ def find_header(rows: list[Row], reading: Reading) -> tuple[int, bool]:
         data_above = [line for line, above in rows[first:number] if _is_like_data(above, head[number + 1 :])]
         if len(names) > 1 and data_above:
             raise UlmfitError(
-                f"Row {rows[number][0]} of this table looks like its header, but row {data_above[0]} above it looks "
-                "like data. Move the header to the top, or pass --no-header."
+                f"{where}: Row {rows[number][0]} of this table looks like its header, but row {data_above[0]} above it "
+                "looks like data. Move the header to the top, or pass --no-header."
             )
         # A label such as "question" has a column's name, but other rows have it too
         is_a_value = any(
@@ -139,20 +138,11 @@ def find_header(rows: list[Row], reading: Reading) -> tuple[int, bool]:
         return first, False
     return next(number for number, row in enumerate(head) if len(row) >= full), False
 
-# %% ../../../nbs/api/readers/formats/grid.ipynb #f22e27a1
-def _without_total(rows: Iterable[Row], note: Note, place: str) -> Iterator[Row]:
-    "Yield `rows`, leaving out the last one if it is a totals row: a word such as 'Total' followed by numbers."
-    last = None
-    for row in rows:
-        if last:
-            yield last
-        last = row
-    if last:
-        first, *rest = [cell for cell in last[1] if cell.strip()] or [""]
-        if re.fullmatch(r"(grand)?totals?:?", plain_name(first)) and rest and all(map(_is_number, rest)):
-            note(f"Left out: {place} {last[0]}, which is a row of totals.")
-        else:
-            yield last
+# %% ../../../nbs/api/readers/formats/grid.ipynb #0337a87d
+def _is_total(row: list[str]) -> bool:
+    "Whether `row` is a row of totals: a word such as 'Total' followed by numbers."
+    first, *rest = [cell for cell in row if cell.strip()] or [""]
+    return bool(re.fullmatch(r"(grand)?totals?:?", plain_name(first)) and rest and all(map(_is_number, rest)))
 
 # %% ../../../nbs/api/readers/formats/grid.ipynb #ff408f50
 def _with_blank_lines(rows: Iterable[Row], n_columns: int) -> Iterator[Row]:
@@ -180,10 +170,7 @@ def grid_records(
     del ahead  # Or it would hold on to every row
     if not head:
         return
-    try:
-        top, named = find_header(head, file.reading)
-    except UlmfitError as error:
-        raise UlmfitError(f"{where}: {error}") from None
+    top, named = find_header(head, file.reading, where)
     start, first = head[top]
     names: list[Key] = list(range(Counter(len(row) for _, row in head).most_common(1)[0][0]))
     if named:
@@ -194,12 +181,14 @@ def grid_records(
         file.note(f"Left out: what is above {unit} {start} of {where}, which is taken for a title.")
     body = _with_blank_lines((row for row in rows if row[0] >= start + named), len(names))
     every_row = file.reading.every_row
-    for number, row in body if every_row else _without_total(body, file.note, f"{where}, {unit}"):
-        if len(row) > len(names) and any(map(str.strip, row[len(names) :])):
+    for (number, row), (_, next_row) in pairwise(chain(body, [(0, [])])):
+        if not next_row and not every_row and _is_total(row):
+            file.note(f"Left out: {where}, {unit} {number}, which is a row of totals.")
+        elif len(row) > len(names) and any(map(str.strip, row[len(names) :])):
             raise UlmfitError(
                 f"{where}, {unit} {number}, has {len(row)} cells, and the table has {len(names)} columns. {advice}"
             )
-        if named and row == first and not (every_row and len(names) == 1):  # As in files joined end to end
+        elif named and row == first and not (every_row and len(names) == 1):  # As in files joined end to end
             file.note(f"Left out: the rows of {where} that repeat its header.")
         elif row != [""] or len(names) == 1:
             yield Record(dict(zip(names, row + [""] * (len(names) - len(row)))), where, number, unit)
@@ -220,8 +209,8 @@ def _sheet_rows(sheet: CalamineSheet, blanks: bool = False) -> Iterator[Row]:
         elif blanks:
             yield number, [""] * len(cells) if len(cells) > 1 else []
 
-# %% ../../../nbs/api/readers/formats/grid.ipynb #16095aef
-def _merit(sheet: CalamineSheet, reading: Reading) -> tuple[int, int]:
+# %% ../../../nbs/api/readers/formats/grid.ipynb #6c283edd
+def _merit(sheet: CalamineSheet, file: OpenFile) -> tuple[int, int]:
     """Score how likely `sheet` is to be the table to read; a higher score is better.
 
     Returns the number of known column names in its header and the number of its columns, each capped at 2.
@@ -229,8 +218,8 @@ def _merit(sheet: CalamineSheet, reading: Reading) -> tuple[int, int]:
     head = list(islice(_sheet_rows(sheet), 100))
     if not head:
         return 0, 0
-    known = known_names(reading)
-    top, named = find_header(head, reading)
+    known = known_names(file.reading)
+    top, named = find_header(head, file.reading, f"{file.where}, sheet {sheet.name!r}")
     names = known & set(map(plain_name, head[top][1])) if named else set()
     return min(2, len(names)), min(2, sum(map(bool, head[top][1])))
 
@@ -251,7 +240,7 @@ def _choose_sheet(book: CalamineWorkbook, file: OpenFile) -> str:
     visible = [sheet.name for sheet in sheets if sheet.visible == SheetVisibleEnum.Visible]
     if len(visible) == 1:
         return visible[0]
-    merits = {name: _merit(book.get_sheet_by_name(name), file.reading) for name in visible}
+    merits = {name: _merit(book.get_sheet_by_name(name), file) for name in visible}
     best = [name for name in visible if merits[name] == max(merits.values())]
     if not best or (len(best) > 1 and any(merits[best[0]])):
         raise UlmfitError(f"More than one sheet of {file.where} could be the table. {listing}")

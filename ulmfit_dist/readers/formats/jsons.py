@@ -17,7 +17,7 @@ import ijson
 
 from ...base.errors import UlmfitError
 from ...corpus.documents import MAX_DOCUMENT, check_size
-from ..files import MAX_NESTING, split_lines
+from ..files import MAX_NESTING, split_text
 from .arrow import rows_of_columns
 from .base import Format, Key, OpenFile, Record, unfenced
 from .grid import TEXT_NAMES, columns_in, known_names, plain_name
@@ -197,7 +197,7 @@ def _whole_rows(file: OpenFile) -> Iterable[object]:
         held.append(block)
         if sum(map(len, held)) > MAX_DOCUMENT:
             return _streamed(held, blocks, file)
-    text = "\n".join(unfenced(split_lines(iter(held), file.where))).rstrip()
+    text = "\n".join(unfenced(split_text(["".join(held)], "\n", file.where))).rstrip()
     values = _values(text, file.where, 1) if text else []
     if len(values) == 1 and isinstance(values[0], dict):
         return _rows_in_object(values[0], file)

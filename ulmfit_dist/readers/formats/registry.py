@@ -32,7 +32,7 @@ _OURS: list[Format] = [
     WikiText(),
     FastText(),
     EndOfText(),
-    DelimitedText(),
+    DelimitedText("table", (), "\t,;|"),
     Files(),
     Paragraphs(),
     Lines(),

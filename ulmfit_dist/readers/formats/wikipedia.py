@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['HIDDEN_NAMESPACES', 'strip_markup', 'Page', 'Wikipedia', 'WikiText', 'WikiExtractor']
 
-# %% ../../../nbs/api/readers/formats/wikipedia.ipynb #956c2d96
+# %% ../../../nbs/api/readers/formats/wikipedia.ipynb #0e704d42
 import html
 import re
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ from mwparserfromhell.parser.tokenizer import Tokenizer
 from ...base.errors import UlmfitError
 from ...corpus.documents import check_size
 from ..files import BLOCK, MAX_NESTING
-from .base import Format, OpenFile, Record, TextFormat
+from .base import OpenFile, Record, TextFormat, joined_records
 
 # %% ../../../nbs/api/readers/formats/wikipedia.ipynb #36664bad
 HIDDEN_NAMESPACES = frozenset(["file", "image", "media", "category"])  # Understood in every language
@@ -211,9 +211,8 @@ def _batches(file: OpenFile) -> Iterator[list[Page]]:
             n_pages += element.tag == "page"
             if element.tag != "page":
                 namespaces |= {(one.text or "").casefold(): one.get("key", "") for one in element.iter("namespace")}
-                hidden |= {
-                    name for name, key in namespaces.items() if key in ("-2", "6", "14")
-                }  # Media, files, categories
+                # These are the numbers of media, files and categories
+                hidden |= {name for name, key in namespaces.items() if key in ("-2", "6", "14")}
             elif _is_article(element, namespaces):
                 articles.append(Page(element.findtext("title", ""), element.findtext(".//text", ""), n_pages, hidden))
                 size += len(articles[-1].text)
@@ -239,11 +238,10 @@ def _plain_articles(pages: list[Page]) -> list[tuple[int, str]]:
     return [(page.number, text and f"{page.title}\n\n{text}".strip()) for page, text in zip(pages, texts)]
 
 
-class Wikipedia(Format):
+class Wikipedia(TextFormat):
     "The format of MediaWiki's XML dumps. Each article is a document, with its markup stripped."
 
     name = "wikipedia"
-    has_columns = False
 
     def recognises(self, file: OpenFile) -> bool:
         return file.opening.startswith("<") and bool(re.match(r"(<[?!][^>]*>\s*)*<mediawiki[\s>]", file.opening))
@@ -264,16 +262,17 @@ class WikiText(TextFormat):
     def recognises(self, file: OpenFile) -> bool:
         return file.opening.startswith("= ") and bool(re.match(r"= [^=].* = ?\n\s*\n", file.opening))
 
-    def runs(self, lines: Iterator[tuple[int, str]]) -> Iterator[Iterator[tuple[int, str]]]:
+    def records(self, file: OpenFile) -> Iterator[Record]:
         def with_article_numbers() -> Iterator[tuple[int, tuple[int, str]]]:
             article = 0
             before = ""
-            for (number, line), (_, after) in pairwise(chain(lines, [(0, "")])):
+            for (number, line), (_, after) in pairwise(enumerate(chain(file.lines(), [""]), 1)):
                 article += bool(not before.strip() and not after.strip() and _TITLE.fullmatch(line))
                 yield article, (number, line)
                 before = line
 
-        return ((line for _, line in run) for _, run in groupby(with_article_numbers(), lambda pair: pair[0]))
+        articles = groupby(with_article_numbers(), lambda pair: pair[0])
+        return joined_records(((line for _, line in run) for _, run in articles), file)
 
 # %% ../../../nbs/api/readers/formats/wikipedia.ipynb #d07d3e45
 _DOC_TAG = re.compile(r"<doc( .*)?>\s*|</doc>\s*")
@@ -287,5 +286,6 @@ class WikiExtractor(TextFormat):
     def recognises(self, file: OpenFile) -> bool:
         return file.opening.startswith(("<doc ", "<doc>"))
 
-    def runs(self, lines: Iterator[tuple[int, str]]) -> Iterator[Iterator[tuple[int, str]]]:
-        return (run for tag, run in groupby(lines, lambda line: bool(_DOC_TAG.fullmatch(line[1]))) if not tag)
+    def records(self, file: OpenFile) -> Iterator[Record]:
+        runs = groupby(enumerate(file.lines(), 1), lambda line: bool(_DOC_TAG.fullmatch(line[1])))
+        return joined_records((run for is_tag, run in runs if not is_tag), file)
