@@ -16,6 +16,7 @@ from types import ModuleType
 _MOVED = {
     "bundle.causal": "hf.transformer",
     "data.dataset": "data.texts",
+    "data.pairs": "data.loaders",
     "devices": "base.devices",
     "encoder": "predict.encoder",
     "environment": "base.environment",

@@ -19,6 +19,7 @@ from ulmfit_dist.corpus.tokenizers import vocab
 from ulmfit_dist.corpus.tokenizers.kinds import from_fastai, load_tokenizer
 from ulmfit_dist.corpus.tokenizers.vocab import sample_passages
 from ulmfit_dist.hf.tokenizers import to_transformers
+from ulmfit_dist.report.corpus_stats import corpus_stats
 
 
 def lists(documents):
@@ -275,8 +276,9 @@ def test_a_tokenizer_from_the_hub(texts, tmp_path):
 
 def test_statistics_match_plain_python(texts, tmp_path, monkeypatch):
     monkeypatch.setattr(stats, "_PIECE", 100)
+    monkeypatch.setattr("ulmfit_dist.report.corpus_stats.PART", 100)
     corpus = prepare_corpus(texts[:500] + texts[:40], tmp_path, valid=texts[480:560], max_vocab=300)
-    found = json.loads(json.dumps(stats.corpus_stats(corpus)))
+    found = json.loads(json.dumps(corpus_stats(corpus)))
     train, valid = corpus.train.ids.tolist(), corpus.valid.ids.tolist()
     counts, seen = Counter(train), set(zip(*(train[n:] for n in range(13))))
     odds = [(counts[n] + 1) / (len(train) + len(corpus.vocab)) for n in valid]
@@ -284,4 +286,4 @@ def test_statistics_match_plain_python(texts, tmp_path, monkeypatch):
     assert found["overlap"] == pytest.approx(np.mean([run in seen for run in zip(*(valid[n:] for n in range(13)))]))
     assert (found["unk_share"], found["duplicates"], found["valid_in_train"]) == (valid.count(0) / len(valid), 40, 20)
     assert sum(found["train"]["histogram"].values()) == 540 and len(found["warnings"]) == 4
-    assert stats.corpus_stats(prepare_corpus(texts, tmp_path, min_freq=1))["warnings"] == []
+    assert corpus_stats(prepare_corpus(texts, tmp_path, min_freq=1))["warnings"] == []

@@ -7,7 +7,7 @@ __all__ = ['NO_GPUS', 'is_launched', 'world_size', 'global_rank', 'local_world_s
            'master_address', 'under_torchrun', 'launcher_hosts_store', 'restart_count', 'own_launcher',
            'become_launcher', 'without_job', 'step_timeout', 'is_main', 'say', 'first_host', 'tasks_on_nodes',
            'is_slurm_task', 'adopt_slurm', 'number_gpus_by_slot', 'choose_gpus', 'may_have_own_gpus', 'cuda_left_alone',
-           'hidden_module', 'allowed_cpus', 'cores', 'available_ram', 'possible_procs', 'can_fork']
+           'allowed_cpus', 'cores', 'available_ram', 'hidden_module', 'possible_procs', 'can_fork']
 
 # %% ../../nbs/api/base/environment.ipynb #852188ea
 import os
@@ -194,6 +194,37 @@ def cuda_left_alone() -> Iterator[None]:
         if ours:
             os.environ.pop(name, None)
 
+# %% ../../nbs/api/base/environment.ipynb #466ed1cb
+def allowed_cpus() -> int:
+    "How many logical cores this process may use."
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def cores() -> int:
+    "How many physical cores this process may use."
+    return min(allowed_cpus(), psutil.cpu_count(logical=False) or allowed_cpus())
+
+
+def available_ram(root: Path = Path("/")) -> int:
+    "The bytes of RAM that the job can still use on this machine, within any cgroup or SLURM limit."
+    rooms = [psutil.virtual_memory().available]
+    membership = root / "proc/self/cgroup"
+    for controller, group in re.findall(
+        r"(?m)^\d+:(|memory):/(.*)", membership.read_text() if membership.exists() else ""
+    ):
+        mount = root / "sys/fs/cgroup" / controller  # Only version 1 of cgroups names the controller
+        limit, usage = ("limit_in_bytes", "usage_in_bytes") if controller else ("max", "current")
+        for folder in (mount / part for part in (Path(group), *Path(group).parents)):
+            with suppress(OSError, ValueError):  # The group has no limit, or one of "max"
+                room = int((folder / f"memory.{limit}").read_text()) - int((folder / f"memory.{usage}").read_text())
+                stats = (folder / "memory.stat").read_text() if (folder / "memory.stat").exists() else ""
+                rooms.append(room + max(map(int, re.findall(r"inactive_file (\d+)", stats)), default=0))
+    per_cpu = int(os.environ.get("SLURM_MEM_PER_CPU", 0)) * int(os.environ.get("SLURM_CPUS_ON_NODE", 0))
+    megabytes = int(os.environ.get("SLURM_MEM_PER_NODE", per_cpu))  # Some clusters enforce it without cgroups
+    if megabytes:
+        rooms.append((megabytes << 20) - local_world_size() * psutil.Process().memory_info().rss)
+    return max(0, min(rooms))
+
 # %% ../../nbs/api/base/environment.ipynb #e5e97d79
 @contextmanager
 def hidden_module(name: str) -> Iterator[None]:
@@ -206,42 +237,6 @@ def hidden_module(name: str) -> Iterator[None]:
         del sys.modules[name]
         if imported:
             sys.modules[name] = imported
-
-
-def allowed_cpus() -> int:
-    "How many logical cores this process may use."
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def cores() -> int:
-    "How many physical cores this process may use."
-    return min(allowed_cpus(), psutil.cpu_count(logical=False) or allowed_cpus())
-
-
-def _cgroup_room(folder: Path) -> int | None:
-    "The bytes left under the memory limit of the control group at `folder`; None if it has no limit."
-    for limit, usage in ("memory.max", "memory.current"), ("memory.limit_in_bytes", "memory.usage_in_bytes"):
-        with suppress(OSError, ValueError):  # No such version of cgroups, or a limit of "max"
-            room = int((folder / limit).read_text()) - int((folder / usage).read_text())
-            stats = (folder / "memory.stat").read_text() if (folder / "memory.stat").exists() else ""
-            return room + max(map(int, re.findall(r"inactive_file (\d+)", stats)), default=0)
-    return None
-
-
-def available_ram(root: Path = Path("/")) -> int:
-    "The bytes of RAM that the job can still use on this machine, within any cgroup or SLURM limit."
-    rooms: list[int | None] = [psutil.virtual_memory().available]
-    membership = root / "proc/self/cgroup"
-    for controller, group in re.findall(
-        r"(?m)^\d+:(|memory):/(.*)", membership.read_text() if membership.exists() else ""
-    ):
-        mount = root / "sys/fs/cgroup" / controller
-        rooms += [_cgroup_room(mount / folder) for folder in (Path(group), *Path(group).parents)]
-    per_cpu = int(os.environ.get("SLURM_MEM_PER_CPU", 0)) * int(os.environ.get("SLURM_CPUS_ON_NODE", 0))
-    megabytes = int(os.environ.get("SLURM_MEM_PER_NODE", per_cpu))  # Some clusters enforce it without cgroups
-    if megabytes:
-        rooms.append((megabytes << 20) - local_world_size() * psutil.Process().memory_info().rss)
-    return max(0, min(room for room in rooms if room is not None))
 
 # %% ../../nbs/api/base/environment.ipynb #8f26de6c
 def possible_procs(procs: int) -> int:

@@ -32,7 +32,7 @@ class DamagedError(UlmfitError):
 class DivergedError(UlmfitError):
     "The loss or the weights have stopped being usable numbers."
 
-# %% ../../nbs/api/base/errors.ipynb #3ac6ad97
+
 class NoRoomError(UlmfitError):
     "There is not enough memory to train the model."
 

@@ -147,6 +147,10 @@ def retire_backward_model(path: Path) -> None:
 
 # %% ../../nbs/api/bundle/store.ipynb #4848f616
 FORMAT_VERSION = 3  # The newest that is read; each family writes the oldest that can hold it
+# The fields of a bundle that list texts by their hashes, and the files that they are saved in
+_TEXT_LISTS = dict(
+    trained_on="trained_on.npy", start_trained_on="start_trained_on.npy", thresholds_from=THRESHOLD_TEXTS
+)
 
 
 @dataclass(eq=False, repr=False)
@@ -213,12 +217,9 @@ class Bundle(Description):
     def _fill(self, staging: Path) -> None:
         self.tokenizer.save(staging)
         self.family.write(self, staging)
-        if self.trained_on is not None:
-            np.save(staging / "trained_on.npy", self.trained_on)
-        if self.start_trained_on is not None:
-            np.save(staging / "start_trained_on.npy", self.start_trained_on)
-        if self.thresholds_from is not None:
-            np.save(staging / THRESHOLD_TEXTS, self.thresholds_from)
+        for name, file in _TEXT_LISTS.items():
+            if getattr(self, name) is not None:
+                np.save(staging / file, getattr(self, name))
 
     def summary(self) -> dict[str, Any]:
         "A dict of the bundle's kind, configuration, sizes, tokenizer, direction and any classes."
@@ -328,10 +329,9 @@ def read_bundle(path: PathLike, with_backward: bool = True) -> Bundle:
     bundle = Bundle(m["kind"], m["config"], load_tokenizer(path), weights, m["backwards"], m["head"], path)
     if bundle.manifest()["fingerprint"] != m["fingerprint"]:
         raise DamagedError(f"{path / 'tokenizer'} is not the one that this model was trained with. Restore it.")
-    bundle.trained_on = read_hashes(path / "trained_on.npy")
-    bundle.start_trained_on = read_hashes(path / "start_trained_on.npy")
     bundle.training = m.get("training", {})
-    bundle.thresholds_from = read_hashes(path / THRESHOLD_TEXTS)
+    for name, file in _TEXT_LISTS.items():
+        setattr(bundle, name, read_hashes(path / file))
     if with_backward and has_manifest(backward_folder(path), "bundle"):
         bundle.backward_model = read_bundle(backward_folder(path), with_backward=False)
     return bundle

@@ -27,8 +27,8 @@ def inspect_path(path: str, others: Sequence[str] = (), json: bool = False) -> o
     if not Path(path).exists():
         raise UlmfitError(f"There is no corpus, bundle or run at {path}: the path does not exist.")
     if has_manifest(path, "corpus"):
-        from ulmfit_dist.corpus.stats import corpus_stats, format_stats
         from ulmfit_dist.corpus.store import Corpus
+        from ulmfit_dist.report.corpus_stats import corpus_stats, format_stats
 
         Corpus(path).verify(whole=True)
         return corpus_stats(path) if json else format_stats(corpus_stats(path))

@@ -156,8 +156,15 @@ class ShardIndex:
     def _drawn_by(self, entries: np.ndarray) -> np.ndarray:
         return np.where(np.isin(entries["key"], self.respelled), entries["key"], entries["hash"])
 
-    def hold_out(self, share: float, note: Callable[[str], None]) -> None:
-        "Choose about `share` of the documents for validation."
+    def hold_out(self, note: Callable[[str], None], is_one_text: bool = False) -> None:
+        """Choose about `valid_share` of the documents for validation, unless the source has set some aside.
+
+        They are drawn at random, or taken from the end if the documents are the parts of one long text.
+        """
+        if is_one_text and self.valid_share and self.documents > 1:
+            self.valid_from = min(self.documents - 1, max(1, round((1 - self.valid_share) * self.documents)))
+            return note("Split: the source is one long text, so it is cut into parts, and its end validates.")
+        share = 0 if self.set_aside else self.valid_share
         lowest, highest = 1.0, 0.0
         for entries in self._entries():
             draws = draw(self._drawn_by(entries), self.seed)
@@ -168,12 +175,8 @@ class ShardIndex:
         elif self.threshold != share:
             note("Split: there are so few documents that one side of the split was empty, so one was moved there.")
 
-    def hold_out_end(self, share: float) -> None:
-        "Use the last `share` of the documents for validation. This is for the parts of one long text."
-        self.valid_from = min(self.documents - 1, max(1, round((1 - share) * self.documents)))
-
-    def stratify(self, share: float) -> None:
-        "Adjust the split so that about `share` of each class is in validation. Call it once the labels are final."
+    def stratify(self) -> None:
+        "Adjust the split so that about `valid_share` of each class validates. Call it once the labels are final."
         encoder = self.encoder
         counts = np.array(encoder.counts) * encoder.labelled
         if encoder.kind not in ("single", "multi") or not self.threshold or counts.sum() > MOST_STRATIFIED:
@@ -185,7 +188,7 @@ class ShardIndex:
             by_rarity = np.argsort(counts @ classes, kind="stable")
             classes = np.where(classes.any(1), by_rarity[classes[:, by_rarity].argmax(1)], -1)
         draws = draw(hashes, self.seed)
-        valid = stratified(draws, classes[entries["label"][firsts]], share)
+        valid = stratified(draws, classes[entries["label"][firsts]], self.valid_share)
         if valid.any():
             self.moved = hashes[valid != (draws < self.threshold)]
             self.by_class = True
@@ -221,25 +224,23 @@ class GrowingArray:
         self.file.write(rows.astype(self.like.dtype, copy=False).tobytes())
         self.rows += len(rows)
 
-# %% ../../nbs/api/corpus/assemble.ipynb #93065a4a
-def _words_of_several(staging: StagingDir, index: ShardIndex, n_real: int | None, most: int) -> list[str]:
-    "The tokens that occur in at least `SEVERAL` distinct training documents, among the first `n_real` documents."
-    keys = np.concatenate([entries["key"] for _, entries, _ in index])
-    is_original = np.zeros(len(keys), bool)
-    is_original[np.unique(keys[:n_real], return_index=True)[1]] = True
+# %% ../../nbs/api/corpus/assemble.ipynb #bad896d2
+def _token_counts(staging: StagingDir, index: ShardIndex, counted: np.ndarray | None = None) -> Iterator[pa.Table]:
+    """Yield a table for each shard, of how often each token occurs in its training documents.
 
-    def tables() -> Iterator[pa.Table]:
-        start = 0
-        for name, entries, valid in index:
-            shard = load_shard(staging.shards / name)
-            n_tokens = len(shard["tokens"])
-            documents = np.repeat(np.arange(len(entries)), shard["lengths"])
-            counted = (is_original[start : start + len(entries)] & ~valid)[documents]
-            pairs = np.unique(documents[counted] * n_tokens + shard["ids"][counted])
-            yield count_table(shard["tokens"], shard["hashes"], np.bincount(pairs % n_tokens, minlength=n_tokens))
-            start += len(entries)
-
-    return build_vocab(tables(), staging.scratch, most, SEVERAL)
+    With `counted`, a mask over all documents, a token's count is the number of those documents that contain it.
+    """
+    start = 0
+    for name, _, valid in index:
+        shard = load_shard(staging.shards / name)
+        n_tokens = len(shard["tokens"])
+        chosen = ~valid if counted is None else ~valid & counted[start : start + len(valid)]
+        ids = shard["ids"][np.repeat(chosen, shard["lengths"])]
+        if counted is not None:
+            documents = np.repeat(np.flatnonzero(chosen), shard["lengths"][chosen])
+            ids = np.unique(documents * n_tokens + ids) % n_tokens
+        yield count_table(shard["tokens"], shard["hashes"], np.bincount(ids, minlength=n_tokens))
+        start += len(valid)
 
 
 def count_vocab(
@@ -254,20 +255,16 @@ def count_vocab(
 
     The tokens in `first` come first, whatever their counts. With a `screen`, private words are left out.
     """
+    tables = _token_counts(staging, index)
     if screen:
-        several = _words_of_several(staging, index, screen.n_real, 4 * max_vocab)
+        keys = np.concatenate([entries["key"] for _, entries, _ in index])
+        is_original = np.zeros(len(keys), bool)  # Copies, and documents that were made from others, do not count
+        is_original[np.unique(keys[: screen.n_real], return_index=True)[1]] = True
+        several = build_vocab(_token_counts(staging, index, is_original), staging.scratch, 4 * max_vocab, SEVERAL)
         allowed = pa.array([*several, *screen.public], pa.large_string())
+        tables = (table.filter(pc.is_in(table["token"], allowed)) for table in tables)
         first = [token for token, left in zip(first, scrubbed(first)) if token == left]
-
-    def tables() -> Iterator[pa.Table]:
-        for name, _, valid in index:
-            shard = load_shard(staging.shards / name)
-            counts = np.bincount(shard["ids"][np.repeat(~valid, shard["lengths"])], minlength=len(shard["tokens"]))
-            if screen:
-                counts *= pc.is_in(shard["tokens"], allowed).to_numpy(zero_copy_only=False)
-            yield count_table(shard["tokens"], shard["hashes"], counts)
-
-    vocab = build_vocab(tables(), staging.scratch, max_vocab, min_freq)
+    vocab = build_vocab(tables, staging.scratch, max_vocab, min_freq)
     if not first:
         return vocab
     tokens = [token for token in dict.fromkeys([*first, *vocab]) if token != "xxfake"]

@@ -107,14 +107,16 @@ def plan_tokenizer(tokenizing: Tokenizing, like: object = None) -> TextTokenizer
         tokenizer = _from_object(tok, tokenizing.lang, ruled)
     elif tok.startswith("hf:"):
         tokenizer = adapter("tokenizer loader")(tok[3:], "--tok")
-    elif tok == "char":
-        tokenizer = CharacterTokenizer(CHARACTERS)
-    elif tok == "whitespace":
-        tokenizer = WhitespaceTokenizer(WHITESPACE)
     else:
-        check_choice("--tok", tok, ["spacy", "sentencepiece", "bpe", "whitespace", "char", "hf:NAME"])
-        spec = {"kind": tok} if tok == "bpe" else {"kind": tok, "lang": tokenizing.lang, **ruled}
-        tokenizer = WordTokenizer(spec) if tok == "spacy" else TextTokenizer(spec)
+        plans = {
+            "spacy": WordTokenizer({"kind": "spacy", "lang": tokenizing.lang, **ruled}),
+            "sentencepiece": TextTokenizer({"kind": "sentencepiece", "lang": tokenizing.lang, **ruled}),
+            "bpe": TextTokenizer({"kind": "bpe"}),
+            "whitespace": WhitespaceTokenizer(WHITESPACE),
+            "char": CharacterTokenizer(CHARACTERS),
+        }
+        check_choice("--tok", tok, [*plans, "hf:NAME"])
+        tokenizer = plans[tok]
     if rules is not None and ruled.get("rules") != tokenizer.spec.get("rules") and (rules or like is not None):
         raise MismatchError(
             f"These rules are not the ones that this {tokenizer.spec['kind']} tokenizer uses. Drop rules."
@@ -194,11 +196,11 @@ class _Settings(NamedTuple):
     precedent: Precedent
     screen: Screen | None  # Set if private words are to stay out of the vocabulary
 
-# %% ../../nbs/api/corpus/prepare.ipynb #318e6fc7
-def _sample(text: CorpusText, scratch: Path, settings: _Settings) -> tuple[list[str], list[str]]:
-    """Sample passages to train a subword tokenizer on, avoiding validation text unless there is no other.
+# %% ../../nbs/api/corpus/prepare.ipynb #36b79a2e
+def _train(text: CorpusText, spec: dict[str, Any], staging: StagingDir, settings: _Settings) -> Path:
+    """Train a subword tokenizer on a sample of `text`, unless another run has, and return the folder that it is in.
 
-    Returns the passages and, if private words are screened, the same text grouped by distinct document.
+    The sample avoids validation text unless there is no other. With a screen, pieces of few documents are dropped.
     """
     screen = settings.screen
 
@@ -208,21 +210,12 @@ def _sample(text: CorpusText, scratch: Path, settings: _Settings) -> tuple[list[
             kept = [data.decode() for data, keep in zip(shard.texts, chosen) if keep]
             yield from scrubbed(kept) if screen else kept
 
-    sample = sample_passages(texts(text.first_reading(scratch), text.valid_share), settings.seed)
+    sample = sample_passages(texts(text.first_reading(staging.scratch), text.valid_share), settings.seed)
     sample = sample or sample_passages(texts(text, 0), settings.seed)
     if not sample:
         raise empty_source(text.name)
-    documents = sampled_parts(texts(text, 0), sample) if screen else []
-    return sample, list({key_of(document): document for document in documents}.values())
-
-
-def _train(
-    staging: StagingDir, spec: dict[str, Any], sample: list[str], documents: list[str], settings: _Settings
-) -> Path:
-    """Train a subword tokenizer on `sample`, unless another run has, and return the folder that it is saved in.
-
-    If `documents` are given, pieces that too few of them contain are dropped.
-    """
+    parts = sampled_parts(texts(text, 0), sample) if screen else []
+    documents = list({key_of(part): part for part in parts}.values())  # Copies count once
     bpe = spec["kind"] == "bpe"
     max_vocab = settings.max_vocab
     folder = staging.shards / fingerprint([spec, sample, max_vocab, bpe and settings.min_freq, *documents])
@@ -269,31 +262,6 @@ def empty_source(name: str) -> UlmfitError:
     "The error for a source that has no document with text."
     return UlmfitError(f"{name} is empty: it holds no text. Check the path, --text-col and --format.")
 
-# %% ../../nbs/api/corpus/prepare.ipynb #3b5f88c1
-def _split(text: CorpusText, index: ShardIndex, settings: _Settings, stored_classes: list[str]) -> str:
-    "Settle the labels and choose the validation split, once `text` is read. Returns a digest of the result."
-    text.settle_labels(index, settings.precedent, stored_classes)
-    if settings.joins_copies and text.valid_share:
-        index.join_copies()
-    if text.is_one_document and text.valid_share and index.documents > 1:
-        index.hold_out_end(text.valid_share)
-        text.notes.append("Split: the source is one long text, so it is cut into parts, and its end validates.")
-    else:
-        index.hold_out(0 if index.set_aside else text.valid_share, text.notes.append)
-    if settings.by_class:
-        index.stratify(text.valid_share)
-    encoder = index.encoder
-    return fingerprint(
-        [
-            index.digest.hexdigest(),
-            index.threshold,
-            encoder.labels,
-            encoder.kind,
-            encoder.classes,
-            text.facts()["skipped"],
-        ]
-    )
-
 # %% ../../nbs/api/corpus/prepare.ipynb #2acd0fd8
 def _make(
     staging: StagingDir,
@@ -312,13 +280,23 @@ def _make(
     before = set(os.listdir(staging.shards))
     keep = set()
     if type(tokenizer) is TextTokenizer:
-        trained = _train(staging, tokenizer.spec, *_sample(text, staging.scratch, settings), settings)
+        trained = _train(text, tokenizer.spec, staging, settings)
         tokenizer = load_tokenizer(trained)
         keep.add(trained.name)
     cutter = type(tokenizer)(tokenizer.spec) if isinstance(tokenizer, WordTokenizer) else tokenizer
-    workers = shards.default_workers() if tokenizing.workers is None else tokenizing.workers
+    workers = shards.n_workers(tokenizing.workers)
     shards.run_jobs(_jobs(text, tokenizer, staging, index, bool(settings.screen)), cutter, workers, tokenizing.executor)
-    recipe = fingerprint([options, text.valid_share, _split(text, index, settings, classes_of(staging.path))])
+
+    text.settle_labels(index, settings.precedent, classes_of(staging.path))
+    if settings.joins_copies and text.valid_share:
+        index.join_copies()
+    index.hold_out(text.notes.append, text.is_one_document)
+    if settings.by_class:
+        index.stratify()
+    labels = [text.encoder.labels, text.encoder.kind, text.encoder.classes]
+    content = fingerprint([index.digest.hexdigest(), index.threshold, *labels, text.facts()["skipped"]])
+    recipe = fingerprint([options, text.valid_share, content])
+
     with staging.lock():
         if not _finished(staging.path, recipe):
             if not tokenizer.vocab:
@@ -330,8 +308,8 @@ def _make(
                 "recipe": recipe,
                 "joins_copies": settings.joins_copies,
                 "set_aside": index.set_aside,
+                "per_token": size_per_token(index.validation_sample(), tokenizer),
             }
-            facts["per_token"] = size_per_token(index.validation_sample(), tokenizer)
             facts |= {"by_class": index.by_class} if settings.by_class else {}
             try:
                 write_corpus(staging, index, tokenizer, facts, trained_on)
@@ -388,12 +366,10 @@ def prepare(
             recipe, drawn = _make(staging, text, tokenizer, settings, tokenizing, options, trained_on)
         with writing(path), staging.lock():  # The stamp is written last: a run that finds it does not tidy up
             corpus = Corpus(path)
-            cautions = (
-                []
-                if corpus.label_kind
-                else [f"Warning: {line}" for line in score_cautions(corpus, bool(tokenizer.vocab))]
+            cautions = [] if corpus.label_kind else score_cautions(corpus, bool(tokenizer.vocab))
+            understood = format_notes(
+                [*describe_corpus(corpus, drawn), *text.notes, *(f"Warning: {line}" for line in cautions)]
             )
-            understood = format_notes([*describe_corpus(corpus, drawn), *text.notes, *cautions])
             write_json(staging.root / "stamp.json", {stamp: recipe, "understood": understood} if stamp else {})
     if not quiet:
         say(f"Read {text.name.replace('The source', 'the source')}:\n{understood}")

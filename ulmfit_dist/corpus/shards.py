@@ -4,10 +4,9 @@
 
 # %% auto #0
 __all__ = ['SHARD_BYTES', 'check_corpus_folder', 'StagingDir', 'open_staging_dir', 'Shard', 'group', 'tokenize_shard',
-           'load_shard', 'default_workers', 'heap_frozen', 'map_in_workers', 'Job', 'run_jobs']
+           'load_shard', 'n_workers', 'heap_frozen', 'map_in_workers', 'Job', 'run_jobs']
 
-# %% ../../nbs/api/corpus/shards.ipynb #e2c778e2
-import errno
+# %% ../../nbs/api/corpus/shards.ipynb #6823dab4
 import gc
 import hashlib
 import multiprocessing
@@ -19,7 +18,7 @@ import zipfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,7 +29,7 @@ import pyarrow as pa
 from ..base.environment import allowed_cpus, can_fork, local_world_size
 from ..base.errors import DamagedError, UlmfitError
 from ..base.locks import LEASE, InUseError, locked
-from ..base.storage import PARTIAL, atomic, read_json
+from ..base.storage import PARTIAL, atomic, is_json_with, writing
 from .documents import Document, check_size
 from .identity import hash_text
 from .labels import Label
@@ -41,16 +40,11 @@ from .tokenizers.vocab import hash_tokens
 # %% ../../nbs/api/corpus/shards.ipynb #059c69ef
 def check_corpus_folder(path: Path) -> None:
     "Raise `UlmfitError` unless `path` is new, empty, or holds a finished or partly prepared corpus."
-    if not path.exists():
-        return
-    if path.is_dir():
-        names = set(os.listdir(path))
-        if STAGING_DIR in names or not names - {".DS_Store", ".ipynb_checkpoints", "lost+found"}:
-            return
-        with suppress(UlmfitError, TypeError):
-            if {"format_version", "fingerprint", "recipe"} <= set(read_json(path / "corpus.json")):
-                return
-    raise UlmfitError(f"{path} exists and is not a corpus, so it is left alone. Choose a new or empty folder.")
+    names = set(os.listdir(path)) if path.is_dir() else set()
+    is_ours = STAGING_DIR in names or is_json_with(path / "corpus.json", "format_version", "fingerprint", "recipe")
+    is_empty = path.is_dir() and names <= {".DS_Store", ".ipynb_checkpoints", "lost+found"}
+    if path.exists() and not (is_ours or is_empty):
+        raise UlmfitError(f"{path} exists and is not a corpus, so it is left alone. Choose a new or empty folder.")
 
 # %% ../../nbs/api/corpus/shards.ipynb #4bcfe0af
 class StagingDir:
@@ -93,7 +87,7 @@ def open_staging_dir(path: Path) -> Iterator[StagingDir]:
     Several runs may have it open at once. A full or read-only disk raises `UlmfitError`.
     """
     staging = StagingDir(path)
-    try:
+    with writing(path, "Finished shards are kept."):
         check_corpus_folder(path)
         staging.root.mkdir(parents=True, exist_ok=True)
         alive = ExitStack()
@@ -108,13 +102,6 @@ def open_staging_dir(path: Path) -> Iterator[StagingDir]:
                 alive.close()
                 shutil.rmtree(staging.scratch, ignore_errors=True)
                 staging.tidy()
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.ENOTDIR):
-            raise
-        raise UlmfitError(
-            f"Could not write {error.filename or path}: {error.strerror}. Finished shards are kept. "
-            "Free some space or choose another folder, then run the same command again."
-        ) from error
 
 # %% ../../nbs/api/corpus/shards.ipynb #f7368502
 SHARD_BYTES = 3_000_000  # On average; a shard has between a third of this and twice this, plus one document
@@ -138,7 +125,7 @@ class Shard(NamedTuple):
 # %% ../../nbs/api/corpus/shards.ipynb #7e9d5d23
 def group(documents: Iterable[Document]) -> Iterator[Shard]:
     "Group `documents`, which must all have text, into shards of about `SHARD_BYTES`."
-    shard = Shard([], [], [], [], [])
+    rows: list[tuple[bytes, Label, bool, int, str]] = []
     size = 0
     least = SHARD_BYTES // 3
     for text, label, valid, where, *_ in documents:
@@ -148,19 +135,16 @@ def group(documents: Iterable[Document]) -> Iterator[Shard]:
             data = text.encode()
         except UnicodeEncodeError:
             data = repair(text).encode()
-        shard.texts.append(data)
-        shard.labels.append(label)
-        shard.valid.append(valid)
-        shard.places.append(where)
-        shard.hashes.append(hash_text(data))
+        text_hash = hash_text(data)
+        rows.append((data, label, valid, text_hash, where))
         weight = len(data) + 32
         size += weight
         # The texts decide where a shard ends, so that an edit to the source leaves most other shards as they were
-        if size >= 6 * least or (size >= least and shard.hashes[-1] % (2 * least) < weight):
-            yield shard
-            shard, size = Shard([], [], [], [], []), 0
-    if shard.texts:
-        yield shard
+        if size >= 6 * least or (size >= least and text_hash % (2 * least) < weight):
+            yield Shard(*map(list, zip(*rows)))
+            rows, size = [], 0
+    if rows:
+        yield Shard(*map(list, zip(*rows)))
 
 # %% ../../nbs/api/corpus/shards.ipynb #e07fb479
 def tokenize_shard(tokenizer: TextTokenizer, texts: list[bytes], path: Path, wait: bool) -> bool:
@@ -204,10 +188,10 @@ def load_shard(path: Path) -> dict[str, Any]:
         arrays["tokens"] = pa.Array.from_buffers(pa.large_string(), len(arrays["sizes"]), buffers)
     return arrays
 
-# %% ../../nbs/api/corpus/shards.ipynb #21c92d58
-def default_workers() -> int:
-    "The default number of tokenizing workers: this process's share of the cores, and at most eight."
-    return max(1, min(8, allowed_cpus() // local_world_size()))
+# %% ../../nbs/api/corpus/shards.ipynb #69245309
+def n_workers(asked: int | None) -> int:
+    "The number of tokenizing workers: as `asked`, or by default this process's share of the cores, up to eight."
+    return max(1, min(8, allowed_cpus() // local_world_size())) if asked is None else asked
 
 
 def _follow_parent() -> None:
@@ -265,7 +249,7 @@ def _pool(tokenizer: TextTokenizer | None, workers: int) -> Executor:
 # %% ../../nbs/api/corpus/shards.ipynb #9baa8168
 def map_in_workers(function: Callable, items: Iterable, workers: int | None, executor: Executor | None) -> Iterator:
     "Like `map(function, items)`, but run in worker processes, with only a few items in memory at a time."
-    workers = default_workers() if workers is None else workers
+    workers = n_workers(workers)
     items = iter(items)
     head = list(islice(items, 3))
     running: deque[Future] = deque()

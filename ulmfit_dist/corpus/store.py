@@ -169,7 +169,6 @@ class Corpus:
             self.fingerprint: str = self.manifest["fingerprint"]  # A digest of the ids, labels and tokenizer only
             self.label_kind: str | None = self.manifest["label_kind"]  # 'single', 'multi', 'regression' or None
             self.classes: list[Any] = self.manifest["classes"]  # For regression, the names of the columns
-            self.joins_copies: bool = self.manifest.get("joins_copies", False)  # Respelled copies share a split
             self.train, self.valid = Split(self, "train"), Split(self, "valid")
         except KeyError as error:
             raise DamagedError(f"{self.path / 'corpus.json'} lacks {error}. Prepare the corpus again.") from None

@@ -40,11 +40,6 @@ class Layout:
         "Whether the job has more than one process."
         return self.world_size > 1
 
-    @property
-    def next_rank(self) -> int:
-        "The rank after this one, wrapping round to 0 after the last."
-        return (self.rank + 1) % self.world_size
-
     def total(self, per_process: int) -> int:
         "The size of a batch to which every process brings `per_process` rows."
         return per_process * self.world_size

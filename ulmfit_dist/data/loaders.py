@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['KeyedLoader', 'DistributedLMDataLoader', 'DocumentLoader', 'Adoption', 'CorpusLoaders', 'with_stream',
-           'check_enough_tokens', 'lm_dls', 'document_dls', 'blank_dls', 'clas_dls']
+           'check_enough_tokens', 'lm_dls', 'document_dls', 'blank_dls', 'clas_dls', 'PairLoader']
 
 # %% ../../nbs/api/data/loaders.ipynb #c3390672
 import copy
@@ -318,3 +318,20 @@ def clas_dls(
     if labels.kind == "single" and len(labels.classes) < 2:
         raise UlmfitError(f"Every document in {corpus.path} is labelled {labels.classes[0]!r}. Check --label-col.")
     return document_dls(splits, corpus.tokenizer, labels, bs, seed, val_bs, path, device)
+
+# %% ../../nbs/api/data/loaders.ipynb #90e6bc23
+class PairLoader(DocumentLoader):
+    """A loader for sequence-to-sequence training, whose batches are `(ids, previous, targets)`.
+
+    `previous` is the decoder's input: the targets shifted right by one token, after `start_id`.
+    """
+
+    seq_len: int  # The most tokens of a text
+    start_id: int  # What comes before a target's first token
+    end_id: int  # A target's last token
+
+    def arrays(self, start: int) -> Iterator[tuple[np.ndarray, ...]]:
+        for ids, targets in super().arrays(start):
+            targets = targets[:, : (targets != IGNORE).sum(1).max()]
+            previous = np.column_stack([np.full(len(targets), self.start_id), targets[:, :-1]])
+            yield ids, np.where(targets == IGNORE, self.texts.pad_id, previous), np.ascontiguousarray(targets)

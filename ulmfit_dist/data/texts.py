@@ -10,7 +10,7 @@ import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import import_module
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -265,8 +265,7 @@ class TextDataset:
         if items and all(isinstance(item, pd.Series | Mapping) for item in items):
             table = pd.DataFrame(items)
         if table is not None:
-            found, texts.targets = adapter("table reader")(table, self, self.labels if with_labels else None)
-            items = cast(list, found)
+            items, texts.targets = adapter("table reader")(table, self, self.labels if with_labels else None)
             with_labels = False
         if all(isinstance(item, Item) for item in items):
             places = [(item.dataset.texts, item.at) for item in items]

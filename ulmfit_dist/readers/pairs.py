@@ -23,7 +23,7 @@ from ..base.storage import PathLike
 from ..corpus.assemble import draw
 from ..corpus.identity import key_of
 from ..corpus.tokenizers.kinds import TextTokenizer, repair
-from ..data.pairs import PairLoader
+from ..data.loaders import PairLoader
 from ..data.texts import IGNORE, InMemory, TextDataset, Texts
 from .shapes import text_of
 from .sources import Reader, Source, once

@@ -15,10 +15,10 @@ import numpy as np
 from ..base.errors import UlmfitError
 from ..base.storage import PathLike, has_curves, has_manifest, read_json
 from ..bundle.store import labels_learned, read_bundle
-from ..corpus.stats import corpus_stats
 from ..corpus.store import Corpus, corpus_of, originals_of, unseen_rows
 from ..data.layout import rng_of
 from ..predict.postprocess import Postprocessor
+from .corpus_stats import corpus_stats
 from .language_model import samples_of
 from .page import check_report_path, write_page
 from .scores import MOST_HELD_OUT, HeldOut, Scorer, held_out_decisions, interval, predict_held_out

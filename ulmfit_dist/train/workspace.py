@@ -21,8 +21,7 @@ from ..base.environment import say
 from ..base.errors import UlmfitError
 from ..data.describe import NOT_TEXT, counts_of
 from ..data.layout import Layout
-from ..data.loaders import Adoption
-from ..data.pairs import PairLoader
+from ..data.loaders import Adoption, PairLoader
 from ..distributed.context import Cut, StepContext
 from ..distributed.group import all_gather_object
 from ..distributed.reducer import Reducer

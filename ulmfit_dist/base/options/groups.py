@@ -161,15 +161,9 @@ def _rows_or_auto(text: str) -> int | str:
     return int(text) if text.isdecimal() else text
 
 
-def _is_size(size: object) -> bool:
+def _parses(parse: Callable[[str], float], value: object) -> bool:
     with suppress(UlmfitError):
-        return parse_size(str(size)) > 0
-    return False
-
-
-def _is_duration(duration: object) -> bool:
-    with suppress(UlmfitError):
-        return parse_duration(duration) > 0
+        return parse(value) > 0  # type: ignore[arg-type]
     return False
 
 
@@ -183,13 +177,13 @@ SEED = whole(-(2**63), 2**64 - 1)
 _MICRO_BS = Rule(
     "auto, or a whole number of at least 1", lambda rows: rows == "auto" or whole().holds(rows), _rows_or_auto
 )
-_MEMORY = Rule("an amount of memory, such as 3GB or 800MB", _is_size)
+_MEMORY = Rule("an amount of memory, such as 3GB or 800MB", lambda size: _parses(parse_size, size))
 _CONFIG = Rule('a JSON object such as {"n_layers": 4}', lambda config: isinstance(config, dict), _json_or_text)
 _RATE = number("above 0 and below 1e12, such as 1e-2", lambda rate: 0 < rate < 1e12)
 _DECAY = number("at least 0 and at most 1000, such as 0.01", lambda decay: 0 <= decay <= 1000)
 _DROPOUT = number("at least 0 and below 2", lambda factor: 0 <= factor < 2)
 _SIZE = one_of("tiny", "mini", "small", "base")
-_TIME = Rule("a length of time with its unit, such as 90s, 20m or 8h", _is_duration)
+_TIME = Rule("a length of time with its unit, such as 90s, 20m or 8h", lambda time: _parses(parse_duration, time))
 SEQ_LEN = 72  # fastai's, for whatever has no reason to choose another
 _BITS = Rule("8 or 32", lambda bits: bits in (8, 32), int)
 _ROWS = whole(1, 10**6)

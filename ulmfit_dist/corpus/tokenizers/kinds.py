@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -49,9 +49,12 @@ def _undo_rules(text: str) -> str:
     text = re.sub(r" ?\bxxbos\b ?", "\n", re.sub(r" ?\b(xx(pad|eos|fake|maj|up)|xxfld \d+)\b", "", text))
     return re.sub(r" *\n *", "\n", text).strip()
 
-# %% ../../../nbs/api/corpus/tokenizers/kinds.ipynb #20f83da4
-class _TokenizerData:
-    "The part of a tokenizer that is saved and pickled: its `spec` of settings, its vocabulary and its model."
+# %% ../../../nbs/api/corpus/tokenizers/kinds.ipynb #52c62150
+class TextTokenizer:
+    """The base class of the tokenizers, which turn text into token ids (`encode`) and back (`decode`).
+
+    What is saved and pickled is its `spec` of settings, its vocabulary and its model.
+    """
 
     model_file: str | None = None  # What the model is saved as
 
@@ -85,10 +88,6 @@ class _TokenizerData:
         names = [*self.spec.get("rules", []), *filter(None, [self.spec.get("object")])]
         return _restore, (self.spec, self.vocab, self.model, pack_code(names)), {"files": self.files}
 
-# %% ../../../nbs/api/corpus/tokenizers/kinds.ipynb #2acbd8f9
-class TextTokenizer(_TokenizerData):
-    "The base class of the tokenizers, which turn text into token ids (`encode`) and back (`decode`)."
-
     def encode(self, texts: Iterable[str]) -> list[np.ndarray]:
         "The ids of each of `texts`."
         if isinstance(texts, str):
@@ -102,8 +101,7 @@ class TextTokenizer(_TokenizerData):
 
     def ids_of(self, tokens: Iterable[str]) -> np.ndarray:
         "The vocabulary id of each of `tokens`. An unknown token gets 0, the id of `xxunk`."
-        index = self._index
-        return np.array([index.get(token, 0) for token in tokens], np.int32)
+        return np.array([self._index.get(token, 0) for token in tokens], np.int32)
 
     @property
     def uses_rules(self) -> bool:
@@ -192,6 +190,10 @@ class WordTokenizer(TextTokenizer):
         return re.sub(r"(?<=[(\[]) | (?=[.,!?;:%)\]]|n't\b|'(s|m|d|re|ve|ll)\b)", "", text)
 
     def to_fastai(self) -> Any:
+        if not self.uses_rules:
+            raise UlmfitError(
+                f"fastai has no tokenizer like --tok {self.spec['kind']}. Prepare with spacy or sentencepiece."
+            )
         return stock_spacy(self.spec["lang"]) if self.spec["kind"] == "spacy" else find_code(self.spec["object"])
 
 # %% ../../../nbs/api/corpus/tokenizers/kinds.ipynb #7cc856d6
@@ -207,9 +209,6 @@ class WhitespaceTokenizer(WordTokenizer):
         words = (self.vocab[int(n)] for n in ids)
         text = " ".join(spellings.get(word, word) for word in words)
         return re.sub(" ?\n ?", "\n", text).removesuffix("\n")
-
-    def to_fastai(self) -> NoReturn:
-        raise UlmfitError("fastai has no tokenizer like --tok whitespace. Prepare with spacy or sentencepiece.")
 
 
 WHITESPACE = {"kind": "whitespace", "eos_id": SPECIALS.index("xxeos")}
@@ -229,9 +228,6 @@ class CharacterTokenizer(WordTokenizer):
         spellings = {"xxunk": "\ufffd", "xxeos": "\n"}
         characters = (self.vocab[int(n)] for n in ids)
         return "".join(spellings.get(character, character) for character in characters).removesuffix("\n")
-
-    def to_fastai(self) -> NoReturn:
-        raise UlmfitError("fastai has no tokenizer like --tok char. Prepare with spacy or sentencepiece.")
 
 
 CHARACTERS = {"kind": "char", "eos_id": SPECIALS.index("xxeos")}

@@ -168,23 +168,17 @@ def sample_passages(texts: Iterable[str], seed: int, characters: int = SAMPLE_CH
                 size -= len(dropped)
     return [passage for _, passage in sorted(heap)]
 
-# %% ../../../nbs/api/corpus/tokenizers/vocab.ipynb #80203a98
-def _size_and_coverage(texts: list[str], max_vocab: int) -> tuple[int, float]:
-    "Choose SentencePiece's vocabulary size and character coverage for training on `texts`, and return both."
-    joined = " ".join(texts)
-    letters = sorted(Counter(joined.replace(" ", "")).values(), reverse=True)
-    wanted = max(len(set(joined.split())) // 4, 2 * len(letters) + 256, min(len(joined) // 500, 8000))
-    size = min(wanted, max(30_000, 2 * len(letters)), max_vocab) // 8 * 8 - 1
-    coverage = min(0.99999 if len(letters) < 500 else 0.9998, sum(letters[: max(0, size - 16) * 7 // 8]) / sum(letters))
-    return size, coverage
-
 # %% ../../../nbs/api/corpus/tokenizers/vocab.ipynb #bd0956a7
 def train_pieces(sample: list[str], spec: dict[str, Any], max_vocab: int) -> TextTokenizer:
     "Train a SentencePiece tokenizer on `sample`, after applying the text rules that `spec` names."
     from sentencepiece import SentencePieceTrainer
 
     texts = [" ".join(text.split()) for text in apply_rules(sample, TextTokenizer(spec).rules)]
-    size, coverage = _size_and_coverage(texts, max_vocab)
+    joined = " ".join(texts)
+    letters = sorted(Counter(joined.replace(" ", "")).values(), reverse=True)
+    wanted = max(len(set(joined.split())) // 4, 2 * len(letters) + 256, min(len(joined) // 500, 8000))
+    size = min(wanted, max(30_000, 2 * len(letters)), max_vocab) // 8 * 8 - 1
+    coverage = min(0.99999 if len(letters) < 500 else 0.9998, sum(letters[: max(0, size - 16) * 7 // 8]) / sum(letters))
     model = io.BytesIO()
     # On a thread of its own: OpenMP keeps a pool for each thread, and a pool that is forked hangs
     with ThreadPoolExecutor(1) as thread:

@@ -18,7 +18,7 @@ import numpy as np
 
 from ...base.environment import cuda_left_alone
 from ...base.errors import UlmfitError
-from .rules import Words, lower_word, spell_out, split_words
+from .rules import lower_word, spell_out, split_words
 from .stock import fastai_text
 
 # %% ../../../nbs/api/corpus/tokenizers/words.ipynb #9e6d65b5
@@ -154,9 +154,7 @@ class WordMemory:
 
     def lookup(self, words: Sequence[str]) -> list[bytes]:
         "The token ids of each of `words`, as the bytes of an int32 array. New words are tokenized and cached."
-        found = list(map(self.known.get, words))
-        missing = list(compress(count(), map(operator.not_, found)))
-        new = [words[n] for n in missing]
+        new = list(filterfalse(self.known.__contains__, words))
         shapeless = list(filter(_SHAPELESS.search, new)) if self.stand_ins is not None else new
         shaped = list(filterfalse(set(shapeless).__contains__, new))
         if self.stand_ins is not None and shaped:
@@ -167,9 +165,7 @@ class WordMemory:
             )
             self._remember(shaped, (_GAP.join(map(self.templates.__getitem__, shapes)) % runs).split(_GAP))
         self._remember(shapeless, list(self._cut(shapeless)))
-        for n, word in zip(missing, new):
-            found[n] = self.known[word]
-        return found  # type: ignore[return-value]
+        return list(map(self.known.__getitem__, words))
 
     def _cut(self, words: list[str]) -> Iterator[str]:
         "Yield the tokens of each of `words` as one space-separated string. spaCy is given many words per call."
@@ -215,8 +211,9 @@ class WordCutter:
 
         if self.memory.size > CACHE_BYTES:
             self.memory = WordMemory(self.stock, self.edge_tokens, self.english)
-        words = split_words(texts)
-        data, bounds = spell_out(*self._with_phrases(words, self.memory.lookup(words.distinct)))
+        words, order, starts = split_words(texts)
+        values, order = self._with_phrases(words.to_pylist(), order.copy())
+        data, bounds = spell_out(pa.array(values, pa.large_binary()), order)
         ids = np.frombuffer(data, np.int32)
         local = np.zeros(len(self.memory.ids), np.int32)
         local[ids] = 1
@@ -224,20 +221,21 @@ class WordCutter:
         names = pa.array(list(map(types.__getitem__, used.tolist())), pa.large_string())
         rank = pc.sort_indices(names).to_numpy()
         local[used[rank]] = np.arange(len(used))
-        return Tokens(local.take(ids), np.diff(bounds[words.starts]) // 4, names.take(rank).to_pylist())
+        return Tokens(local.take(ids), np.diff(bounds[starts]) // 4, names.take(rank).to_pylist())
 
-    def _with_phrases(self, words: Words, values: list[bytes]) -> tuple[list[bytes], np.ndarray]:
-        """Tokenize as one phrase each run of words across which one of spaCy's special cases might match.
+    def _with_phrases(self, words: list[str], order: np.ndarray) -> tuple[list[bytes], np.ndarray]:
+        """Tokenize the distinct `words`, and as one phrase each run of them that a special case of spaCy might span.
 
-        Returns `values`, the ids of each distinct word, with the phrases added, and the order in which to join them.
+        Returns the ids of each word and each phrase, and `order`, changed in place to use the phrases.
         """
+        values = self.memory.lookup(words)
         ends = np.cumsum(np.fromiter(map(len, values), np.int64)) // 4
         ids = np.minimum(np.frombuffer(b"".join(values), np.int32), len(self.edge_tokens))
-        first, last, order = ids[np.append(0, ends[:-1])], ids[ends - 1], words.order.copy()
+        first, last = ids[np.append(0, ends[:-1])], ids[ends - 1]
         after = np.flatnonzero(np.asarray(self.joined.any(1))[last].take(order[:-1]))
         after = after[self.joined[last[order[after]], first[order[after + 1]]]]
         starts, stops = np.setdiff1d(after, after + 1), np.setdiff1d(after + 1, after) + 1
-        phrases = ["".join(words.distinct[n] for n in order[a:b].tolist()) for a, b in zip(starts, stops)]
+        phrases = ["".join(words[n] for n in order[a:b].tolist()) for a, b in zip(starts, stops)]
         order[after + 1] = len(values)
         order[starts] = len(values) + 1 + np.arange(len(starts))
         return [*values, b"", *self.memory.lookup(phrases)], order
