@@ -56,11 +56,8 @@ def sync(path: Path) -> None:
 
 # %% ../../nbs/api/base/storage.ipynb #c853b3bf
 @contextmanager
-def writing(path: PathLike, kept: str = "What was saved before is whole.") -> Iterator[None]:
-    """Inside the block, turn the `OSError` of a full or read-only disk into a `UlmfitError` that names `path`.
-
-    `kept` is a sentence for the message, which tells the user what has not been lost.
-    """
+def writing(path: PathLike) -> Iterator[None]:
+    "Inside the block, turn the `OSError` of a full or read-only disk into a `UlmfitError` that names `path`."
     try:
         yield
     except OSError as error:
@@ -68,7 +65,7 @@ def writing(path: PathLike, kept: str = "What was saved before is whole.") -> It
         if error.errno not in (*full, errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
             raise
         raise UlmfitError(
-            f"Could not write {path}: {error.strerror}. {kept} "
+            f"Could not write {path}: {error.strerror}. What was saved before is whole. "
             "Free some space or choose another folder, then run the same command again."
         ) from error
 

@@ -6,7 +6,8 @@
 __all__ = ['SHARD_BYTES', 'check_corpus_folder', 'StagingDir', 'open_staging_dir', 'Shard', 'group', 'tokenize_shard',
            'load_shard', 'n_workers', 'heap_frozen', 'map_in_workers', 'Job', 'run_jobs']
 
-# %% ../../nbs/api/corpus/shards.ipynb #6823dab4
+# %% ../../nbs/api/corpus/shards.ipynb #f711ca1c
+import errno
 import gc
 import hashlib
 import multiprocessing
@@ -29,7 +30,7 @@ import pyarrow as pa
 from ..base.environment import allowed_cpus, can_fork, local_world_size
 from ..base.errors import DamagedError, UlmfitError
 from ..base.locks import LEASE, InUseError, locked
-from ..base.storage import PARTIAL, atomic, is_json_with, writing
+from ..base.storage import PARTIAL, atomic, is_json_with
 from .documents import Document, check_size
 from .identity import hash_text
 from .labels import Label
@@ -40,10 +41,12 @@ from .tokenizers.vocab import hash_tokens
 # %% ../../nbs/api/corpus/shards.ipynb #059c69ef
 def check_corpus_folder(path: Path) -> None:
     "Raise `UlmfitError` unless `path` is new, empty, or holds a finished or partly prepared corpus."
+    if not path.exists():  # Asked first, since another rank may make the folder at any moment
+        return
     names = set(os.listdir(path)) if path.is_dir() else set()
     is_ours = STAGING_DIR in names or is_json_with(path / "corpus.json", "format_version", "fingerprint", "recipe")
     is_empty = path.is_dir() and names <= {".DS_Store", ".ipynb_checkpoints", "lost+found"}
-    if path.exists() and not (is_ours or is_empty):
+    if not (is_ours or is_empty):
         raise UlmfitError(f"{path} exists and is not a corpus, so it is left alone. Choose a new or empty folder.")
 
 # %% ../../nbs/api/corpus/shards.ipynb #4bcfe0af
@@ -87,7 +90,7 @@ def open_staging_dir(path: Path) -> Iterator[StagingDir]:
     Several runs may have it open at once. A full or read-only disk raises `UlmfitError`.
     """
     staging = StagingDir(path)
-    with writing(path, "Finished shards are kept."):
+    try:
         check_corpus_folder(path)
         staging.root.mkdir(parents=True, exist_ok=True)
         alive = ExitStack()
@@ -102,6 +105,13 @@ def open_staging_dir(path: Path) -> Iterator[StagingDir]:
                 alive.close()
                 shutil.rmtree(staging.scratch, ignore_errors=True)
                 staging.tidy()
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.ENOTDIR):
+            raise
+        raise UlmfitError(
+            f"Could not write {error.filename or path}: {error.strerror}. Finished shards are kept. "
+            "Free some space or choose another folder, then run the same command again."
+        ) from error
 
 # %% ../../nbs/api/corpus/shards.ipynb #f7368502
 SHARD_BYTES = 3_000_000  # On average; a shard has between a third of this and twice this, plus one document

@@ -79,7 +79,7 @@ def read_stock(dl: TfmdDL) -> tuple[list[np.ndarray], list[Any]]:
         )
     return documents, targets
 
-
+# %% ../../nbs/api/data/describe.ipynb #c3ceb859
 def counts_of(dl: TfmdDL) -> np.ndarray:
     "How often each id occurs in the text of the training loader `dl`."
     if isinstance(dl, KeyedLoader) and dl.texts.counts is not None:

@@ -161,9 +161,10 @@ def _rows_or_auto(text: str) -> int | str:
     return int(text) if text.isdecimal() else text
 
 
-def _parses(parse: Callable[[str], float], value: object) -> bool:
+def _parses(parse: Callable[..., float], value: object) -> bool:
+    "Whether `parse` reads `value` as an amount above zero."
     with suppress(UlmfitError):
-        return parse(value) > 0  # type: ignore[arg-type]
+        return parse(value) > 0
     return False
 
 

@@ -259,7 +259,7 @@ class PieceTokenizer(TextTokenizer):
         if not self.spec.get("special_ids"):  # fastai's vocabularies also hold characters that the model lacks
             ids, lengths, types = number_tokens(model.encode(texts, out_type=str, num_threads=1))
             return Tokens(self.ids_of(types or [])[ids], lengths)
-        pieces = getattr(model, "encode_as_numpy", model.encode)(texts, num_threads=1)  # Older releases give lists
+        pieces = model.encode_as_numpy(texts, num_threads=1)
         return Tokens(
             self._table[np.concatenate(pieces, dtype=np.int32, casting="unsafe")], np.array([*map(len, pieces)])
         )
