@@ -15,7 +15,6 @@ import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from types import FrameType
 
 import psutil
 
@@ -34,8 +33,8 @@ def exit_status(codes: Sequence[int]) -> int:
     code = min(codes, key=lambda code: (code == -signal.SIGTERM, code == 1))
     return 128 - code if code < 0 else code
 
-# %% ../nbs/api/launch.ipynb #072e595b
-def _pass_on(number: int, frame: FrameType | None) -> None:
+# %% ../nbs/api/launch.ipynb #347e08db
+def _pass_on(number: int, frame: object) -> None:
     "A signal handler that forwards the signal to this process's children."
     for child in psutil.Process().children():
         with suppress(psutil.Error):
@@ -57,8 +56,7 @@ def launch(arguments: Sequence[str], procs: int) -> int:
     for name in ("", ".multiprocessing.api", ".agent.server.api"):  # The processes print their own errors
         logging.getLogger(f"torch.distributed.elastic{name}").setLevel(logging.CRITICAL)
     environment.become_launcher(procs)
-    if hasattr(signal, "SIGUSR1"):
-        signal.signal(signal.SIGUSR1, _pass_on)
+    signal.signal(signal.SIGUSR1, _pass_on)
     config = LaunchConfig(
         1,
         1,

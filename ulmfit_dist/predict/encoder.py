@@ -8,7 +8,6 @@ __all__ = ['EncoderModule', 'LSTMEncoder', 'TransformerEncoder', 'spans_in', 'To
 # %% ../../nbs/api/predict/encoder.ipynb #ce83f5b1
 import copy
 import re
-import threading
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import cached_property
@@ -200,7 +199,6 @@ class TextEncoder:
     ) -> None:
         start = bundle if isinstance(bundle, str) and is_transformer(bundle) else load_bundle(bundle)
         self._predictor = Predictor(_as_classifier(start))
-        self._turn = threading.Lock()
         self.tokenizer: TextTokenizer = self._predictor._bundle.tokenizer  # Its `encode` gives the ids for `module`
 
     def _encoder(self) -> EncoderModule:
@@ -221,7 +219,7 @@ class TextEncoder:
 
         It has `width`, `mask(ids)` and `groups()`. Training it does not change `embed` or `token_states`.
         """
-        with self._turn, torch.no_grad():
+        with self._predictor._turn, torch.no_grad():
             encoder = self._encoder()
             for layer in encoder.modules():  # Weight dropout keeps a tensor with a graph, which cannot be copied
                 getattr(layer, "_setweights", lambda: None)()
@@ -230,8 +228,7 @@ class TextEncoder:
     @keywords("embed")
     def embed(self, texts: object, *, predicting: Predicting, reading: Reading) -> np.ndarray:
         "A vector for each of `texts`: an LSTM's last, greatest and mean state, or a transformer's pooled one."
-        with self._turn:
-            return np.concatenate(list(self._predictor._vectors(texts, predicting, reading)))
+        return np.concatenate(list(self._predictor._vectors(texts, predicting, reading)))
 
     @torch.no_grad()
     def token_states(
@@ -248,7 +245,7 @@ class TextEncoder:
         documents = [torch.from_numpy(ids) for ids in self.tokenizer.encode(texts)]
         ids = pad_sequence(documents, True, encoder.pad_id) if texts else torch.zeros(0, 1, dtype=torch.long)
         states = np.zeros((*ids.shape, encoder.width), np.float32)
-        with self._turn:
+        with self._predictor._turn:
             for rows in batches_by_length([*map(len, documents)], bs, 8192):
                 width = max(len(documents[row]) for row in rows)
                 batch = ids[rows, :width].to(self._predictor._classifier.device)

@@ -6,11 +6,9 @@
 __all__ = ['LONGEST_WINDOW', 'LONGEST_STATE', 'LOGITS_AT_ONCE', 'SCORE_FIELDS', 'TextLikelihood', 'LanguageModelScorer',
            'scored_rows']
 
-# %% ../../nbs/api/predict/likelihood.ipynb #4cb784a0
+# %% ../../nbs/api/predict/likelihood.ipynb #7e6a9a3f
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from ..base.devices import checked, local_device, retried
+from ..base.devices import checked, local_device
 from ..base.errors import UlmfitError
 from ..base.options.groups import SEQ_LEN, Predicting, Reading
 from ..bundle.store import Bundle
@@ -27,8 +25,9 @@ from ..distributed.context import StepContext
 from ..hf.pretrained import positions_of
 from ..hf.transformer import CausalLM
 from ..models.family import TokenFamily
-from .postprocess import Result, batches_by_length, rounded
-from .rows import documents_in, groups_of_documents, kept_fields, reader_for
+from .classify import in_batches
+from .postprocess import Result, rounded
+from .rows import documents_in, groups_of_documents, kept_fields
 
 # %% ../../nbs/api/predict/likelihood.ipynb #85579d4d
 LONGEST_WINDOW = 2048
@@ -76,10 +75,8 @@ class LanguageModelScorer:
 
     @torch.no_grad()
     def _batch(self, windows: list[np.ndarray]) -> list[np.ndarray]:
-        """Return the loss of every token after the first, for each of `windows`.
-
-        The windows must be sorted longest first.
-        """
+        "Return the loss of every token after the first, for each of `windows`, which must be sorted shortest first."
+        windows = windows[::-1]  # The rows that still have tokens to read are then always the first ones
         ids = pad_sequence([torch.from_numpy(window.copy()) for window in windows], True).to(self.device)
         lengths = torch.tensor([len(window) - 1 for window in windows])
         losses = torch.zeros(len(windows), ids.shape[1] - 1, device=self.device)
@@ -93,31 +90,7 @@ class LanguageModelScorer:
             features = body(ids[rows, start:end], rows).features
             is_real = (torch.arange(start, end) < lengths[rows, None]).to(self.device)
             losses[rows, start:end][is_real] = self._losses(features[is_real], ids[rows, start + 1 : end + 1][is_real])
-        return [row[:length] for row, length in zip(losses.double().cpu().numpy(), lengths)]
-
-    def _token_losses(self, sequences: list[np.ndarray], bs: int) -> list[np.ndarray]:
-        """Return the loss of every token after the first, for each of `sequences`.
-
-        Sequences are cut into windows of `seq_len` tokens and run `bs` at a time. `bs` is halved if memory runs out.
-        """
-        starts = [range(0, len(ids) - 1, self.seq_len) for ids in sequences]
-        windows = [ids[start : start + self.seq_len + 1] for ids, own in zip(sequences, starts) for start in own]
-        found: dict[int, np.ndarray] = {}
-        n_tokens = 1 << 20 if self.family.is_fastai else 1024 if self.device.type == "cpu" else 8192
-
-        def run() -> None:
-            for rows in batches_by_length([*map(len, windows)], bs, n_tokens):
-                found.update(zip(rows[::-1], self._batch([windows[row] for row in rows[::-1]])))
-
-        def make_room() -> None:
-            nonlocal bs
-            bs = min(bs, len(windows)) // 2
-            if not bs:
-                raise UlmfitError("Out of memory with one window at a time. Lower --seq-len.")
-
-        retried(run, make_room)
-        in_order = (found[row] for row in range(len(windows)))
-        return [np.concatenate([*islice(in_order, len(own))]) for own in starts]
+        return [row[:length] for row, length in zip(losses.double().cpu().numpy(), lengths)][::-1]
 
     def score(self, texts: Sequence[str], bs: int = 64) -> list[TextLikelihood]:
         "The `TextLikelihood` of each of `texts`. Each text is scored by itself, so `bs` affects only speed and memory."
@@ -126,9 +99,15 @@ class LanguageModelScorer:
         documents = tokenizer.encode(texts)
         bodies = [tokenizer.without_marks(ids)[:: -1 if backwards else 1] for ids in documents]
         sequences = [np.concatenate([[first], body, [last]]).astype(np.int64) for body in bodies]
+        starts = [range(0, len(ids) - 1, self.seq_len) for ids in sequences]
+        windows = [ids[start : start + self.seq_len + 1] for ids, own in zip(sequences, starts) for start in own]
+        n_tokens = 1 << 20 if self.family.is_fastai else 1024 if self.device.type == "cpu" else 8192
+        no_room = "Out of memory with one window at a time. Lower --seq-len."
+        window_losses = iter(in_batches(self._batch, windows, bs, n_tokens, no_room))
         unknown = None if tokenizer.unk_id == tokenizer.eos_id else tokenizer.unk_id
         results = []
-        for text, ids, body, losses in zip(texts, documents, bodies, self._token_losses(sequences, bs)):
+        for text, ids, body, own in zip(texts, documents, bodies, starts):
+            losses = np.concatenate([next(window_losses) for _ in own])
             validated = losses if self.family.is_fastai else np.delete(losses, np.s_[self.seq_len - 1 :: self.seq_len])
             size, n_unknown = size_of(text, ids, tokenizer), int(np.sum(body == unknown))
             results.append(
@@ -149,8 +128,7 @@ def scored_rows(bundle: Bundle, texts: object, asked: Predicting, reading: Readi
             f"{bundle.name} is a language model, which has no labels. Leave out --top, --explain and --min-probability."
         )
     scorer = LanguageModelScorer(bundle, asked.seq_len)
-    reader = reader_for(bundle, replace(reading, label_col=False), asked.keep)
-    for group in groups_of_documents(documents_in(texts, reader)):
+    for group in groups_of_documents(documents_in(texts, bundle, reading, asked.keep)):
         scores = iter(scorer.score([document.text for document in group if document.text], asked.bs))
         for document in group:
             result = kept_fields(document, SCORE_FIELDS) | dict.fromkeys(SCORE_FIELDS)

@@ -9,7 +9,6 @@ __all__ = ['OWN_FIELDS', 'check_no_context', 'Predictor', 'predict_source', 'pre
 import sys
 import threading
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -25,7 +24,7 @@ from ..corpus.documents import Document
 from ..hf.baseline import load_model
 from .classify import Classifier, explanation
 from .likelihood import SCORE_FIELDS, scored_rows
-from .postprocess import MISSING, KnownWords, Result
+from .postprocess import KnownWords, Result
 from ulmfit_dist.predict.rows import (
     WRITERS,
     check_out,
@@ -33,7 +32,6 @@ from ulmfit_dist.predict.rows import (
     groups_of_documents,
     json_line,
     kept_fields,
-    reader_for,
     source_of,
     write_results,
 )
@@ -51,7 +49,7 @@ def check_no_context(asked: Predicting) -> None:
     if asked.seq_len:
         raise UlmfitError("--seq-len is a language model's context. A classifier reads all of a text, so leave it out.")
 
-
+# %% ../../nbs/api/predict/predictor.ipynb #1fa9fa45
 class Predictor:
     """Label texts with a saved classifier that is loaded once, for use in a program or a server.
 
@@ -78,6 +76,8 @@ class Predictor:
     @keywords("predict")
     def predict(self, texts: object, *, predicting: Predicting, reading: Reading) -> list[Result]:
         "A `label` and a `probability` for each of `texts`."
+        if predicting.out is not None:
+            check_out(predicting.out, WRITERS, texts)
         results = list(Progress("Predicting", self._results(texts, predicting, reading)))
         if predicting.out is not None:
             write_results(results, _fields(predicting), predicting.out)
@@ -86,8 +86,11 @@ class Predictor:
     @keywords("embed")
     def probabilities(self, texts: object, *, predicting: Predicting, reading: Reading) -> np.ndarray:
         "A row for each of `texts`, with a column for each class; for regression, the values. NaN for a missing text."
-        rows = [self._outputs(group, predicting.bs)[0] for group in self._groups(texts, reading)]
-        return np.concatenate(rows or [self._outputs([], predicting.bs)[0]])
+        blocks = [np.zeros((0, len(self.classes)), np.float32)]
+        for group, ids in self._groups(texts, reading):
+            blocks.append(np.full((len(group), len(self.classes)), np.nan, np.float32))
+            blocks[-1][list(ids)] = self._postprocessor.outputs(self._logits(list(ids.values()), predicting.bs))
+        return np.concatenate(blocks)
 
     @keywords("embed")
     def embed(self, texts: object, *, predicting: Predicting, reading: Reading) -> np.ndarray:
@@ -100,46 +103,33 @@ class Predictor:
             raise UlmfitError("explain takes one text. For several, use predict(texts, explain=True).")
         return explanation(text, self._postprocessor, lambda texts: self._logits(self._bundle.tokenizer.encode(texts)))
 
-    def _groups(self, texts: object, reading: Reading, keep: Column | None = None) -> Iterator[list[Document]]:
-        reader = reader_for(self._bundle, replace(reading, label_col=False), keep)
-        return groups_of_documents(documents_in(texts, reader))
-
-    def _encode(self, group: list[Document]) -> dict[int, np.ndarray]:
-        "Tokenize the documents of `group` that have text, and return their token ids keyed by index in `group`."
-        texts = {i: document.text for i, document in enumerate(group) if document.text is not None}
-        return dict(zip(texts, self._bundle.tokenizer.encode(texts.values())))
+    def _groups(
+        self, texts: object, reading: Reading, keep: Column | None = None
+    ) -> Iterator[tuple[list[Document], dict[int, np.ndarray]]]:
+        "Yield the documents of `texts` in groups, each with the token ids of those that have text, keyed by index."
+        for group in groups_of_documents(documents_in(texts, self._bundle, reading, keep)):
+            present = {row: document.text for row, document in enumerate(group) if document.text is not None}
+            yield group, dict(zip(present, self._bundle.tokenizer.encode(present.values())))
 
     def _logits(self, documents: list[np.ndarray], bs: int = Predicting.bs) -> np.ndarray:
         with self._turn:
             return self._classifier.logits(documents, bs)
 
-    def _outputs(self, group: list[Document], bs: int) -> tuple[np.ndarray, dict[int, np.ndarray]]:
-        ids = self._encode(group)
-        outputs = np.full((len(group), len(self.classes)), np.nan, np.float32)
-        outputs[list(ids)] = self._postprocessor.outputs(self._logits(list(ids.values()), bs))
-        return outputs, ids
-
     def _results(self, texts: object, asked: Predicting, reading: Reading) -> Iterator[Result]:
-        postprocessor = self._postprocessor
-        postprocessor.check_asked(asked.top, asked.min_probability)
+        self._postprocessor.check_asked(asked.top, asked.min_probability)
         check_no_context(asked)
-        if asked.out is not None:
-            check_out(asked.out, WRITERS, texts)
-        for group in self._groups(texts, reading, asked.keep):
-            outputs, ids = self._outputs(group, asked.bs)
+        for group, ids in self._groups(texts, reading, asked.keep):
+            outputs = dict(zip(ids, self._postprocessor.outputs(self._logits(list(ids.values()), asked.bs))))
             for row, document in enumerate(group):
                 result = kept_fields(document, OWN_FIELDS)
-                result |= postprocessor.result(outputs[row], asked.min_probability) if row in ids else MISSING
-                if asked.top:
-                    result["top"] = postprocessor.top(outputs[row], asked.top) if row in ids else []
+                result |= self._postprocessor.answer(outputs.get(row), asked.top, asked.min_probability)
                 if asked.explain:
                     result["words"] = self.explain(document.text) if document.text else []
                 yield result | self._known.flag(ids[row]) if row in ids else result
 
     def _vectors(self, texts: object, asked: Predicting, reading: Reading) -> Iterator[np.ndarray]:
         "Yield the vectors of `texts` in blocks of rows. The first block is empty, and only shows their width."
-        for group in chain([[]], self._groups(texts, reading)):
-            ids = self._encode(group)
+        for group, ids in chain([([], {})], self._groups(texts, reading)):
             with self._turn:  # Without any text, an empty one shows how wide a vector is
                 found = self._classifier.vectors(list(ids.values()) or self._bundle.tokenizer.encode([""]), asked.bs)
             vectors = np.zeros((len(group), found.shape[1]), np.float32)

@@ -61,28 +61,26 @@ def source_of(given: object) -> Source:
 FILE_OPTIONS = {"format", "header", "encoding", "delimiter", "quote", "sheet", "folders", "text_col"}
 
 
-def _loose_documents(texts: Iterable[object]) -> Iterator[Document]:
-    "Yield a document for each string in `texts`. Anything but a string or a missing value is refused."
-    for number, text in enumerate(texts, 1):
-        where = f"Text {number}"
-        if not isinstance(text, str) and (isinstance(text, Sized) or text_of(text, where) is not None):
-            raise UlmfitError(f"{text!r:.60} is not a text. Pass strings, with None where one is missing.")
-        yield Document(text_of(text, where), where=where)
-
-
-def documents_in(given: object, reader: Reader) -> Iterator[Document]:
-    "Return an iterator of the `Document`s in `given`: one text, an iterable of texts, a table or a file."
+def documents_in(given: object, bundle: "Bundle", reading: Reading, keep: Column | None = None) -> Iterator[Document]:
+    "Yield the documents for `bundle` to label in `given`: one text, an iterable of texts, a table or a file."
+    reader = reader_for(bundle, replace(reading, label_col=False), keep)
     names_file = isinstance(given, str) and (reader.reading.given & FILE_OPTIONS or reader.reading.kept)
     is_table = any(hasattr(given, name) for name in ("itertuples", "features", "to_batches"))
     if names_file or is_table or isinstance(given, os.PathLike | Mapping | Source):
-        return reader.read(Source.of(given))
+        yield from reader.read(Source.of(given))
+        return
     items = iter([given] if isinstance(given, str) or not isinstance(given, Iterable) else given)
     first = list(islice(items, 1))
     if first and isinstance(first[0], Mapping) or reader.reading.kept:
-        return reader.read(Source([chain(first, items)]))
-    if hasattr(given, "isna"):  # A Series, where a cell may have been read as a number
-        return (Document(text_of(cell, "The Series")) for cell in chain(first, items))
-    return _loose_documents(chain(first, items))
+        yield from reader.read(Source([chain(first, items)]))
+    elif hasattr(given, "isna"):  # A Series, where a cell may have been read as a number
+        yield from (Document(text_of(cell, "The Series")) for cell in chain(first, items))
+    else:
+        for number, text in enumerate(chain(first, items), 1):
+            where = f"Text {number}"
+            if not isinstance(text, str) and (isinstance(text, Sized) or text_of(text, where) is not None):
+                raise UlmfitError(f"{text!r:.60} is not a text. Pass strings, with None where one is missing.")
+            yield Document(text_of(text, where), where=where)
 
 # %% ../../nbs/api/predict/rows.ipynb #03996475
 def kept_fields(document: Document, own: Collection[str]) -> Result:
@@ -118,6 +116,7 @@ def _plain(value: object) -> object:
 
 
 def json_line(row: Result) -> str:
+    "Format `row` as one line of JSON, in which a missing value is null."
     return json.dumps({name: _plain(value) for name, value in row.items()}, default=str)
 
 

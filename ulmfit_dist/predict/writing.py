@@ -58,10 +58,13 @@ def _transformer_ids(bundle: Bundle, model: CausalLM, prompt: str, sampling: Sam
     hf, tokenizer = model.hf, bundle.tokenizer
     own_stops = hf.generation_config.eos_token_id
     stops = {tokenizer.spec["eos_id"], *([own_stops] if isinstance(own_stops, int) else own_stops or [])}
-    settings: dict[str, object] = {"do_sample": sampling.temperature > 1e-6, "pad_token_id": tokenizer.padding_id}
-    settings |= {"eos_token_id": None if sampling.no_stop else sorted(stops)}
-    settings |= {"repetition_penalty": float(sampling.repetition_penalty or 1)}
-    settings |= {"suppress_tokens": list(range(len(tokenizer.vocab), model.decoder.out_features)) or None}
+    settings: dict[str, object] = {
+        "do_sample": sampling.temperature > 1e-6,
+        "pad_token_id": tokenizer.padding_id,
+        "eos_token_id": None if sampling.no_stop else sorted(stops),
+        "repetition_penalty": float(sampling.repetition_penalty or 1),
+        "suppress_tokens": list(range(len(tokenizer.vocab), model.decoder.out_features)) or None,
+    }
     if settings["do_sample"]:
         settings |= {
             "temperature": min(float(sampling.temperature), 1e6),

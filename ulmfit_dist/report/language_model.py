@@ -53,7 +53,7 @@ def _masked_scores(bundle: Bundle, texts: Iterable[str], seq_len: int | None) ->
         measures = dict(perplexity=math.exp(loss), loss=loss)
         return measures | dict(tokens=corpus.train.n_tokens, intervals=dict.fromkeys(measures))
 
-
+# %% ../../nbs/api/report/language_model.ipynb #81086f80
 def _causal_scores(bundle: Bundle, groups: Iterable[list[str]], asked: Predicting) -> Evaluation:
     "The scores of a language model on the texts in `groups`, each with a 95% interval over those documents."
     scorer = LanguageModelScorer(bundle, asked.seq_len)
@@ -74,7 +74,7 @@ def _causal_scores(bundle: Bundle, groups: Iterable[list[str]], asked: Predictin
     intervals = {name: ends if len(found) > 1 else None for name, (_, ends) in values.items()}
     return result | {"intervals": intervals | {"unknown_share": None}}
 
-
+# %% ../../nbs/api/report/language_model.ipynb #8791a660
 def evaluate_language_model(bundle: Bundle, source: Source, reading: Reading, asked: Predicting) -> Evaluation:
     "Return the scores of the language model `bundle` on `source`, with warnings if they may be too optimistic."
     reading = for_tokenizer(replace(reading, label_col=False), bundle.tokenizer)

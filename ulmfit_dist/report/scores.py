@@ -124,6 +124,8 @@ class Scorer:
         self.classes = classes
         self.outputs = outputs
         self.targets = targets
+        # scikit-learn takes a single column of zeros and ones for two classes
+        self.labels = [1] if targets.shape[1:] == (1,) else range(len(classes))
         unknown = [(0, 0), (0, len(classes) - outputs.shape[1])]  # Pads with the classes that the model lacks
         if self.kind == "multi":
             self.predicted = np.pad(outputs > postprocessor.thresholds, unknown).astype(targets.dtype)
@@ -186,9 +188,9 @@ class Scorer:
         "Return a dictionary for each class, with its precision, recall, F1 and document count. Regression gives `[]`."
         if self.kind == "regression":
             return []
-        # scikit-learn takes a single column of zeros and ones for two classes
-        labels = [1] if self.targets.shape[1:] == (1,) else range(len(self.classes))
-        columns = metrics.precision_recall_fscore_support(self.targets, self.predicted, labels=labels, zero_division=0)
+        columns = metrics.precision_recall_fscore_support(
+            self.targets, self.predicted, labels=self.labels, zero_division=0
+        )
         return [
             {"class": name, "precision": float(precision), "recall": float(recall), "f1": float(f1), "n": int(n)}
             for name, precision, recall, f1, n in zip(self.classes, *columns)
@@ -196,12 +198,8 @@ class Scorer:
 
     def class_counts(self) -> list[list[int]]:
         "Return [correct predictions, all predictions] for each class."
-        if self.kind == "multi":
-            given, right = self.predicted.sum(0), (self.predicted * self.targets).sum(0)
-        else:
-            given = np.bincount(self.predicted, minlength=len(self.classes))
-            right = np.bincount(self.predicted[self.right], minlength=len(self.classes))
-        return np.stack([right, given], 1).astype(int).tolist()
+        matrices = metrics.multilabel_confusion_matrix(self.targets, self.predicted, labels=self.labels)
+        return [[int(right), int(right + wrong)] for wrong, right in matrices[:, :, 1]]
 
     def confusion(self) -> np.ndarray:
         "Return the single-label confusion matrix, with a row for each true class and a column for each predicted one."

@@ -6,7 +6,7 @@
 __all__ = ['SMALL_ERROR', 'FEWEST_JUDGED', 'is_scores', 'score_lines', 'advice', 'verdict', 'trust_verdict',
            'language_model_verdict']
 
-# %% ../../nbs/api/report/verdicts.ipynb #2fd78730
+# %% ../../nbs/api/report/verdicts.ipynb #ac9a272e
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ import numpy as np
 from ..base.options.fields import show_size
 from ..base.storage import is_json_with
 from ..data.layout import rng_of
-from .scores import calibration_error
+from .scores import calibration_error, interval
 
 # %% ../../nbs/api/report/verdicts.ipynb #65029f7c
 def is_scores(file: Path) -> bool:
@@ -70,15 +70,13 @@ def advice(scores: Mapping[str, Any]) -> list[str]:
         remedy = f"The teacher {does} it: use its bundle, or give the student more text with --unlabelled."
     return [f"The model loses to TF-IDF. {remedy}"]
 
-# %% ../../nbs/api/report/verdicts.ipynb #39306f38
-def verdict(accuracy: float, low: float, baselines: Mapping[str, float]) -> str:
-    """Return a sentence that compares `accuracy` with the best of `baselines`.
-
-    `low` is the lower end of the accuracy's confidence interval.
-    """
+# %% ../../nbs/api/report/verdicts.ipynb #41cb94a5
+def verdict(accuracy: float, n_documents: int, baselines: Mapping[str, float]) -> str:
+    "Return a sentence that compares an `accuracy` on `n_documents`, and its interval, with the best of `baselines`."
     names = {"tfidf": "TF-IDF on the same labels", "commonest": "always giving the commonest class"}
     best = max(baselines, key=baselines.__getitem__)
     if _beats(accuracy, baselines[best]):
+        low, _ = interval(accuracy, n_documents)
         outcome = "beats" if low > baselines[best] else "is ahead of, though within its interval of,"
     else:
         outcome = "loses to" if _beats(baselines[best], accuracy) else "ties with"

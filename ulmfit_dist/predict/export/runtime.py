@@ -22,7 +22,7 @@ import numpy as np
 from ...base.errors import UlmfitError
 from ...base.storage import PathLike, read_manifest
 from ...corpus.tokenizers.kinds import load_tokenizer
-from ..postprocess import MISSING, KnownWords, Postprocessor, Result, batches_by_length
+from ..postprocess import KnownWords, Postprocessor, Result, batches_by_length
 
 # %% ../../../nbs/api/predict/export/runtime.ipynb #c1db4d99
 FORMAT_VERSION = 1
@@ -43,10 +43,6 @@ class OnnxDirection:
         self.facts = facts
         self.pad_id = pad_id
 
-    def _as_read(self, ids: np.ndarray) -> np.ndarray:
-        ids = ids[::-1] if self.facts["backwards"] else ids
-        return ids[ids != self.pad_id] if self.facts["recurrent"] else ids[: self.facts["max_len"]]
-
     def _batch(self, documents: list[np.ndarray]) -> np.ndarray:
         ids = np.full((len(documents), max(1, *map(len, documents))), self.pad_id, np.int64)
         for row, document in zip(ids, documents):
@@ -65,10 +61,11 @@ class OnnxDirection:
 
     def _windows(self, ids: np.ndarray) -> list[np.ndarray]:
         "Split a document's `ids` into nearly equal parts that fit a transformer's window. An LSTM gets a single part."
-        if not self.facts.get("window"):
-            return [self._as_read(ids)]
-        length = 1 + np.flatnonzero((ids != self.pad_id) & (ids != self.facts["end_id"])).max(initial=0)
-        return np.array_split(ids[:length], math.ceil(length / self.facts["window"]))
+        if self.facts.get("window"):
+            length = 1 + np.flatnonzero((ids != self.pad_id) & (ids != self.facts["end_id"])).max(initial=0)
+            return np.array_split(ids[:length], math.ceil(length / self.facts["window"]))
+        ids = ids[::-1] if self.facts["backwards"] else ids
+        return [ids[ids != self.pad_id] if self.facts["recurrent"] else ids[: self.facts["max_len"]]]
 
     def logits(self, documents: list[np.ndarray]) -> np.ndarray:
         parts = [self._windows(ids) for ids in documents]
@@ -117,12 +114,9 @@ class ExportedModel:
             raise UlmfitError(f"{wrong[0]!r:.60} is not a text. Pass strings, with None where one is missing.")
         present = {row: text for row, text in enumerate(texts) if text and not text.isspace()}
         documents = self.tokenizer.encode(present.values())
-        results = [MISSING | ({"top": []} if top else {}) for _ in texts]
+        results = [self.postprocessor.answer(None, top, min_probability) for _ in texts]
         for row, ids, outputs in zip(present, documents, self.outputs(documents)):
-            results[row] = self.postprocessor.result(outputs, min_probability)
-            if top:
-                results[row]["top"] = self.postprocessor.top(outputs, top)
-            results[row] |= self.known.flag(ids)
+            results[row] = self.postprocessor.answer(outputs, top, min_probability) | self.known.flag(ids)
         return results
 
 # %% ../../../nbs/api/predict/export/runtime.ipynb #74ca4625
@@ -138,21 +132,6 @@ def _arrived_lines(stream: io.BufferedReader) -> Iterator[list[bytes]]:
     yield bytes(waiting).splitlines()
 
 
-def _started(folder: Path) -> ExportedModel:
-    """Load the model and warm up its tokenizer.
-
-    Garbage collection is paused meanwhile, since this makes many objects and little garbage.
-    """
-    gc.disable()
-    try:
-        model = ExportedModel(folder)
-        model.predict("Hello")
-        gc.freeze()
-        return model
-    finally:
-        gc.enable()
-
-
 def main(folder: Path) -> int:
     "Run an export's `predict.py`: print a line of JSON for each line of standard input, and return the exit code."
     parser = argparse.ArgumentParser(description="Label each line of the standard input, which is read as UTF-8.")
@@ -160,7 +139,11 @@ def main(folder: Path) -> int:
     parser.add_argument("--min-probability", type=float, metavar="P", help="withhold a label that is less likely")
     asked = parser.parse_args()
     try:
-        model = _started(folder)
+        gc.disable()  # Loading the model and warming up its tokenizer make many objects and little garbage
+        model = ExportedModel(folder)
+        model.predict("Hello")
+        gc.freeze()
+        gc.enable()
         for lines in _arrived_lines(cast(io.BufferedReader, sys.stdin.buffer)):
             results = model.predict([line.decode("utf-8-sig").strip() for line in lines], **vars(asked))
             sys.stdout.write("".join(json.dumps(result) + "\n" for result in results))
