@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SPREAD', 'SHARPNESS', 'LESSON', 'projected', 'word_start', 'Lesson', 'lesson_for', 'taught_split']
 
-# %% ../../nbs/api/fewshot/lesson.ipynb #474a191e
+# %% ../../nbs/api/fewshot/lesson.ipynb #00ea9d74
 from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import NamedTuple
@@ -34,6 +34,7 @@ from .teacher import FrozenTeacher
 from .teachers import Taught, Teachers
 from ..learner import clas_learner
 from ..models.lstm_defaults import SIZES, encoder_of
+from ..recipe.classifier import classifier_defaults
 from ..recipe.folds import Fold, TrainingSplit, with_pseudo_labels
 from ..recipe.plan import FEW_LABELS
 from ..recipe.record import Run
@@ -52,6 +53,7 @@ def projected(words: np.ndarray, documents: np.ndarray, width: int) -> np.ndarra
     axes = np.linalg.eigh(centred.T @ centred)[1][:, ::-1][:, :width]
     axes = axes * np.sign(axes[np.abs(axes).argmax(0), np.arange(axes.shape[1])])  # Libraries differ in the signs
     rows = (words - words.mean(0)) @ axes
+    rows /= np.sqrt(rows.std(0) + 1e-6)  # Otherwise the first few axes drown the rest
     return rows * SPREAD / (rows.std() + 1e-12)
 
 # %% ../../nbs/api/fewshot/lesson.ipynb #fb36c204
@@ -191,7 +193,9 @@ def taught_split(
     """
     outputs = lesson.tensors["outputs"].numpy()
     targets = real.train.targets_of(np.arange(len(real.train)))
-    if targets.ndim == 1:
-        targets = np.eye(outputs.shape[1], dtype=np.float32)[targets]
+    if targets.ndim == 1:  # The real labels are smoothed as they are without a teacher
+        n_classes = outputs.shape[1]
+        smoothing = classifier_defaults(len(targets), n_classes, "single")["label_smoothing"]
+        targets = (1 - smoothing) * np.eye(n_classes, dtype=np.float32)[targets] + smoothing / n_classes
     train = with_pseudo_labels(real.train, documents, np.concatenate([targets, outputs]), lesson.name, learned)
     return TrainingSplit(train, real.valid, soft=True)

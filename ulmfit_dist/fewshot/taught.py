@@ -194,7 +194,7 @@ def _expected_seconds(
     encoder.compute(encoder.bundle.tokenizer.encode(sample))
     speed = fit.run.group.world_size * sum(map(len, sample)) / (time.monotonic() - began)
     n_characters = sum(map(len, texts.asked)) + 15 * len(corpora.labelled.vocab)  # It reads each of the words too
-    return seconds + n_characters * (1 + FOLD_SHARE * n_folds) / speed
+    return seconds + n_characters / speed
 
 # %% ../../nbs/api/fewshot/taught.ipynb #ff57e53f
 def kept_pool(run: Run, digest: str | None, draw_pool: Callable[[], Pool]) -> Pool:

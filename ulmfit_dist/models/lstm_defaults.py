@@ -25,6 +25,9 @@ SIZES = {
     "mini": dict(emb_sz=128, n_hid=256, n_layers=2),
     "small": dict(emb_sz=200, n_hid=512, n_layers=2),
     "base": dict(emb_sz=400, n_hid=1152, n_layers=3),
+    # For a classifier that learns from a teacher. A single layer is as wide as the embedding.
+    "student": dict(emb_sz=64, n_hid=64, n_layers=1),
+    "wide-student": dict(emb_sz=128, n_hid=128, n_layers=1),
 }
 
 

@@ -6,7 +6,7 @@
 __all__ = ['Direction', 'FitSpec', 'completed', 'scoring_folds', 'check_corpora', 'announce', 'ClassifierData',
            'train_language_models', 'train_classifiers', 'cross_validate', 'finish']
 
-# %% ../../nbs/api/recipe/pipeline.ipynb #8e5d9238
+# %% ../../nbs/api/recipe/pipeline.ipynb #a04aef86
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -29,7 +29,7 @@ from .classifier import check_readable, class_weights, head_to_keep, train_class
 from .corpora import Corpora, Preparer
 from .folds import Fold, TrainingSplit, folds_of
 from .language_model import train_lm
-from .plan import FEW_LABELS, FitPlan, Start, size_for
+from .plan import FEW_LABELS, FitPlan, Start, size_for, student_size
 from .record import Run
 from .scoring import calibrate, scores_of
 from .self_train import self_training_split
@@ -79,7 +79,8 @@ def _completed_plan(fit: FitSpec, corpora: Corpora, keeps_head: bool) -> FitPlan
             say("A sentence encoder is not adapted to the text first; --lm-epochs asks for that.")
     size = fit.first.classify.size
     if size is None and start.model is None:
-        size = plan.size or size_for((general or text).train.n_tokens)  # A restart with other labels keeps it
+        usual = student_size(len(labelled.classes)) if plan.from_words else size_for((general or text).train.n_tokens)
+        size = plan.size or usual  # A restart with other labels keeps it
     rounds = fit.self_training
     if rounds is None:
         n_labels = len(labelled.train.labelled)

@@ -183,7 +183,7 @@ _CONFIG = Rule('a JSON object such as {"n_layers": 4}', lambda config: isinstanc
 _RATE = number("above 0 and below 1e12, such as 1e-2", lambda rate: 0 < rate < 1e12)
 _DECAY = number("at least 0 and at most 1000, such as 0.01", lambda decay: 0 <= decay <= 1000)
 _DROPOUT = number("at least 0 and below 2", lambda factor: 0 <= factor < 2)
-_SIZE = one_of("tiny", "mini", "small", "base")
+_SIZE = one_of("tiny", "mini", "small", "base", "student", "wide-student")
 _TIME = Rule("a length of time with its unit, such as 90s, 20m or 8h", lambda time: _parses(parse_duration, time))
 SEQ_LEN = 72  # fastai's, for whatever has no reason to choose another
 _BITS = Rule("8 or 32", lambda bits: bits in (8, 32), int)
@@ -196,8 +196,8 @@ class Training(Options):
 
     size: str | None = option(
         None,
-        "tiny, mini, small or base; by default that of the starting model, or what suits the text; the command "
-        "classify takes base",
+        "tiny, mini, small, base, or the one-layer student or wide-student; by default that of the starting model, or "
+        "what suits the text; the command classify takes base",
         _SIZE,
     )
     epochs: int | None = option(
