@@ -78,24 +78,24 @@ def variations(
 ) -> Iterator[str]:
     """Yield altered copies of `texts` without end. Half of the new words come from `borrowed`, if it has any.
 
-    A copy that is made from a text in `held` is skipped, and the others are the same as if none were held.
+    Nothing comes from a text in `held`. Copies that would have had nothing of those are the same as if none were held.
     """
     documents = [(_words_of(text), text in held) for text in texts if text[:LONGEST_ALTERED].strip()]
+    own = ["" if is_held else word for words, is_held in documents for word in words]
     foreign = itertools.cycle(borrowed)
     rng = rng_of(seed, "variations")
 
-    def new_word(donor: list[str]) -> str:
-        return next(foreign) + " " if borrowed and rng.random() < 0.5 else donor[rng.integers(len(donor))]
+    def other_word() -> str:
+        return next(foreign) + " " if borrowed and rng.random() < 0.5 else own[rng.integers(len(own))]
 
     for words, is_held in itertools.cycle(documents):
         if rng.random() < 0.5:
             other, other_is_held = documents[rng.integers(len(documents))]
             words = words[: rng.integers(len(words)) + 1] + other[rng.integers(len(other)) :]
             is_held = is_held or other_is_held
-        donor, donor_is_held = documents[rng.integers(len(documents))]
-        copy = "".join(new_word(donor) if rng.random() < 1 / 7 else word for word in words)
-        if not (is_held or donor_is_held):
-            yield copy.strip()
+        copy = "".join(other_word() if rng.random() < 1 / 7 else word for word in words).strip()
+        if copy and not is_held:
+            yield copy
 
 # %% ../../nbs/api/fewshot/student_texts.ipynb #b755f6b2
 MANY_NEW = 1 / 12  # Above this share of new words, the student also gets the teacher's commonest words
