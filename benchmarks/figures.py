@@ -41,7 +41,12 @@ def times(ratio: float) -> str:
 
 def accuracy_by_labels() -> None:
     "A plot for each labelled set, narrow enough to be read on a phone."
-    methods = ("accuracy", "ulmfit_dist", "C0o-"), ("head", "The best head", "C1s-"), ("tfidf", "TF-IDF", "C7^-")
+    methods = [
+        ("accuracy", "fit's small LSTM", "C0o-"),
+        ("teacher_accuracy", "fit's teacher", "C0o:"),
+        ("head", "The best head", "C1s-"),
+        ("tfidf", "TF-IDF", "C7^-"),
+    ]
     for name, curve in figures["label_curves"].items():
         ax = plt.subplots(figsize=(4.4, 2.6), dpi=100, layout="constrained")[1]
         for key, method, style in methods:

@@ -97,6 +97,11 @@ def fitted(name: str, n_labels: int) -> dict[str, Any]:
     return found | {key: scores[key] for key in ("accuracy", "calibration_error")}
 
 
+def teachers_accuracy(run: Path, name: str) -> dict[str, float]:
+    "The accuracy of the teacher that the fit has kept as a bundle of its own."
+    return {"teacher_accuracy": evaluate_bundle(run / "teacher", tables(name)[1])["accuracy"]}
+
+
 def run() -> dict[str, Any]:
     folder = work_folder("label_curves")
     curves: dict[str, dict[int, Any]] = {name: {} for name in SETS}
@@ -106,5 +111,7 @@ def run() -> dict[str, Any]:
             case = folder / f"{name}-{n_labels}"
             curves[name][n_labels] = once(case.with_suffix(".json"), fitted, name, n_labels)
             curves[name][n_labels] |= once(case.with_suffix(".baselines"), baselines, name, n_labels)
+            if curves[name][n_labels]["way"]:
+                curves[name][n_labels] |= once(case.with_suffix(".teacher"), teachers_accuracy, case, name)
             print(name, n_labels, curves[name][n_labels], flush=True)
     return {name: dict(sorted(curve.items())) for name, curve in curves.items()}

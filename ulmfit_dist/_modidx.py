@@ -1638,6 +1638,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                   'ulmfit_dist/fewshot/teachers.py'),
                                               'ulmfit_dist.fewshot.teachers.Teachers._try_tuning': ( 'api/fewshot/teachers.html#teachers._try_tuning',
                                                                                                      'ulmfit_dist/fewshot/teachers.py'),
+                                              'ulmfit_dist.fewshot.teachers.Teachers.at_most': ( 'api/fewshot/teachers.html#teachers.at_most',
+                                                                                                 'ulmfit_dist/fewshot/teachers.py'),
                                               'ulmfit_dist.fewshot.teachers.Teachers.chosen': ( 'api/fewshot/teachers.html#teachers.chosen',
                                                                                                 'ulmfit_dist/fewshot/teachers.py'),
                                               'ulmfit_dist.fewshot.teachers.Teachers.class_names': ( 'api/fewshot/teachers.html#teachers.class_names',

@@ -9,6 +9,7 @@ from harness import weather
 from safetensors.torch import load_file, save_file
 
 from ulmfit_dist.all import fit_ulmfit, load_bundle, suggest_texts
+from ulmfit_dist.corpus.identity import hash_of
 
 pytestmark = pytest.mark.full
 
@@ -63,3 +64,39 @@ def test_with_many_labels_a_teacher_stays_only_if_it_helps(defaults, monkeypatch
     record = json.loads(Path("run/run.json").read_text())
     assert fit_ulmfit(ROWS, "run", valid_pct=0.1, **QUICK) == result
     assert json.loads(Path("run/run.json").read_text()) == record
+
+
+def n_texts_read(run):
+    return sum(len(load_file(file)["keys"]) for file in Path(run, "teacher/outputs").glob("*.safetensors"))
+
+
+def test_the_folds_reuse_most_of_the_copies_that_a_frozen_teacher_has_read(defaults):
+    options = dict(teacher="hf:sighted", unlabelled=[text for text, _ in ROWS[30:]], **QUICK)
+    assert fit_ulmfit(ROWS[:30], "scored", **options)["documents"] == 30
+    fit_ulmfit(ROWS[:30], "unscored", valid_pct=0, **options)
+    assert n_texts_read("unscored") > 1000
+    assert n_texts_read("scored") < 1.15 * n_texts_read("unscored")
+
+
+@pytest.mark.parametrize("n_classes, size, shape", [(2, None, (64, 1)), (12, None, (128, 1)), (2, "tiny", (64, 2))])
+def test_a_student_has_one_layer_which_is_wider_for_many_classes(defaults, n_classes, size, shape):
+    defaults("sighted", "./no/teacher")
+    rows = [(text, f"kind {i % n_classes}") for i, (text, _) in enumerate(ROWS[:36])]
+    fit_ulmfit(rows, "run", size=size, valid_pct=0, **QUICK)
+    weights = load_bundle("run").weights
+    n_layers = sum(name.endswith("weight_hh_l0_raw") for name in weights)
+    assert (weights["0.module.encoder.weight"].shape[1], n_layers) == shape
+
+
+def test_a_default_teacher_is_fine_tuned_on_a_bounded_sample_of_many_labels(defaults, monkeypatch):
+    defaults("sighted", "./no/teacher")
+    for module in "recipe.plan", "fewshot.teacher_plan":
+        monkeypatch.setattr(f"ulmfit_dist.{module}.FEW_LABELS", 100)
+    for rule in "promises_tuning", "tuning_wins", "beats_ngrams":
+        monkeypatch.setattr(f"ulmfit_dist.fewshot.teachers.{rule}", lambda *facts: True)
+    monkeypatch.setattr("ulmfit_dist.fewshot.teachers.MOST_TAUGHT", 40)
+    assert fit_ulmfit(ROWS, "run", valid_pct=0, **QUICK)["teacher"]["way"] == "fine-tuned"
+    by_teacher, by_student = (
+        sum(hash_of(text) in load_bundle(path).trained_on for text, _ in ROWS) for path in ("run/teacher", "run")
+    )
+    assert (by_teacher, by_student) == (40, len(ROWS))

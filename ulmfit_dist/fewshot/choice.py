@@ -112,8 +112,8 @@ def tuning_wins(
     standard_error = math.sqrt(max(0, frozen_error * (1 - frozen_error)) / n_held)
     return tuned_error < frozen_error + (standard_error if n_labels <= QUICKLY_TUNED else 0)
 
-# %% ../../nbs/api/fewshot/choice.ipynb #97077c6f
-MOST_TAUGHT = 10_000  # Labels that a frozen teacher learns from
+# %% ../../nbs/api/fewshot/choice.ipynb #40906b6f
+MOST_TAUGHT = 10_000  # Labels that a default teacher learns from
 N_COMPARED = 1000  # Held-out labels on which it is compared with TF-IDF
 
 

@@ -124,7 +124,7 @@ class TaughtRun:
                 with atomic(folder / file.name) as partial:
                     shutil.copyfile(file, partial)
 
-
+# %% ../../nbs/api/fewshot/following.ipynb #be728983
 def taught_run(start: Bundle | None, recipe: Recipe, group: Layout) -> TaughtRun | None:
     """Load the earlier run in which a teacher taught the classifier `start`.
 

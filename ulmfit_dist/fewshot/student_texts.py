@@ -50,7 +50,7 @@ def share_of_new_words(texts: Sequence[str]) -> float:
     counts = Counter(word for text in texts for word in re.findall(r"\w+", text.lower()))
     return sum(count == 1 for count in counts.values()) / max(1, counts.total())
 
-
+# %% ../../nbs/api/fewshot/student_texts.ipynb #a6ffc372
 def _words_of(text: str) -> list[str]:
     "The words that copies of `text` are made from, each with the space that follows it."
     return _WORD.findall(text[:LONGEST_ALTERED] + " ")

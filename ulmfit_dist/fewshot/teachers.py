@@ -132,6 +132,11 @@ class Teachers:
         texts = [self.pool.labelled[key] for key in split.hashes[rows].tolist()]
         return LabelledTexts(texts, np.asarray(split.targets)[rows], split.keys[rows])
 
+    def at_most(self, n_labels: int, fold: Fold) -> Fold:
+        "`fold`, with its training rows cut to a fair sample of at most `n_labels`."
+        keys = self.corpus.train.keys[fold.train]  # Hashes are spread evenly, so the lowest are a fair sample
+        return fold._replace(train=np.sort(fold.train[keys.argsort()[:n_labels]]))
+
     def chosen(self, known: LabelledTexts) -> int:
         "Return the index in `encoders` of the encoder whose vectors best predict the labels of `known`."
         best = best_encoder([encoder.of_texts for encoder in self.encoders], known)
@@ -154,6 +159,8 @@ class Teachers:
         With at most `QUICKLY_TUNED` labels, the candidate that best predicts them is fine-tuned. With more, the default
         model is, which is quicker.
         """
+        if self.plan.is_optional:  # Nobody asked for this teacher, so its time must not grow with the labels
+            fold = self.at_most(MOST_TAUGHT, fold)
         start = self.start
         if len(self.encoders) > 1 and len(all_of(self.corpus).train) <= QUICKLY_TUNED:
             model = self.plan.models[self.chosen(self.known(fold.train))]
@@ -186,9 +193,7 @@ class Teachers:
 
     def _try_tuning(self) -> str:
         "Fine-tune once, and return 'fine-tuned' or 'frozen', by how each does on the trial's held-out labels."
-        trial = cast(Fold, trial_fold(self.corpus, self.spec.seed, self.learned))
-        keys = self.corpus.train.keys[trial.train]  # Hashes are spread evenly, so the lowest are a fair sample
-        trial = trial._replace(train=np.sort(trial.train[keys.argsort()[:MOST_TRIED]]))
+        trial = self.at_most(MOST_TRIED, cast(Fold, trial_fold(self.corpus, self.spec.seed, self.learned)))
         held = self.known(trial.held)
         outputs = [one.teacher.predict_proba(held.texts) for one in (self.frozen(trial), self.tuned("trial", trial))]
         frozen, tuned = (error_rate(one, held.targets, self.labels.kind) for one in outputs)

@@ -143,7 +143,7 @@ class Preparer:
 
     @property
     def student_tokenizing(self) -> Tokenizing:
-        "The tokenizing options for a student's vocabulary. 20,000 words keep a `tiny` bundle near 6 MB."
+        "The tokenizing options for a student's vocabulary. 20,000 words keep a `student` bundle near 6 MB."
         return self._unless_given(min_freq=1, max_vocab=20_000)
 
     @property

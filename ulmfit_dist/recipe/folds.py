@@ -69,7 +69,7 @@ def all_of(corpus: Corpus) -> Fold:
     kept = rows[~np.isin(corpus.train.hashes[rows], corpus.valid.hashes)]
     return Fold(kept if len(kept) > 1 else rows, rows[:0])
 
-
+# %% ../../nbs/api/recipe/folds.ipynb #71c0961d
 def _shuffled_places(corpus: Corpus, rows: np.ndarray, seed: int) -> np.ndarray:
     """Return a position for each of `rows` in a seeded shuffle, which is grouped by class for single labels.
 

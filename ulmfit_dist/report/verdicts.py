@@ -45,7 +45,7 @@ def _beats(accuracy: float, other: float) -> bool:
 
 
 def advice(scores: Mapping[str, Any]) -> list[str]:
-    "Return advice on what to try if the model loses to TF-IDF or does not beat the commonest class; else `[]`."
+    "Return advice if the model loses to TF-IDF, does not beat the commonest class, or is well behind its teacher."
     no_better = not _beats(scores["accuracy"], scores["commonest"])
     loses = _beats(scores["tfidf"], scores["accuracy"])
     if scores.get("balance") and (no_better or loses):
@@ -58,9 +58,14 @@ def advice(scores: Mapping[str, Any]) -> list[str]:
             "The model does no better than always giving the commonest class. Check that --text-col and --label-col "
             "name the right columns; then try more labels, or --balance if the rare classes are what matters."
         ]
+    teacher = scores["teacher"]
+    if not loses and teacher and teacher["accuracy"] > scores["interval"][1]:
+        return [
+            "The teacher is clearly more accurate. If its size and speed will do, use the run's teacher/bundle as the "
+            "model. Otherwise, more text with --unlabelled brings the small model closer to it."
+        ]
     if not loses:
         return []
-    teacher = scores["teacher"]
     if not teacher:
         remedy = "Try --teacher auto, more text with --unlabelled, or --from hf:NAME."
     elif _beats(scores["tfidf"], teacher["accuracy"]):
