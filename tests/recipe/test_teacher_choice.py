@@ -100,3 +100,4 @@ def test_a_default_teacher_is_fine_tuned_on_a_bounded_sample_of_many_labels(defa
         sum(hash_of(text) in load_bundle(path).trained_on for text, _ in ROWS) for path in ("run/teacher", "run")
     )
     assert (by_teacher, by_student) == (40, len(ROWS))
+    assert json.loads(Path("run/run.json").read_text())["plan"]["size"] == "tiny"

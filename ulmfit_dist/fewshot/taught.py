@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['taught_fit', 'kept_pool']
 
-# %% ../../nbs/api/fewshot/taught.ipynb #a0ed98ae
+# %% ../../nbs/api/fewshot/taught.ipynb #e0b93fff
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -32,7 +32,7 @@ from .lesson import Lesson, lesson_for, taught_split, word_start
 from .pieces import student_tokenizer
 from .pool import Pool, pool_of
 from .student_texts import FOLD_SHARE, DistillationTexts, distillation_texts, public_words
-from .teacher_plan import as_teacher, start_for
+from .teacher_plan import as_teacher, start_for, student_size
 from .teachers import Teachers
 from ..recipe.classifier import say_unscored
 from ..recipe.corpora import Corpora, Preparer
@@ -96,6 +96,8 @@ def taught_fit(
     everything = all_of(theirs)
     corpora, texts = _students_text(run, preparer, teachers, everything)
 
+    if plan.from_words and not (fit.plan.size or fit.plan.corpus):  # Otherwise an earlier command has chosen it
+        fit = replace(fit, plan=replace(fit.plan, size=student_size(len(theirs.classes), teachers.has_trial)))
     fit = completed(fit, corpora)
     has_names = any(teachers.class_names)
     folds = scoring_folds(fit, corpora.labelled, learned, has_names, teachers.has_trial)

@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['SHORT', 'LONG', 'MULTILINGUAL', 'MEGABYTES', 'as_teacher', 'default_models', 'models_for', 'plan_teacher',
-           'start_for']
+           'start_for', 'student_size']
 
-# %% ../../nbs/api/fewshot/teacher_plan.ipynb #e4981d15
+# %% ../../nbs/api/fewshot/teacher_plan.ipynb #7226893a
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +20,7 @@ from ..hf.files import model_file
 from ..hf.pretrained import settings_of_start
 from ..hf.revisions import at_revision, fetch
 from ..models.family import is_transformer
+from ..models.lstm_defaults import MANY
 from ..recipe.plan import FEW_LABELS, DatasetProfile, Start, TeacherModel, TeacherPlan, start_of
 
 # %% ../../nbs/api/fewshot/teacher_plan.ipynb #12b93ebc
@@ -118,3 +119,10 @@ def plan_teacher(
 def start_for(model: TeacherModel) -> Start:
     "The pretrained `model` at its recorded revision, with its tokenizer."
     return start_of(at_revision(model.name.removeprefix("hf:"), model.revision), False, Tokenizing())
+
+# %% ../../nbs/api/fewshot/teacher_plan.ipynb #c7a20e54
+def student_size(n_outputs: int, has_trial: bool) -> str:
+    "The size of a student with `n_outputs` classes. `has_trial` is whether the run tries to fine-tune its teacher."
+    if has_trial:
+        return "tiny"
+    return "wide-student" if n_outputs >= MANY else "student"

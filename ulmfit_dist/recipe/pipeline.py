@@ -29,7 +29,7 @@ from .classifier import check_readable, class_weights, head_to_keep, train_class
 from .corpora import Corpora, Preparer
 from .folds import Fold, TrainingSplit, folds_of
 from .language_model import train_lm
-from .plan import FEW_LABELS, FitPlan, Start, size_for, student_size
+from .plan import FEW_LABELS, FitPlan, Start, size_for
 from .record import Run
 from .scoring import calibrate, scores_of
 from .self_train import self_training_split
@@ -79,8 +79,7 @@ def _completed_plan(fit: FitSpec, corpora: Corpora, keeps_head: bool) -> FitPlan
             say("A sentence encoder is not adapted to the text first; --lm-epochs asks for that.")
     size = fit.first.classify.size
     if size is None and start.model is None:
-        usual = student_size(len(labelled.classes)) if plan.from_words else size_for((general or text).train.n_tokens)
-        size = plan.size or usual  # A restart with other labels keeps it
+        size = plan.size or size_for((general or text).train.n_tokens)  # A restart with other labels keeps it
     rounds = fit.self_training
     if rounds is None:
         n_labels = len(labelled.train.labelled)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['FEW_LABELS', 'TeacherModel', 'TeacherPlan', 'FitPlan', 'DatasetProfile', 'profile_of', 'Start', 'start_of',
-           'make_plan', 'size_for', 'student_size']
+           'make_plan', 'size_for']
 
 # %% ../../nbs/api/recipe/plan.ipynb #3c7ce454
 import re
@@ -26,7 +26,6 @@ from ..corpus.tokenizers.kinds import TextTokenizer
 from ..hf.pretrained import settings_of_start
 from ..hf.tokenizers import pretrained_tokenizer
 from ..models.family import Family, Task, is_transformer
-from ..models.lstm_defaults import MANY
 from ..models.registry import starter
 from ..models.transfer import check_same_text
 from ..readers.class_files import Classes
@@ -192,8 +191,3 @@ def make_plan(
 def size_for(n_tokens: int) -> str:
     "The size of AWD-LSTM to train from random weights on `n_tokens` tokens."
     return "tiny" if n_tokens < 25_000_000 else "small" if n_tokens < 100_000_000 else "base"
-
-# %% ../../nbs/api/recipe/plan.ipynb #004ef6a9
-def student_size(n_outputs: int) -> str:
-    "The size of AWD-LSTM for a student that starts from a teacher's word vectors, and has `n_outputs` classes."
-    return "wide-student" if n_outputs >= MANY else "student"
