@@ -123,6 +123,6 @@ def start_for(model: TeacherModel) -> Start:
 # %% ../../nbs/api/fewshot/teacher_plan.ipynb #c7a20e54
 def student_size(n_outputs: int, has_trial: bool) -> str:
     "The size of a student with `n_outputs` classes. `has_trial` is whether the run tries to fine-tune its teacher."
-    if has_trial:
-        return "tiny"
-    return "wide-student" if n_outputs >= MANY else "student"
+    if n_outputs >= MANY:
+        return "wide-student"
+    return "tiny" if has_trial else "student"
