@@ -119,6 +119,8 @@ def test_several_text_columns_are_joined_as_fastai_does():
     [
         ("a.csv", "text\nok\ncafé\n".encode("cp1252"), {}, r"a\.csv, line 3, .*--encoding"),
         ("a.txt", b"fine\n" * 300_000 + b"caf\xe9\n", {}, r"line 300001, .*--encoding"),
+        ("a.csv", "id,label\n1,up\n2,down\n", {}, "the ids in 'id', but no text"),
+        ("a.csv", "Tweet_ID;Label\na7;up\nb9;down\n", {}, "the ids in 'Tweet_ID', but no text"),
         ("a.txt", "ok", {"encoding": "utf-9"}, "not 'utf-9'. Check --encoding"),
         ("a.txt", bytes(range(4)) * 9 + bytes(9), {}, "does not look like text"),
         ("a.csv", table().encode("utf-16-be"), {}, "--encoding, such as utf-16-le"),

@@ -110,6 +110,9 @@ def test_config_applies_to_a_bundle_in_memory_as_to_a_saved_one(bpe_corpus, tiny
     assert torch.equal(flat(in_memory), flat(saved)) and bundle.transformer.config.resid_pdrop != 0.3
     with pytest.raises(UlmfitError, match="has no key 'n_layres'"):
         lm_learner(dls, start_from=bundle, config=dict(n_layres=1))
+    for start in bundle.transformer, bundle.transformer.config:
+        with pytest.raises(UlmfitError, match="Set those values on the object"):
+            lm_learner(dls, start_from=start, config=config)
 
 
 def test_a_lora_bundle_in_memory_trains_on_and_is_saved_merged(bpe_corpus, tiny_gpt2):

@@ -220,7 +220,11 @@ def _rectangles(pred: Tensor, y: Tensor, real: np.ndarray) -> Iterator[tuple[Ten
 
 @replaces(Recorder, "after_batch", text_only=True)
 def _record(stock: Stock, runner: Runner, recorder: Recorder) -> None:
-    "Update the metrics that need logits with the batch in (rows, time) shape, and leave the others to fastai."
+    """Replace `Recorder.after_batch`, so that metrics see predictions in the shape (rows, time, vocabulary).
+
+    A step may flatten its batch and drop the padding. This restores the rows for every metric other than the loss,
+    `accuracy` and `error_rate`. fastai's own method, `stock`, records the rest.
+    """
     learn = runner.learn
     real = runner.loop.real_targets if runner.loop else None
     is_scored = recorder.train_metrics if learn.training else recorder.valid_metrics

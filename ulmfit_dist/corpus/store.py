@@ -230,7 +230,10 @@ def lacks_record(learned: np.ndarray) -> bool:
 
 
 def copied_from_training(corpus: Corpus) -> np.ndarray:
-    "The keys of the validation documents whose text is also in training, with or without a label."
+    """Return the keys of the validation documents whose text is also in the training set, labelled or not.
+
+    A key is a hash of a document's text that ignores case, spacing and Unicode form (see `key_of`).
+    """
     train, valid = corpus.train.keys, corpus.valid.keys
     is_copy = np.zeros(len(valid), bool)
     for start in range(0, len(train), 4 * PART):

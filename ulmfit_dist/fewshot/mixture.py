@@ -208,7 +208,10 @@ class Mixture:
         return softmax(scores @ self.weights + self.bias, 1).astype(np.float32)
 
     def as_head(self) -> Head:
-        "Approximate the mixture, without its n-grams, by one linear layer on the encoder's raw vectors."
+        """Fit one linear layer that imitates this classifier's mix of a linear head and label spreading.
+
+        The n-gram model is left out. The layer takes the encoder's vectors as they are, without centring or scaling.
+        """
         scores = self._scores(self.head(self.x), self.spread, np.zeros_like(self.spread))
         targets = (scores @ (self.weights + 1e-3)).argmax(1)
         targets[: len(self.targets)] = self.targets

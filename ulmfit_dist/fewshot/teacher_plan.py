@@ -122,7 +122,11 @@ def start_for(model: TeacherModel) -> Start:
 
 # %% ../../nbs/api/fewshot/teacher_plan.ipynb #c7a20e54
 def student_size(n_outputs: int, has_trial: bool) -> str:
-    "The size of a student with `n_outputs` classes. `has_trial` is whether the run tries to fine-tune its teacher."
+    """Choose the `--size` of the student, the small LSTM that learns from a teacher's predictions.
+
+    Many classes (`n_outputs`) get one wide layer. Fewer get one narrow layer, or two if the run tries to fine-tune
+    its teacher (`has_trial`).
+    """
     if n_outputs >= MANY:
         return "wide-student"
     return "tiny" if has_trial else "student"

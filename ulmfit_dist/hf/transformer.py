@@ -184,6 +184,11 @@ def starting_transformer(dls: DataLoaders, request: ModelRequest, auto: str) -> 
             vars(copied).update(vars(original))  # A parameter's copy lacks the mark by which LoRA keeps it fixed
         return hf, start.name
     if not isinstance(start, str):
+        if request.config:
+            raise UlmfitError(
+                "config cannot change a model or a configuration that is passed as an object. "
+                "Set those values on the object, and leave config out."
+            )
         return cast("PreTrainedModel", start) if isinstance(start, nn.Module) else new_transformer(start, auto), None
     name = start.removeprefix("hf:")
     if request.from_scratch:

@@ -201,6 +201,11 @@ class Columns:
             are_numbered = all(isinstance(name, Integral) for name in rest)
             if not default and (len(rest) == 1 or (are_numbered and longest in rest)):
                 default = rest if len(rest) == 1 else [longest]
+                if labels and _holds_ids(default[0], head):
+                    raise UlmfitError(
+                        f"{head[0].file} has labels and the ids in {default[0]!r}, but no text. Join the texts to it "
+                        "as a column called text, or name their column with --text-col."
+                    )
             trained: list[Key] = [name for name in self.reading.trained_text if isinstance(name, str)]
             wanted = default[:1] or trained
             if trained and default and len(names) > 1:

@@ -60,7 +60,12 @@ class OnnxDirection:
         return self.session.run(["logits"], {"ids": ids, **carried})[0]
 
     def _windows(self, ids: np.ndarray) -> list[np.ndarray]:
-        "Split a document's `ids` into nearly equal parts that fit a transformer's window. An LSTM gets a single part."
+        """Turn a document's token `ids` into the list of sequences that the ONNX model reads.
+
+        A transformer that reads in windows gets nearly equal parts that each fit its window. Any other model gets one
+        sequence, reversed if the model reads backwards. For an LSTM, the padding is removed from that sequence; for
+        other models, it is cut to `max_len` tokens.
+        """
         if self.facts.get("window"):
             length = 1 + np.flatnonzero((ids != self.pad_id) & (ids != self.facts["end_id"])).max(initial=0)
             return np.array_split(ids[:length], math.ceil(length / self.facts["window"]))
