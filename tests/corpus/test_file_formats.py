@@ -161,6 +161,8 @@ def test_a_second_delimiter_that_fits_every_row_is_named(capsys):
     assert "may instead be separated by ';'; see --delimiter" in capsys.readouterr().err
     assert read("a.csv", delimiter=";", label_col=1)[0] == ("Good", "3,5")
     assert read("a.csv", "text;label\nGood;3,5\nDull;1,5\nFine;2,5\n")[0] == ("Good", "3,5")
+    assert read("a.csv", "sep=;\ntext;label\nGood, so;3,5\nDull, so;1,5\n")[0] == ("Good, so", "3,5")
+    assert read("a.csv", "sep=;\nGood;3,5\nDull;1,5\nFine;2,5\n", label_col=1)[0] == ("Good", "3,5")
     assert "instead" not in capsys.readouterr().err
 
 

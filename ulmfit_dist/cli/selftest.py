@@ -168,7 +168,10 @@ def speed() -> dict[str, object]:
     for learn in _beside_stock(dls, SIZES[size], 1.0):
         learn = learn if precision == "fp32" else getattr(learn, f"to_{precision}")()
         _trained(learn.add_cb(Callback(after_batch=tick)))
-    stock, ours = np.diff(ticks)[::2] / (len(learn.dls.train) - 7)
+    stock_began, stock_ended, our_began, our_ended = ticks
+    n_steps = len(learn.dls.train) - 7
+    stock = (stock_ended - stock_began) / n_steps
+    ours = (our_ended - our_began) / n_steps
     return dict(stock=stock, ours=ours, size=size, precision=precision)
 
 # %% ../../nbs/api/cli/selftest.ipynb #9be22dcf

@@ -254,9 +254,11 @@ def _runner_for_sharing(learn: Learner, options: dict[str, object]) -> Runner | 
     if world_size() > 1 and isinstance(next(iter(getattr(learn.dls, "loaders", ())), None), LMDataLoader | SortedDL):
         vars(learn).setdefault(RUNNER, None)
     runner = runner_of(learn, wanted=True)
+    if runner is None:
+        return None
     # The result is right without these: the head sees the whole batch, and unused parameters need no handler
     needless = "sync_bn", "in_notebook", "kwargs_handlers"
-    for name in options.keys() - needless if runner else ():
+    for name in options.keys() - needless:
         from accelerate import Accelerator
 
         usual = inspect.signature(Accelerator).parameters.get(name)

@@ -163,7 +163,8 @@ class ShardIndex:
         """
         if is_one_text and self.valid_share and self.documents > 1:
             self.valid_from = min(self.documents - 1, max(1, round((1 - self.valid_share) * self.documents)))
-            return note("Split: the source is one long text, so it is cut into parts, and its end validates.")
+            note("Split: the source is one long text, so it is cut into parts, and its end validates.")
+            return
         share = 0 if self.set_aside else self.valid_share
         lowest, highest = 1.0, 0.0
         for entries in self._entries():

@@ -135,7 +135,7 @@ class Shard(NamedTuple):
 # %% ../../nbs/api/corpus/shards.ipynb #7e9d5d23
 def group(documents: Iterable[Document]) -> Iterator[Shard]:
     "Group `documents`, which must all have text, into shards of about `SHARD_BYTES`."
-    rows: list[tuple[bytes, Label, bool, int, str]] = []
+    shard = Shard([], [], [], [], [])
     size = 0
     least = SHARD_BYTES // 3
     for text, label, valid, where, *_ in documents:
@@ -145,16 +145,19 @@ def group(documents: Iterable[Document]) -> Iterator[Shard]:
             data = text.encode()
         except UnicodeEncodeError:
             data = repair(text).encode()
-        text_hash = hash_text(data)
-        rows.append((data, label, valid, text_hash, where))
+        shard.texts.append(data)
+        shard.labels.append(label)
+        shard.valid.append(valid)
+        shard.places.append(where)
+        shard.hashes.append(hash_text(data))
         weight = len(data) + 32
         size += weight
         # The texts decide where a shard ends, so that an edit to the source leaves most other shards as they were
-        if size >= 6 * least or (size >= least and text_hash % (2 * least) < weight):
-            yield Shard(*map(list, zip(*rows)))
-            rows, size = [], 0
-    if rows:
-        yield Shard(*map(list, zip(*rows)))
+        if size >= 6 * least or (size >= least and shard.hashes[-1] % (2 * least) < weight):
+            yield shard
+            shard, size = Shard([], [], [], [], []), 0
+    if shard.texts:
+        yield shard
 
 # %% ../../nbs/api/corpus/shards.ipynb #e07fb479
 def tokenize_shard(tokenizer: TextTokenizer, texts: list[bytes], path: Path, wait: bool) -> bool:

@@ -148,6 +148,12 @@ def _for_our_table(reading: Reading, names: list[Key]) -> Reading:
         reading = replace(reading, label_col=own[-len(labels) :])
     return reading
 
+# %% ../../nbs/api/readers/columns.ipynb #aca06636
+def _holds_ids(name: Key, records: list[Record]) -> bool:
+    "Whether the column `name` is called something like `id` or `index`, and has one word in each of `records`."
+    is_named_so = re.fullmatch(r"(?i)(.*[_ .-])?(id|idx|index|uu?id)|unnamed: 0", str(name).strip())
+    return bool(is_named_so) and all(len(str(record.cells.get(name)).split()) <= 1 for record in records)
+
 # %% ../../nbs/api/readers/columns.ipynb #5f99f405
 @dataclass(frozen=True)
 class Columns:
@@ -162,13 +168,6 @@ class Columns:
 
     def _label_keys(self, names: list[Key], first: Record) -> list[Key]:
         "Return the keys of the label columns. If one column is chosen, any others that repeat its name are included."
-        try:
-            wanted = columns_in(self.reading.label_col)
-            keys = [key for name in wanted for key in _find(name, names, first.file, "--label-col", "with one")]
-        except UlmfitError:
-            if self.may_lack_labels:
-                return []
-            raise
         if self.reading.label_col is None:
             named = list(first.class_names or {})
             prefixed = [name for name in names if is_prefixed(first.cells.get(name))]
@@ -177,6 +176,14 @@ class Columns:
                 or _first_usual(LABEL_NAMES, names, first.file, "--label-col")
                 or next((found for found in (named, prefixed) if len(found) == 1), [])
             )
+        else:
+            try:
+                wanted = columns_in(self.reading.label_col)
+                keys = [key for name in wanted for key in _find(name, names, first.file, "--label-col", "with one")]
+            except UlmfitError:
+                if self.may_lack_labels:
+                    return []
+                raise
         if len(keys) != 1:
             return keys
         return [name for name in names if _unnumbered(name) == str(keys[0]).strip()] or keys

@@ -199,7 +199,8 @@ class Scorer:
     def class_counts(self) -> list[list[int]]:
         "Return [correct predictions, all predictions] for each class."
         matrices = metrics.multilabel_confusion_matrix(self.targets, self.predicted, labels=self.labels)
-        return [[int(right), int(right + wrong)] for wrong, right in matrices[:, :, 1]]
+        predicted = matrices[:, :, 1]  # For each class, its false and its true positives
+        return [[int(right), int(right + wrong)] for wrong, right in predicted]
 
     def confusion(self) -> np.ndarray:
         "Return the single-label confusion matrix, with a row for each true class and a column for each predicted one."

@@ -13,8 +13,6 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -121,14 +119,16 @@ class Checkpoints:
                 sync(self.root)
         finally:
             shutil.rmtree(staged, ignore_errors=True)
+        self._prune()
+        return folder
 
+    def _prune(self) -> None:
         manifests = self._manifests()
         for old in set(self._folders()) - set(list(manifests)[:KEEP]):
             if old in manifests and manifests[old]["position"]["finished"]:
                 (old / "state.safetensors").unlink(missing_ok=True)
             else:
                 remove_checkpoint(old)
-        return folder
 
     def _verify(self, folder: Path, name: str) -> None:
         file = folder / f"{name}.safetensors"
@@ -175,15 +175,24 @@ class Checkpoints:
         ends = (p for p, m in self._manifests().items() if m["position"]["finished"] and m["position"]["fit"] == fit)
         return next(ends, None)
 
-# %% ../../nbs/api/resume/checkpoint.ipynb #f5921b4f
-@dataclass
+# %% ../../nbs/api/resume/checkpoint.ipynb #313da46b
+def _copied(value: T, budgeted: bool) -> T | None:
+    "`value` with each tensor copied to the host, or None if the host has a memory budget or too little room."
+    tensors: dict[str, Tensor] = {}
+    tree = pack(value, tensors)
+    if budgeted or sum(tensor.nbytes for tensor in tensors.values()) > available_ram() / 2:
+        return None
+    return unpack(tree, {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()})
+
+# %% ../../nbs/api/resume/checkpoint.ipynb #4474cbb0
 class Writer:
     "Writes checkpoints in a background thread, one at a time, and keeps the name of the last one."
 
-    budgeted: bool = False  # Whether the host's memory has a budget, which rules out copying
-    thread: ThreadPoolExecutor = field(default_factory=partial(ThreadPoolExecutor, 1))
-    pending: Future[str] | None = None
-    name: str | None = None
+    def __init__(self, budgeted: bool = False) -> None:
+        self.budgeted = budgeted  # Whether the host's memory has a budget, which rules out copying
+        self.thread = ThreadPoolExecutor(1)
+        self.pending: Future[str] | None = None
+        self.name: str | None = None
 
     def write(self, work: Callable[[T], str], value: T) -> None:
         """Call `work` on a copy of `value` in a background thread, after the previous write has finished.
@@ -192,12 +201,10 @@ class Writer:
         name.
         """
         self.wait()
-        tensors: dict[str, Tensor] = {}
-        tree = pack(value, tensors)
-        if self.budgeted or sum(tensor.nbytes for tensor in tensors.values()) > available_ram() / 2:
+        copy = _copied(value, self.budgeted)
+        if copy is None:
             self.name = work(value)
         else:
-            copy = unpack(tree, {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()})
             self.pending = self.thread.submit(work, copy)
 
     def wait(self) -> None:
@@ -208,6 +215,9 @@ class Writer:
     @property
     def has_failed(self) -> bool:
         return bool(self.pending and self.pending.done() and self.pending.exception())
+
+    def close(self) -> None:
+        self.thread.shutdown()
 
 # %% ../../nbs/api/resume/checkpoint.ipynb #2caf9f07
 def stored_identity(manifest: dict[str, Any], current: dict[str, Any]) -> dict[str, Any]:

@@ -145,10 +145,12 @@ def main(folder: Path) -> int:
     asked = parser.parse_args()
     try:
         gc.disable()  # Loading the model and warming up its tokenizer make many objects and little garbage
-        model = ExportedModel(folder)
-        model.predict("Hello")
-        gc.freeze()
-        gc.enable()
+        try:
+            model = ExportedModel(folder)
+            model.predict("Hello")
+            gc.freeze()
+        finally:
+            gc.enable()
         for lines in _arrived_lines(cast(io.BufferedReader, sys.stdin.buffer)):
             results = model.predict([line.decode("utf-8-sig").strip() for line in lines], **vars(asked))
             sys.stdout.write("".join(json.dumps(result) + "\n" for result in results))

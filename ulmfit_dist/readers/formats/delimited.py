@@ -202,7 +202,10 @@ def _checked_rows(lines: Iterable[str], dialect: Dialect, file: OpenFile) -> Ite
             f"{first_spanning}; --quote none makes each line a row."
         )
 
-# %% ../../../nbs/api/readers/formats/delimited.ipynb #52fb681c
+# %% ../../../nbs/api/readers/formats/delimited.ipynb #9f7675aa
+_EXCEL_SEPARATOR = re.compile(r'"?sep=([^"\0])"?\W*')
+
+
 class Delimited(Format):
     "The format of CSV and TSV files. It detects the delimiter and the quote, and yields a record for each row."
 
@@ -215,7 +218,7 @@ class Delimited(Format):
     def dialect(self, head: list[str], file: OpenFile) -> Dialect:
         "The dialect of `file`, whose first lines are `head`. Excel's `sep=` line is obeyed, and blanked in `head`."
         stated = file.reading.delimiter and DELIMITERS.get(file.reading.delimiter, file.reading.delimiter)
-        excel = re.fullmatch(r'"?sep=([^"\0])"?\W*', head[0]) if head else None
+        excel = _EXCEL_SEPARATOR.fullmatch(head[0]) if head else None
         if excel:
             stated = stated or excel[1]
             head[0] = ""
@@ -228,16 +231,20 @@ class Delimited(Format):
     def records(self, file: OpenFile) -> Iterator[Record]:
         lines = unfenced(file.lines())
         head = list(islice(lines, _HEAD))
+        is_stated = bool(file.reading.delimiter or head and _EXCEL_SEPARATOR.fullmatch(head[0]))
         dialect = self.dialect(head, file)
-        stated = file.reading.delimiter
         opening = list(islice(filter(str.strip, head), 20))
-        is_unused = not any(dialect.delimiter in line for line in opening)
-        for other in self.delimiters:
-            if stated and is_unused and has_names(head, other, known_names(file.reading)):
-                raise UlmfitError(f"The header of {file.where} is separated by {other!r}. Check --delimiter.")
-            is_rival = not stated and other != dialect.delimiter and all(other in line for line in opening)
-            if is_rival and steadiness(head, dialect._replace(delimiter=other), len(head) < _HEAD)[0] == 1:
-                file.note(f"Warning: the cells of {file.where} may instead be separated by {other!r}; see --delimiter.")
+        if file.reading.delimiter and not any(dialect.delimiter in line for line in opening):
+            for other in self.delimiters:
+                if has_names(head, other, known_names(file.reading)):
+                    raise UlmfitError(f"The header of {file.where} is separated by {other!r}. Check --delimiter.")
+        if not is_stated:
+            for other in self.delimiters.replace(dialect.delimiter, ""):
+                is_in_every_line = all(other in line for line in opening)
+                if is_in_every_line and steadiness(head, dialect._replace(delimiter=other), len(head) < _HEAD)[0] == 1:
+                    file.note(
+                        f"Warning: the cells of {file.where} may instead be separated by {other!r}; see --delimiter."
+                    )
         file.note(f"Format: {dialect}.")
         advice = (
             f"Put quotes around cells that contain {dialect.delimiter!r}, "

@@ -182,7 +182,8 @@ def grid_records(
     body = _with_blank_lines((row for row in rows if row[0] >= start + named), len(names))
     every_row = file.reading.every_row
     for (number, row), (_, next_row) in pairwise(chain(body, [(0, [])])):
-        if not next_row and not every_row and _is_total(row):
+        is_last = not next_row  # Only the mark after the end has no cells
+        if is_last and not every_row and _is_total(row):
             file.note(f"Left out: {where}, {unit} {number}, which is a row of totals.")
         elif len(row) > len(names) and any(map(str.strip, row[len(names) :])):
             raise UlmfitError(
