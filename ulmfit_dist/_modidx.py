@@ -1606,6 +1606,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                            'ulmfit_dist/fewshot/taught.py'),
                                             'ulmfit_dist.fewshot.taught._teacher_result': ( 'api/fewshot/taught.html#_teacher_result',
                                                                                             'ulmfit_dist/fewshot/taught.py'),
+                                            'ulmfit_dist.fewshot.taught._why_no_teacher': ( 'api/fewshot/taught.html#_why_no_teacher',
+                                                                                            'ulmfit_dist/fewshot/taught.py'),
                                             'ulmfit_dist.fewshot.taught.kept_pool': ( 'api/fewshot/taught.html#kept_pool',
                                                                                       'ulmfit_dist/fewshot/taught.py'),
                                             'ulmfit_dist.fewshot.taught.taught_fit': ( 'api/fewshot/taught.html#taught_fit',

@@ -51,12 +51,17 @@ def test_a_teacher_that_can_be_had_stands_in_for_one_that_cannot(defaults, capsy
     assert "./no/teacher cannot be had, so only sighted is used" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("teacher, is_taught", [("sighted", True), ("blind", False), ("./no/teacher", False)])
-def test_with_many_labels_a_teacher_stays_only_if_it_helps(defaults, monkeypatch, teacher, is_taught):
+@pytest.mark.parametrize(
+    "teacher, has_much_text, is_taught",
+    [("sighted", False, True), ("sighted", True, False), ("blind", False, False), ("./no/teacher", False, False)],
+)
+def test_with_many_labels_a_teacher_stays_only_if_it_helps(defaults, monkeypatch, teacher, has_much_text, is_taught):
+    if has_much_text:
+        monkeypatch.setattr("ulmfit_dist.fewshot.taught.AMPLE_TOKENS", 500)
     defaults(teacher, teacher)
     for module in "recipe.plan", "fewshot.teacher_plan":
         monkeypatch.setattr(f"ulmfit_dist.{module}.FEW_LABELS", 100)
-    if is_taught:  # N-grams get this task all right, so they are made to guess
+    if teacher == "sighted":  # N-grams get this task all right, so they are made to guess
         monkeypatch.setattr("ulmfit_dist.fewshot.choice.ngram_scores", lambda *args: args[-1][:, :2].toarray() * 0)
     result = fit_ulmfit(ROWS, "run", valid_pct=0.1, **QUICK)
     assert ("teacher" in result) == is_taught != Path("run/finetune").exists()
