@@ -1461,6 +1461,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                            'ulmfit_dist/fewshot/lesson.py'),
                                             'ulmfit_dist.fewshot.lesson._right_answers': ( 'api/fewshot/lesson.html#_right_answers',
                                                                                            'ulmfit_dist/fewshot/lesson.py'),
+                                            'ulmfit_dist.fewshot.lesson._softens_labels': ( 'api/fewshot/lesson.html#_softens_labels',
+                                                                                            'ulmfit_dist/fewshot/lesson.py'),
                                             'ulmfit_dist.fewshot.lesson._word_vectors': ( 'api/fewshot/lesson.html#_word_vectors',
                                                                                           'ulmfit_dist/fewshot/lesson.py'),
                                             'ulmfit_dist.fewshot.lesson.lesson_for': ( 'api/fewshot/lesson.html#lesson_for',

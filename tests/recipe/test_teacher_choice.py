@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from ulmfit_dist.all import fit_ulmfit, load_bundle, suggest_texts
 from ulmfit_dist.corpus.identity import hash_of
+from ulmfit_dist.fewshot.lesson import taught_split
 
 pytestmark = pytest.mark.full
 
@@ -106,3 +107,17 @@ def test_a_default_teacher_is_fine_tuned_on_a_bounded_sample_of_many_labels(defa
     )
     assert (by_teacher, by_student) == (40, len(ROWS))
     assert json.loads(Path("run/run.json").read_text())["plan"]["size"] == "tiny"
+
+
+@pytest.mark.parametrize("wanted_words, is_softened", [(100, True), (3000, False)])
+def test_real_labels_are_softened_where_they_are_most_of_the_lesson(defaults, monkeypatch, wanted_words, is_softened):
+    defaults("sighted", "./no/teacher")
+    monkeypatch.setattr("ulmfit_dist.fewshot.student_texts.WANTED_WORDS", wanted_words)
+    splits = []
+    monkeypatch.setattr(
+        "ulmfit_dist.fewshot.taught.taught_split", lambda *given: splits.append(taught_split(*given)) or splits[-1]
+    )
+    fit_ulmfit(ROWS, "run", valid_pct=0, **QUICK)
+    real = splits[0].train.targets[: len(ROWS)]
+    assert sorted(real.argmax(1)) == sorted(label == "up" for _, label in ROWS)
+    assert real.max(1).min() > 0.5 and (real.max(1).mean() < 1) == is_softened

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SPREAD', 'SHARPNESS', 'LESSON', 'projected', 'word_start', 'Lesson', 'lesson_for', 'taught_split']
 
-# %% ../../nbs/api/fewshot/lesson.ipynb #00ea9d74
+# %% ../../nbs/api/fewshot/lesson.ipynb #eb939991
 from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import NamedTuple
@@ -25,6 +25,7 @@ from ..corpus.tokenizers.kinds import TextTokenizer
 from ..data.loaders import blank_dls
 from ..data.texts import Labels
 from ..distributed.group import on_main
+from .choice import MOST_TAUGHT
 from .cues import corrected
 from .mixture import METHODS
 from .outputs import ModelOutputs
@@ -33,7 +34,7 @@ from .student_texts import DistillationTexts
 from .teacher import FrozenTeacher
 from .teachers import Taught, Teachers
 from ..learner import clas_learner
-from ..models.lstm_defaults import SIZES, encoder_of
+from ..models.lstm_defaults import MANY, SIZES, encoder_of
 from ..recipe.classifier import classifier_defaults
 from ..recipe.folds import Fold, TrainingSplit, with_pseudo_labels
 from ..recipe.plan import FEW_LABELS
@@ -101,6 +102,13 @@ def _pseudo_labels(teachers: Teachers, taught: Taught, fold: Fold, texts: list[s
     return outputs / outputs.sum(1, keepdims=True)
 
 
+def _softens_labels(teachers: Teachers, fold: Fold, texts: DistillationTexts) -> bool:
+    "Whether the student's real labels are averaged with the teacher's outputs for the labelled texts."
+    has_few_classes = teachers.labels.kind == "single" and len(teachers.labels.classes) < MANY
+    has_read_them = teachers.way == "frozen" and len(texts.labelled) == len(fold.train) <= MOST_TAUGHT
+    return has_few_classes and has_read_them and len(texts.labelled) > len(texts.asked)
+
+
 def _right_answers(teachers: Teachers, taught: Taught, fold: Fold) -> np.ndarray:
     """Return a boolean for each held-out document: whether the teacher's bundle labels it correctly.
 
@@ -123,7 +131,7 @@ class Lesson(NamedTuple):
     "The pseudo-labels and word vectors that a teacher made for one student, which are saved in its folder."
 
     name: str  # A fingerprint of all that it was made from
-    tensors: dict[str, Tensor]  # The pseudo-labels as `outputs`, the teacher's `right` answers, and any word vectors
+    tensors: dict[str, Tensor]  # `outputs` (the pseudo-labels), `right`, and any `labelled_outputs` or word vectors
 
 
 def lesson_for(
@@ -160,6 +168,8 @@ def lesson_for(
     taught = teachers.taught(name, fold)
     arrays = {"made_from": np.array(list(mark.encode()), np.uint8)}
     arrays["outputs"] = _pseudo_labels(teachers, taught, fold, texts.asked).astype(np.float32)
+    if _softens_labels(teachers, fold, texts):
+        arrays["labelled_outputs"] = _pseudo_labels(teachers, taught, fold, texts.labelled).astype(np.float32)
     if teachers.plan.from_words:
         documents = texts.asked or list(teachers.pool.labelled.values())[:2000]
         arrays |= _word_vectors(student.tokenizer, taught.outputs, documents, SIZES[size or "base"]["emb_sz"])
@@ -197,5 +207,7 @@ def taught_split(
         n_classes = outputs.shape[1]
         smoothing = classifier_defaults(len(targets), n_classes, "single")["label_smoothing"]
         targets = (1 - smoothing) * np.eye(n_classes, dtype=np.float32)[targets] + smoothing / n_classes
+    if "labelled_outputs" in lesson.tensors:
+        targets = (targets + lesson.tensors["labelled_outputs"].numpy()) / 2
     train = with_pseudo_labels(real.train, documents, np.concatenate([targets, outputs]), lesson.name, learned)
     return TrainingSplit(train, real.valid, soft=True)
