@@ -109,8 +109,8 @@ def test_a_default_teacher_is_fine_tuned_on_a_bounded_sample_of_many_labels(defa
     assert json.loads(Path("run/run.json").read_text())["plan"]["size"] == "tiny"
 
 
-@pytest.mark.parametrize("wanted_words, is_softened", [(100, True), (3000, False)])
-def test_real_labels_are_softened_where_they_are_most_of_the_lesson(defaults, monkeypatch, wanted_words, is_softened):
+@pytest.mark.parametrize("wanted_words, is_softened", [(100, True), (20_000, False)])
+def test_real_labels_are_softened_where_they_are_much_of_the_lesson(defaults, monkeypatch, wanted_words, is_softened):
     defaults("sighted", "./no/teacher")
     monkeypatch.setattr("ulmfit_dist.fewshot.student_texts.WANTED_WORDS", wanted_words)
     splits = []
