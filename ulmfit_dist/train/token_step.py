@@ -149,7 +149,7 @@ FEATURES = 1 << 24  # The most features of a batch that are kept just in case so
 class TokenStep(Step):
     """A language model's step, which runs the forward and backward passes of each micro-batch in turn.
 
-    `_run` loads the batch on the host. `_compute` does the work on the device, and a CUDA graph can capture it.
+    The batch is loaded on the host. Then `_compute` does the work on the device, and a CUDA graph can capture it.
     """
 
     family: TokenFamily

@@ -350,7 +350,7 @@ def _restore(spec: dict[str, Any], vocab: list[str], model: bytes, code: dict[st
 
 
 def remove_tokenizer(folder: Path) -> None:
-    "Delete the files that `TextTokenizer.save` wrote in `folder/tokenizer`, leaving any other files."
+    "Delete the files that a tokenizer has saved in `folder/tokenizer`, leaving any other files."
     for name in "spec.json", "vocab.json", "files.json", PieceTokenizer.model_file, HubTokenizer.model_file:
         (folder / "tokenizer" / name).unlink(missing_ok=True)
 
