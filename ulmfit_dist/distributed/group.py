@@ -78,6 +78,9 @@ def _shutdown(pid: int) -> None:
             # Old torch holds the GIL while it waits for gloo's threads, which need it to free their last tensors
             time.sleep(TICK / 2)
             dist.destroy_process_group()
+    elif dist.is_initialized():
+        # Another library started this group. A gloo thread that still needs the GIL once Python is exiting aborts it.
+        time.sleep(TICK / 2)
 
 
 @cache
