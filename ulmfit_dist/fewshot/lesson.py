@@ -106,7 +106,8 @@ def _softens_labels(teachers: Teachers, fold: Fold, texts: DistillationTexts) ->
     "Whether the student's real labels are averaged with the teacher's outputs for the labelled texts."
     has_few_classes = teachers.labels.kind == "single" and len(teachers.labels.classes) < MANY
     has_read_them = teachers.way == "frozen" and len(texts.labelled) == len(fold.train) <= MOST_TAUGHT
-    return has_few_classes and has_read_them and 4 * len(texts.labelled) > len(texts.asked)
+    are_over_a_fifth = 5 * len(texts.labelled) > len(texts.labelled) + len(texts.asked)
+    return has_few_classes and has_read_them and are_over_a_fifth
 
 
 def _right_answers(teachers: Teachers, taught: Taught, fold: Fold) -> np.ndarray:
